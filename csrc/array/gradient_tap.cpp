@@ -1,0 +1,46 @@
+#include "array/gradient_tap.h"
+
+#include "array/arguments.h"
+
+namespace tensorarray {
+
+void GradientTap::send_to(const TensorArray::Handle& target) {
+  const std::lock_guard lock(mutex_);
+  target_ = target;
+}
+
+TensorArray::Handle GradientTap::target() {
+  const std::lock_guard lock(mutex_);
+  return target_.lock();
+}
+
+void GradientTap::watch(const at::Tensor& result, std::function<Pieces(const at::Tensor&)> divide) {
+  result.register_hook([tap = shared_from_this(), divide = std::move(divide)](at::Tensor gradient) {
+    const TensorArray::Handle target = tap->target();
+    if (target && gradient.defined()) {
+      const Pieces pieces = divide(gradient.detach().to_dense());
+      target->receive_gradients(pieces.slots, pieces.gradients);
+    }
+  });
+}
+
+at::Tensor GradientTap::watch_element(const at::Tensor& element, int64_t slot) {
+  // Not a view: an in-place edit rewrites a view's history, and would drop the hook with it.
+  at::Tensor result = element.clone();
+  watch(result, [slot](const at::Tensor& gradient) { return Pieces{{slot}, {gradient}}; });
+  return result;
+}
+
+void GradientTap::watch_stacked(const at::Tensor& result, at::IntArrayRef slots, int64_t dim) {
+  watch(result, [slots = slots.vec(), dim](const at::Tensor& gradient) {
+    return Pieces{slots, gradient.unbind(dim)};
+  });
+}
+
+void GradientTap::watch_concatenated(const at::Tensor& result, at::IntArrayRef lengths) {
+  watch(result, [lengths = lengths.vec()](const at::Tensor& gradient) {
+    return Pieces{slot_range(0, lengths.size()), gradient.split_with_sizes(lengths)};
+  });
+}
+
+}  // namespace tensorarray

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "array/element_spec.h"
+#include "array/ledger.h"
+#include "array/lock.h"
+#include "array/storage.h"
+
+namespace tensorarray {
+
+class GradientTap;
+class SlotStorage;
+
+struct Options {
+  std::optional<at::ScalarType> dtype;
+  c10::IValue size = 0;
+  bool dynamic_size = false;
+  bool clear_after_read = true;
+  std::optional<std::vector<int64_t>> element_shape;
+  bool identical_element_shapes = false;
+  std::string name;
+  std::optional<at::Device> device;
+  bool overwrite = false;
+  bool contiguous = false;
+};
+
+// TensorFlow's TensorArray. docs/api.md describes each operation.
+//
+// - The ledger and the element spec hold the rules; the storage holds the values.
+// - An operation checks, then has the storage do the work, then records. So one that fails has
+//   changed nothing.
+// - A public method locks once. Private methods expect the lock to be held. A forward array may
+//   lock its gradient arrays, never the reverse.
+// - Autograd graphs never own an array, so an array and its elements form no cycle.
+//
+// An index is an int or an integer tensor, and a list of them may also be a tensor.
+class TensorArray final : public torch::CustomClassHolder {
+ public:
+  using Handle = c10::intrusive_ptr<TensorArray>;
+
+  explicit TensorArray(Options options);
+  // The constructor as TorchScript and Python call it.
+  static Handle create(std::optional<at::ScalarType> dtype, c10::IValue size, bool dynamic_size,
+                       bool clear_after_read, std::optional<std::vector<int64_t>> element_shape,
+                       bool identical_element_shapes, std::string name,
+                       std::optional<at::Device> device, bool overwrite, bool contiguous);
+
+  // TensorFlow's operations.
+  void write(const c10::IValue& index, const at::Tensor& value);
+  at::Tensor read(const c10::IValue& index);
+  at::Tensor read_as(const c10::IValue& index, std::optional<at::ScalarType> dtype);
+  void scatter(const c10::IValue& indices, const at::Tensor& value);
+  at::Tensor gather(const c10::IValue& indices);
+  void unstack(const at::Tensor& value, int64_t dim = 0);
+  at::Tensor stack(int64_t dim = 0);
+  void split(const at::Tensor& value, const c10::IValue& lengths);
+  at::Tensor concat();
+  std::tuple<at::Tensor, at::Tensor> concat_with_lengths();
+  int64_t size();
+  void close();
+
+  // The array as a Python list. These reads never clear.
+  int64_t length();
+  void append(const at::Tensor& value);
+  at::Tensor get(const c10::IValue& index);
+  void set(const c10::IValue& index, const at::Tensor& value);
+  at::Tensor slice(const c10::IValue& start, const c10::IValue& stop);
+  std::tuple<at::Tensor, at::Tensor> jagged_parts();
+
+  // TensorArrayGrad, in gradients.cpp.
+  Handle grad(const std::string& source);
+  Handle grad_with_shape(const std::string& source, const c10::IValue& shape);
+  void retain_grad(const std::string& source);
+
+  Handle to(at::Device device);
+  Handle detach();
+
+  // The saved form, in saved_state.cpp.
+  c10::IValue save();
+  static Handle load(const c10::IValue& state);
+
+  std::optional<at::ScalarType> dtype();
+  std::optional<at::Device> device();
+  std::optional<std::vector<int64_t>> element_shape();
+  std::string name() const { return name_; }
+  bool closed();
+  std::string repr();
+
+  // Runs when the last owner goes. The destructor would wait for the weak references of taps.
+  void release_resources() override;
+
+  // The array's one Python object, if it has one. Not owned, and guarded by the GIL.
+  void* python_object = nullptr;
+
+ private:
+  friend class GradientTap;
+  class Operation;
+
+  // Saved arrays hold these numbers.
+  enum class Role : uint8_t {
+    Snapshot = 0,  // From grad(): it knows the slots written before that call.
+    Widened = 1,   // From grad_with_shape().
+    Retained = 2,  // From retain_grad(): it follows later writes too.
+  };
+  struct GradientArray {
+    Handle array;
+    Role role;
+  };
+
+  Access tensorflow_read() const { return clear_after_read_ ? Access::ReadAndClear : Access::Read; }
+  bool is_gradient() const { return ledger_.rewrite() == Rewrite::Sum; }
+  SlotStorage& slot_storage();
+
+  int64_t from_end(const Call& call, int64_t index);
+  void write_slot(const Call& call, int64_t slot, const at::Tensor& value);
+  void write_stacked(const Call& call, at::IntArrayRef slots, const at::Tensor& rows);
+  void commit_write(at::IntArrayRef slots, ElementSpec spec);
+  at::Tensor read_slot(const Call& call, Access access, int64_t slot);
+  at::Tensor read_stacked(const Call& call, Access access, at::IntArrayRef slots, int64_t dim,
+                          bool as_view);
+  std::tuple<at::Tensor, std::vector<int64_t>> read_concatenated(const Call& call, Access access,
+                                                                 int64_t count);
+  Handle converted(const Call& call, const Storage::Convert& convert,
+                   std::optional<at::Device> device);
+
+  static Handle parse_state(const c10::IValue& state, bool is_nested);
+
+  GradientArray& gradient_array(const Call& call, const std::string& source,
+                                at::IntArrayRef leading_shape);
+  void describe_slots_to(TensorArray& gradient, at::IntArrayRef slots,
+                         at::IntArrayRef leading_shape = {});
+  bool should_tap(const at::Tensor& result);
+  void receive_gradients(at::IntArrayRef slots, at::TensorList gradients);
+
+  const std::string name_;
+  const bool clear_after_read_;
+  const bool contiguous_;
+
+  Mutex mutex_;
+  ElementSpec spec_;
+  Ledger ledger_;
+  std::unique_ptr<Storage> storage_;  // Null once closed.
+
+  std::map<std::string, GradientArray> gradients_;
+  std::shared_ptr<GradientTap> tap_;  // Set by retain_grad.
+  bool made_untapped_read_ = false;
+  bool made_tapped_read_ = false;
+};
+
+// Holds the array's lock for one public call.
+class TensorArray::Operation : public Call {
+ public:
+  enum Requirement { kOpen, kOpenOrClosed };
+  Operation(TensorArray& array, const char* operation, Requirement requirement = kOpen);
+
+ private:
+  std::unique_lock<Mutex> lock_;
+};
+
+}  // namespace tensorarray

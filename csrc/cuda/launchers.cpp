@@ -1,0 +1,40 @@
+#include "cuda/launchers.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+
+#include "cuda/kernels.h"
+
+namespace tensorarray::cuda {
+
+bool is_capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+void join(const JoinPlan& plan, int64_t layout_count, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const int64_t piece_bytes = plan.piece_count * sizeof(JoinPiece);
+  const int64_t table_bytes = piece_bytes + layout_count * sizeof(CopyLayout);
+
+  // From pinned memory the upload does not block, and torch keeps that memory until it is done.
+  const at::Tensor staged = at::empty({table_bytes}, at::dtype(at::kByte).pinned_memory(true));
+  auto* host = static_cast<char*>(staged.mutable_data_ptr());
+  std::copy_n(plan.pieces, plan.piece_count, reinterpret_cast<JoinPiece*>(host));
+  std::copy_n(plan.layouts, layout_count, reinterpret_cast<CopyLayout*>(host + piece_bytes));
+  const at::Tensor tables = staged.to(device, at::kByte, /*non_blocking=*/true);
+
+  const auto* uploaded = static_cast<const char*>(tables.const_data_ptr());
+  JoinPlan on_device = plan;
+  on_device.pieces = reinterpret_cast<const JoinPiece*>(uploaded);
+  on_device.layouts = reinterpret_cast<const CopyLayout*>(uploaded + piece_bytes);
+  launch_join(on_device, c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+}  // namespace tensorarray::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+// The CUDA side of each kernel. Call these under `if constexpr (cuda::kBuilt)`.
+
+#include <c10/core/Device.h>
+
+#include "kernels/join_plan.h"
+
+namespace tensorarray::cuda {
+
+#ifdef TENSORARRAY_WITH_CUDA
+constexpr bool kBuilt = true;
+// Whether the current stream is being captured into a CUDA graph.
+bool is_capturing();
+#else
+constexpr bool kBuilt = false;
+inline bool is_capturing() {
+  return false;
+}
+#endif
+
+// The plan's tables are in host memory.
+void join(const JoinPlan& plan, int64_t layout_count, c10::Device device);
+
+}  // namespace tensorarray::cuda

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace tensorarray::cuda {
+
+constexpr int kThreads = 256;
+
+// Kernels loop over their work, so that its amount is not limited by the grid.
+inline unsigned grid_for(int64_t blocks) {
+  constexpr int64_t kMaxBlocks = 1 << 20;
+  return static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks);
+}
+
+// Calls `use` with a zero of the unsigned type that is `bytes` wide.
+template <typename Use>
+__device__ void with_word(int bytes, Use use) {
+  switch (bytes) {
+    case 16:
+      return use(uint4{});
+    case 8:
+      return use(uint64_t{});
+    case 4:
+      return use(uint32_t{});
+    case 2:
+      return use(uint16_t{});
+    default:
+      return use(uint8_t{});
+  }
+}
+
+}  // namespace tensorarray::cuda

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "array/tensor_array.h"
+
+namespace tensorarray::python {
+
+// An index, a size or a list of them, with its kind kept for the array to judge.
+c10::IValue to_integers(py::handle object);
+
+// A tensor as it is. Anything else goes through the function given to `set_value_converter`.
+at::Tensor to_value(const char* operation, TensorArray& array, py::handle object);
+void set_value_converter(py::function converter);
+
+int64_t to_dim(const Call& call, py::handle object);
+std::string to_text(const Call& call, const char* what, py::handle object);
+std::optional<at::ScalarType> to_dtype(const Call& call, py::handle object);
+std::optional<at::Device> to_device(const Call& call, py::handle object);
+std::optional<std::vector<int64_t>> to_element_shape(const Call& call, py::handle object);
+
+}  // namespace tensorarray::python

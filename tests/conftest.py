@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+from modes import MODES
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-cuda", action="store_true", help="fail the CUDA tests if there is no GPU"
+    )
+    parser.addoption(
+        "--all-cases", action="store_true", help="compile every recorded case, not a sample"
+    )
+    parser.addoption("--cases", help="a recording to replay in place of the checked-in one")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "slow: compiles, or starts processes; not a core test")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if item.config.getoption("--require-cuda"):
+            pytest.fail("--require-cuda was given, and there is no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=list(MODES))
+def mode(request):
+    """Turns a function into its form in each mode."""
+    return MODES[request.param]
+
+
+@pytest.fixture(params=[False], ids=["slots"])
+def contiguous(request):
+    return request.param

@@ -1,0 +1,37 @@
+"""The examples, cut short."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.slow
+
+
+def run_example(name, *arguments, launcher=(), succeeds=True):
+    command = [sys.executable, *launcher, EXAMPLES / name, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert (run.returncode == 0) == succeeds, run.stdout + run.stderr
+    return run.stdout if succeeds else run.stderr
+
+
+def assert_loss_falls(output):
+    losses = [float(loss) for loss in re.findall(r"loss (\d\S*)", output)]
+    assert losses[-1] < 0.8 * losses[0], output
+
+
+def test_char_lstm_learns_a_users_text(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("naïve café " * 50, "utf-8-sig")
+    output = run_example("char_lstm.py", text, "--steps", 60, "--hidden", 32)
+    assert_loss_falls(output)
+    assert "naïve café naïve" in output
+
+
+def test_char_lstm_names_a_wrong_encoding(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("café " * 50, "latin-1")
+    assert "--encoding" in run_example("char_lstm.py", text, succeeds=False)

@@ -1,0 +1,300 @@
+"""The public class.
+
+TorchScript compiles this class, so its code keeps to that subset of Python. Saved models refer to
+it by this module's name, and to its `_handle` attribute.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._native import binding
+
+if TYPE_CHECKING:
+    from typing import SupportsIndex
+
+    import numpy as np
+
+    Index = SupportsIndex | Tensor
+    Indices = Sequence[SupportsIndex] | np.ndarray | Tensor
+    Bound = Index | None
+    Key = Index | slice
+    Value = Tensor | complex | Sequence[Any] | np.ndarray
+    Shape = Sequence[int | None]
+    Device = torch.device | str | int
+    DType = torch.dtype
+    Handle = Any
+else:
+    # What TorchScript sees. With Any it converts nothing, so the array judges an index itself.
+    Index = Indices = Bound = Key = Any
+    Value = Tensor
+    Shape = list[int]
+    Device = torch.device
+    DType = int
+    Handle = torch.classes.tensorarray.TensorArray
+
+
+def _slice_bounds(array: "TensorArray", bounds: slice) -> tuple[Bound, Bound]:
+    if bounds.step is not None:
+        label = f" on '{array.name}'" if array.name else ""
+        raise ValueError(
+            f"TensorArray.slice{label}: invalid argument: a slice takes no step; use gather()"
+        )
+    return bounds.start, bounds.stop
+
+
+def _iterate(array: "TensorArray") -> Iterator[Tensor]:
+    """Yields the first `len(array)` elements, without clearing them."""
+    index = 0
+    while index < len(array):
+        yield array[index]
+        index += 1
+
+
+def _to_jagged(array: "TensorArray") -> Tensor:
+    """The first `len(array)` elements as a jagged nested tensor, without clearing them."""
+    values, lengths = array._backend().jagged_parts()
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(values.device)
+    return torch.nested.nested_tensor_from_jagged(values, offsets)
+
+
+def _get_state(array: "TensorArray") -> Any:
+    return array.handle._get_method("__getstate__")()
+
+
+def _set_state(array: "TensorArray", state: Any) -> None:
+    array._core = binding.from_state(state)
+
+
+class TensorArray:
+    """An array of tensors that is written and read by index, with gradients.
+
+    Args:
+        dtype: The elements' dtype. None takes it from the first element.
+        size: The number of slots.
+        dynamic_size: Whether a write past the end grows the array.
+        clear_after_read: Whether `read`, `gather`, `stack` and `concat` drop what they read.
+        element_shape: The shape that elements must fit, with -1 for an unknown length.
+        identical_element_shapes: Whether the first element fixes the shape of all.
+        name: A label for `repr` and error messages.
+        device: The elements' device. None takes it from the first element.
+        overwrite: Whether a write may replace a slot that was written or read.
+        contiguous: Whether to copy the elements into one block, which gives views, per-row
+            indices and indices that stay on the GPU.
+
+    Example:
+        >>> squares = TensorArray(size=3)
+        >>> for i in range(3):
+        ...     squares = squares.write(i, torch.tensor(i * i))
+        >>> squares.stack()
+        tensor([0, 1, 4])
+    """
+
+    def __init__(
+        self,
+        dtype: DType | None = None,
+        size: Index = 0,
+        dynamic_size: bool = False,
+        clear_after_read: bool = True,
+        element_shape: Shape | None = None,
+        identical_element_shapes: bool = False,
+        name: str = "",
+        device: Device | None = None,
+        overwrite: bool = False,
+        contiguous: bool = False,
+    ) -> None:
+        options = (
+            dtype,
+            size,
+            dynamic_size,
+            clear_after_read,
+            element_shape,
+            identical_element_shapes,
+            name,
+            device,
+            overwrite,
+            contiguous,
+        )
+        if torch.jit.is_scripting():
+            self._handle = torch.classes.tensorarray.TensorArray(*options)
+        else:
+            self._core = binding.Core()
+            self._core.init(*options)
+
+    def _backend(self) -> Handle:
+        """What does the work in the present mode. All backends have the same methods."""
+        if torch.jit.is_scripting():
+            return self._handle
+        else:
+            return self._core
+
+    def write(self, index: Index, value: Value) -> "TensorArray":
+        """Stores `value` at `index`, and returns this array."""
+        self._backend().write(index, value)
+        return self
+
+    def read(self, index: Index) -> Tensor:
+        """The element at `index`. An empty slot gives zeros if the element shape is known."""
+        return self._backend().read(index)
+
+    def scatter(self, indices: Indices, value: Value) -> "TensorArray":
+        """Writes row `k` of `value` to `indices[k]`, and returns this array."""
+        self._backend().scatter(indices, value)
+        return self
+
+    def gather(self, indices: Indices) -> Tensor:
+        """Reads each of `indices`, and stacks the elements."""
+        return self._backend().gather(indices)
+
+    def unstack(self, value: Value, dim: int = 0) -> "TensorArray":
+        """Writes the slices of `value` along `dim` to slots 0, 1, ..., and returns this array."""
+        self._backend().unstack(value, dim)
+        return self
+
+    def stack(self, dim: int = 0) -> Tensor:
+        """Reads all `size()` slots, and stacks them along `dim`."""
+        return self._backend().stack(dim)
+
+    def split(self, value: Value, lengths: Indices) -> "TensorArray":
+        """Writes the next `lengths[k]` rows of `value` to slot `k`, and returns this array."""
+        self._backend().split(value, lengths)
+        return self
+
+    def concat(self) -> Tensor:
+        """Reads all `size()` slots, and joins them along their first dimension."""
+        return self._backend().concat()
+
+    def size(self) -> int:
+        """The number of slots, written or not."""
+        return self._backend().size()
+
+    def identity(self) -> "TensorArray":
+        """This same array."""
+        self._backend().size()  # Raises if it is closed.
+        return self
+
+    def close(self) -> None:
+        """Drops all elements. Tensors already read, and backward through them, stay valid."""
+        self._backend().close()
+
+    def grad(self, source: str = "gradients") -> "TensorArray":
+        """The gradient array of `source`, whose writes add up. Stops this array from growing.
+
+        Backward fills it after `retain_grad(source)`.
+        """
+        return self._sibling(self._backend().grad(source))
+
+    def grad_with_shape(self, source: str, shape: Indices) -> "TensorArray":
+        """As `grad`, with `shape` put in front of each element's shape."""
+        return self._sibling(self._backend().grad_with_shape(source, shape))
+
+    def retain_grad(self, source: str = "gradients") -> None:
+        """From now on, backward adds the gradient of each read into `grad(source)`."""
+        self._backend().retain_grad(source)
+
+    def __len__(self) -> int:
+        """One past the highest written index."""
+        return self._backend().length()
+
+    def append(self, value: Value) -> "TensorArray":
+        """Writes `value` at `len(self)`, and returns this array."""
+        self._backend().append(value)
+        return self
+
+    def __getitem__(self, index: Key) -> Tensor:
+        """Reads without clearing. A negative index counts back from `len(self)`."""
+        if not torch.jit.is_scripting():
+            if isinstance(index, slice):
+                return self.slice(*_slice_bounds(self, index))
+        return self._backend().get(index)
+
+    def __setitem__(self, index: Index, value: Value) -> None:
+        self._backend().set(index, value)
+
+    def slice(self, start: Bound, stop: Bound) -> Tensor:
+        """`self[start:stop]`: those elements stacked, without clearing them."""
+        return self._backend().slice(start, stop)
+
+    def to(self, device: Device) -> "TensorArray":
+        """A new array with the elements on `device`. Gradients flow back to this one's."""
+        return self._sibling(self._backend().to(device))
+
+    def detach(self) -> "TensorArray":
+        """A new array with the same values and no history."""
+        return self._sibling(self._backend().detach())
+
+    @property
+    def dtype(self) -> DType | None:
+        """The elements' dtype, or None until it is known."""
+        return self._backend().dtype()
+
+    @property
+    def device(self) -> torch.device | None:
+        """The elements' device, or None until it is known."""
+        return self._backend().device()
+
+    @property
+    def element_shape(self) -> list[int] | None:
+        """The shape that elements must fit, with -1 for an unknown length, or None for any."""
+        return self._backend().element_shape()
+
+    @property
+    def name(self) -> str:
+        return self._backend().name()
+
+    @property
+    def closed(self) -> bool:
+        return self._backend().closed()
+
+    @property
+    def handle(self) -> Handle:
+        """The `torch.classes.tensorarray.TensorArray` that holds this array's state."""
+        return self._handle
+
+    @staticmethod
+    def from_handle(handle: Handle) -> "TensorArray":
+        """The array whose state is `handle`."""
+        array = TensorArray()
+        array._handle = handle
+        return array
+
+    def _sibling(self, backend: Handle) -> "TensorArray":
+        if torch.jit.is_scripting():
+            # TorchScript makes objects only by their constructor, and has no defaults in here.
+            array = TensorArray(None, 0, False, True, None, False, "", None, False, False)
+            array._handle = backend
+        else:
+            array = object.__new__(TensorArray)
+            array._core = backend
+        return array
+
+    def __enter__(self) -> "TensorArray":
+        return self
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return self._backend().repr()
+
+    # Python only. Under a name that is not its own, a function is hidden from TorchScript.
+    __iter__ = _iterate
+    __getstate__ = _get_state
+    __setstate__ = _set_state
+    to_jagged = _to_jagged
+
+
+def _set_handle(array: TensorArray, handle: Handle) -> None:
+    array._core = binding.from_handle(handle)
+
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # TorchScript is deprecated, which is no news for an import.
+    torch.jit.script(TensorArray)  # Now, so that a loaded model can return an array.
+
+# An array crosses into and out of TorchScript by getattr and setattr on this name.
+TensorArray._handle = property(lambda array: array._core.handle(), _set_handle)
+torch.serialization.add_safe_globals([TensorArray])
