@@ -130,13 +130,18 @@ void close(const Handle& handle) {
   handle->close();
 }
 
+c10::FunctionSchema parse_schema(std::string text, c10::AliasAnalysisKind analysis) {
+  const std::string placeholder = "Handle";
+  for (size_t at; (at = text.find(placeholder)) != std::string::npos;) {
+    text.replace(at, placeholder.size(), "__torch__.torch.classes.tensorarray.TensorArray");
+  }
+  return torch::schema(text.c_str(), analysis);
+}
+
 void register_operators(torch::Library& library) {
-  const auto define = [&](std::string schema, auto function) {
-    for (size_t at; (at = schema.find("Handle")) != std::string::npos;) {
-      schema.replace(at, 6, "__torch__.torch.classes.tensorarray.TensorArray");
-    }
-    // Without CONSERVATIVE, TorchScript takes these for pure, and reorders or drops them.
-    library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE), function);
+  // Without CONSERVATIVE, TorchScript takes these for pure, and reorders or drops them.
+  const auto define = [&](const std::string& schema, auto function) {
+    library.def(parse_schema(schema, c10::AliasAnalysisKind::CONSERVATIVE), function);
   };
   define(
       "create(Any size, ScalarType dtype, bool dynamic_size=False, bool clear_after_read=True, "
@@ -166,11 +171,46 @@ void register_operators(torch::Library& library) {
   define_with_integers(c10::List<int64_t>(), ".ints", "int[]");
 }
 
+// The calls that a loop makes at each step, for the public class alone.
+//
+// TorchScript moves nothing across a method call, so it could not merge several steps into one
+// graph, as it does with a list. These operators say what they touch: `array`, the public object.
+// Handles will not do, since TorchScript assumes that any two of them may be the same. Where two
+// objects may come to share a handle, the class calls `_share` on them.
+//
+// `edits` is always empty. It makes a read keep its place among in-place operations on tensors.
+void register_step_operators(torch::Library& library) {
+  const auto define = [&](const std::string& schema, auto function) {
+    library.def(parse_schema(schema, c10::AliasAnalysisKind::FROM_SCHEMA), function);
+  };
+  using Object = const IValue&;
+  define("_write(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value) -> ()",
+         [](Object, const Handle& handle, const IValue& index, const Tensor& value) {
+           handle->write(index, value);
+         });
+  define("_set(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value) -> ()",
+         [](Object, const Handle& handle, const IValue& index, const Tensor& value) {
+           handle->set(index, value);
+         });
+  define("_append(Any(a!) array, Handle handle, Tensor(b -> *) value) -> ()",
+         [](Object, const Handle& handle, const Tensor& value) { handle->append(value); });
+  define("_read(Any(a!) array, Handle handle, Any index, Tensor[](b -> *) edits) -> Tensor(*)",
+         [](Object, const Handle& handle, const IValue& index, at::TensorList) {
+           return handle->read(index);
+         });
+  define("_get(Any(a!) array, Handle handle, Any index, Tensor[](b -> *) edits) -> Tensor(*)",
+         [](Object, const Handle& handle, const IValue& index, at::TensorList) {
+           return handle->get(index);
+         });
+  define("_share(Any(a! -> *) array) -> ()", [](Object) {});
+}
+
 }  // namespace
 
 TORCH_LIBRARY(tensorarray, library) {
   register_class(library);
   register_operators(library);
+  register_step_operators(library);
 }
 
 }  // namespace tensorarray

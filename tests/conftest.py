@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "sample(count): runs on that many of the recorded cases")
     config.addinivalue_line("markers", "slow: compiles, or starts processes; not a core test")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -14,7 +14,13 @@ def eager(function):
     return function
 
 
-MODES = {"eager": eager, "script": torch.jit.script}
+def compiled(function, **options):
+    """All of torch.compile but Inductor's code generation, which test_compile.py covers."""
+    torch.compiler.reset()
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+MODES = {"eager": eager, "script": torch.jit.script, "compile": compiled}
 
 
 @contextlib.contextmanager

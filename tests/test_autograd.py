@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from modes import assert_same, raises
+from modes import assert_same, compiled, raises
 from torch import Tensor
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -165,7 +165,10 @@ def test_retain_grad_gives_the_gradient_of_reads_alone(mode, device, contiguous)
             ta.append(h)
         return ta.slice(0, 2).sum() + 10 * ta[1].sum() + 100 * ta.gather([2]).sum() + h.sum(), ta
 
-    loss, ta = mode(loss_and_array)(torch.ones(2, device=device, requires_grad=True), contiguous)
+    function = (
+        compiled(loss_and_array, fullgraph=False) if mode is compiled else mode(loss_and_array)
+    )
+    loss, ta = function(torch.ones(2, device=device, requires_grad=True), contiguous)
     wanted = torch.tensor([[1.0, 1], [11, 11], [100, 100], [0, 0]], device=device)
     loss.backward(retain_graph=True)
     loss.backward(retain_graph=True)

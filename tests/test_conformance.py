@@ -1,9 +1,20 @@
 """The cases recorded from TensorFlow, in each mode."""
 
+import functools
+import random
+
 import pytest
 import torch
-from conformance.replay import Operators, built_inside, load_cases, passed_in, replay
-from modes import eager
+from conformance.replay import (
+    Operators,
+    TensorIndices,
+    built_inside,
+    load_cases,
+    passed_in,
+    replay,
+    uses_gradient_array,
+)
+from modes import compiled, eager
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*backward will not fill")
 
@@ -19,6 +30,9 @@ RUNNERS = {
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases = load_cases(metafunc.config.getoption("--cases"))
+        sample = metafunc.definition.get_closest_marker("sample")
+        if sample and not metafunc.config.getoption("--all-cases"):
+            cases = random.Random(metafunc.function.__name__).sample(cases, *sample.args)
         metafunc.parametrize("case", cases, ids=[case["id"] for case in cases])
 
 
@@ -29,3 +43,27 @@ def test_the_recording_is_whole():
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_recorded_case(case, runner, device):
     replay(case, RUNNERS[runner], device)
+
+
+def compiler_for(case, backend):
+    return functools.partial(compiled, backend=backend, fullgraph=not uses_gradient_array(case))
+
+
+@pytest.mark.slow
+@pytest.mark.sample(60)
+@pytest.mark.parametrize("placement", [built_inside, passed_in])
+def test_compiled_case(case, placement, device):
+    replay(case, placement(compiler_for(case, "aot_eager")), device)
+
+
+@pytest.mark.slow
+@pytest.mark.sample(8)
+def test_case_with_inductor(case, device):
+    replay(case, built_inside(compiler_for(case, "inductor")), device)
+
+
+@pytest.mark.slow
+@pytest.mark.sample(40)
+def test_compiled_case_with_tensor_indices(case, device):
+    compiler = functools.partial(compiled, fullgraph=False)
+    replay(case, built_inside(compiler, TensorIndices), device)

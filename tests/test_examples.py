@@ -35,3 +35,9 @@ def test_char_lstm_names_a_wrong_encoding(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("café " * 50, "latin-1")
     assert "--encoding" in run_example("char_lstm.py", text, succeeds=False)
+
+
+def test_compiled_decoder():
+    output = run_example("compiled_decoder.py", "--backend", "aot_eager")
+    assert_loss_falls(output)
+    assert "After 7: 8 9 0 1 2 3" in output

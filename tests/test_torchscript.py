@@ -131,3 +131,36 @@ def test_import_is_quiet_and_works_without_torchscript(jit):
         print(copy.deepcopy(TensorArray(size=1).write(0, 3)).stack().tolist())
     """
     assert run_python(source, env={**os.environ, "PYTORCH_JIT": jit}) == "[3]\n"
+
+
+def test_the_optimizer_keeps_the_order_of_calls_on_one_state():
+    def through_an_alias(x: Tensor) -> Tensor:
+        ta = TensorArray(size=x.size(0) + 1).write(0, x[0])
+        alias = TensorArray.from_handle(ta.handle)
+        for t in range(x.size(0)):
+            ta.write(t + 1, (alias.read(t) * x[t] + 1).tanh())
+        return ta.read(x.size(0))
+
+    def through_gradient_arrays(x: Tensor) -> Tensor:
+        ta = TensorArray(size=x.size(0) + 1)
+        first, second = ta.grad().write(0, x[0]), ta.grad()
+        for t in range(x.size(0)):
+            first.write(t + 1, (second.read(t) * x[t] + 1).tanh())
+        return first.read(x.size(0))
+
+    x = torch.randn(20, 2, requires_grad=True)
+    for function in (through_an_alias, through_gradient_arrays):
+        for _ in range(4):
+            assert_same(torch.jit.script(function), function, x)
+
+
+def test_the_optimizer_keeps_a_call_whose_only_effect_is_its_error():
+    @torch.jit.script
+    def unused(x: Tensor, index: int) -> Tensor:
+        TensorArray(size=1).write(index, x)
+        return x
+
+    for _ in range(4):
+        unused(torch.ones(1), 0)
+    with raises("out of range"):
+        unused(torch.ones(1), 1)

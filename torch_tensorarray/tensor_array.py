@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._native import binding
+from ._torch_private import never_compile_as_frame
 
 if TYPE_CHECKING:
     from typing import SupportsIndex
@@ -35,6 +37,12 @@ else:
     Device = torch.device
     DType = int
     Handle = torch.classes.tensorarray.TensorArray
+
+
+def _traced() -> Any:
+    from . import _tracing  # Not at the top: it imports Dynamo, which takes seconds.
+
+    return _tracing
 
 
 def _slice_bounds(array: "TensorArray", bounds: slice) -> tuple[Bound, Bound]:
@@ -120,25 +128,38 @@ class TensorArray:
         )
         if torch.jit.is_scripting():
             self._handle = torch.classes.tensorarray.TensorArray(*options)
+        elif is_dynamo_compiling() or binding.is_tracing():
+            self._core = _traced().new_core(options)
         else:
             self._core = binding.Core()
             self._core.init(*options)
 
     def _backend(self) -> Handle:
-        """What does the work in the present mode. All backends have the same methods."""
+        """What does the work in the present mode. All backends have the same methods.
+
+        In TorchScript the per-step methods go around this, for a reason that library.cpp gives.
+        """
         if torch.jit.is_scripting():
             return self._handle
+        elif is_dynamo_compiling():
+            return _traced().recorder_of(self._core)
         else:
             return self._core
 
     def write(self, index: Index, value: Value) -> "TensorArray":
         """Stores `value` at `index`, and returns this array."""
-        self._backend().write(index, value)
+        if torch.jit.is_scripting():
+            torch.ops.tensorarray._write(self, self._handle, index, value)
+        else:
+            self._backend().write(index, value)
         return self
 
     def read(self, index: Index) -> Tensor:
         """The element at `index`. An empty slot gives zeros if the element shape is known."""
-        return self._backend().read(index)
+        if torch.jit.is_scripting():
+            return torch.ops.tensorarray._read(self, self._handle, index, [])
+        else:
+            return self._backend().read(index)
 
     def scatter(self, indices: Indices, value: Value) -> "TensorArray":
         """Writes row `k` of `value` to `indices[k]`, and returns this array."""
@@ -201,18 +222,26 @@ class TensorArray:
 
     def append(self, value: Value) -> "TensorArray":
         """Writes `value` at `len(self)`, and returns this array."""
-        self._backend().append(value)
+        if torch.jit.is_scripting():
+            torch.ops.tensorarray._append(self, self._handle, value)
+        else:
+            self._backend().append(value)
         return self
 
     def __getitem__(self, index: Key) -> Tensor:
         """Reads without clearing. A negative index counts back from `len(self)`."""
-        if not torch.jit.is_scripting():
-            if isinstance(index, slice):
-                return self.slice(*_slice_bounds(self, index))
-        return self._backend().get(index)
+        if torch.jit.is_scripting():
+            return torch.ops.tensorarray._get(self, self._handle, index, [])
+        elif isinstance(index, slice):
+            return self.slice(*_slice_bounds(self, index))
+        else:
+            return self._backend().get(index)
 
     def __setitem__(self, index: Index, value: Value) -> None:
-        self._backend().set(index, value)
+        if torch.jit.is_scripting():
+            torch.ops.tensorarray._set(self, self._handle, index, value)
+        else:
+            self._backend().set(index, value)
 
     def slice(self, start: Bound, stop: Bound) -> Tensor:
         """`self[start:stop]`: those elements stacked, without clearing them."""
@@ -252,6 +281,8 @@ class TensorArray:
     @property
     def handle(self) -> Handle:
         """The `torch.classes.tensorarray.TensorArray` that holds this array's state."""
+        if torch.jit.is_scripting():
+            torch.ops.tensorarray._share(self)
         return self._handle
 
     @staticmethod
@@ -259,6 +290,8 @@ class TensorArray:
         """The array whose state is `handle`."""
         array = TensorArray()
         array._handle = handle
+        if torch.jit.is_scripting():
+            torch.ops.tensorarray._share(array)
         return array
 
     def _sibling(self, backend: Handle) -> "TensorArray":
@@ -266,6 +299,7 @@ class TensorArray:
             # TorchScript makes objects only by their constructor, and has no defaults in here.
             array = TensorArray(None, 0, False, True, None, False, "", None, False, False)
             array._handle = backend
+            torch.ops.tensorarray._share(array)
         else:
             array = object.__new__(TensorArray)
             array._core = backend
@@ -296,5 +330,10 @@ with warnings.catch_warnings():
     torch.jit.script(TensorArray)  # Now, so that a loaded model can return an array.
 
 # An array crosses into and out of TorchScript by getattr and setattr on this name.
-TensorArray._handle = property(lambda array: array._core.handle(), _set_handle)
+TensorArray._handle = property(lambda array: array._backend().handle(), _set_handle)
+
+# Where the caller runs eagerly, Dynamo would otherwise compile each method anew for each index.
+for _member in [*vars(TensorArray).values(), _set_handle]:
+    never_compile_as_frame(getattr(_member, "fget", getattr(_member, "__func__", _member)))
+
 torch.serialization.add_safe_globals([TensorArray])

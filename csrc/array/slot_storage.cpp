@@ -35,6 +35,8 @@ at::Tensor with_reliable_version(const at::Tensor& value) {
 
 }  // namespace
 
+thread_local bool results_are_discarded = false;
+
 std::shared_ptr<const at::DimVector> SlotStorage::shared_shape(at::IntArrayRef shape) {
   if (!last_shape_ || !shape.equals(*last_shape_)) {
     last_shape_ = std::make_shared<const at::DimVector>(shape);
@@ -180,7 +182,8 @@ at::Tensor SlotStorage::read_stacked(const Request& request, at::IntArrayRef slo
                       slots[0], " has shape ", shape, " but index ", slots[k], " has ",
                       values[k].sizes(), "; concat() and to_jagged() take unequal first lengths");
   }
-  at::Tensor result = stack_tensors(values, wrap_dim(request.call, dim, shape.size() + 1));
+  dim = wrap_dim(request.call, dim, shape.size() + 1);
+  at::Tensor result = results_are_discarded ? values.back() : stack_tensors(values, dim);
   release_if_cleared(request, slots);
   return result;
 }
@@ -197,7 +200,7 @@ at::Tensor SlotStorage::read_concatenated(const Request& request, at::IntArrayRe
                       "; only the first length may differ");
     lengths.push_back(shape[0]);
   }
-  at::Tensor result = concatenate_tensors(values);
+  at::Tensor result = results_are_discarded ? values.back() : concatenate_tensors(values);
   release_if_cleared(request, slots);
   return result;
 }

@@ -4,6 +4,10 @@
 
 namespace tensorarray {
 
+// Set while a compiled graph's calls are replayed. The graph has computed their results, so only
+// their checks and their effects on the array are wanted.
+extern thread_local bool results_are_discarded;
+
 // The default storage: each slot refers to the tensor that was written, as a list does.
 //
 // It adds no autograd node, so every kind of derivative works and backward stays linear. A slot

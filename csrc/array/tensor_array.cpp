@@ -9,6 +9,7 @@
 #include "array/arguments.h"
 #include "array/gradient_tap.h"
 #include "array/slot_storage.h"
+#include "autograd/modes.h"
 
 namespace tensorarray {
 namespace {
@@ -58,6 +59,9 @@ TensorArray::Operation::Operation(TensorArray& array, const char* operation,
   TORCH_CHECK(!array.mutex_.held_by_this_thread(), *this,
               "invalid state: called by a finalizer or a tensor subclass in the middle of another "
               "operation on the same array");
+  TORCH_CHECK(requirement == kOpenOrClosed || !is_tracing(), *this,
+              "invalid state: export and tracing cannot see this array's state; build a ",
+              "TensorArray inside the model, or use torch.compile or torch.jit.script");
   lock_.lock();
   TORCH_CHECK(array.storage_ || requirement == kOpenOrClosed, *this,
               "the array is closed; make a new one");

@@ -102,6 +102,7 @@ class TensorArray final : public torch::CustomClassHolder {
 
  private:
   friend class GradientTap;
+  friend class Inspector;
   class Operation;
 
   // Saved arrays hold these numbers.

@@ -5,8 +5,17 @@
 #include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 namespace tensorarray {
+
+// Whether operations are being recorded into a graph, or run on fake tensors.
+inline bool is_tracing() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using Key = c10::impl::TorchDispatchModeKey;
+  return at::tracer::impl::is_dispatch_enabled() ||
+         (Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY)));
+}
 
 inline bool is_transformed_or_traced() {
   return at::tracer::impl::is_dispatch_enabled() ||

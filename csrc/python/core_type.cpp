@@ -7,6 +7,7 @@
 #include <torch/csrc/jit/api/object.h>
 
 #include "python/conversions.h"
+#include "python/dynamo.h"
 
 namespace tensorarray::python {
 namespace {
@@ -16,6 +17,7 @@ using Handle = TensorArray::Handle;
 struct Core {
   PyObject_HEAD;
   TensorArray* array;  // Owns a reference. Null until `init`.
+  PyObject* view;      // Made on first use.
 };
 
 PyTypeObject* core_type = nullptr;
@@ -41,6 +43,7 @@ void deallocate(PyObject* self) {
     array = Handle::reclaim(as_core(self).array);
     array->python_object = nullptr;
   }
+  Py_XDECREF(as_core(self).view);
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);
   Py_DECREF(type);
@@ -194,6 +197,11 @@ Handle to(TensorArray& array, py::handle device) {
   return without_gil([&] { return array.to(*target); });
 }
 
+void close(PyObject* self) {
+  array_of(self).close();
+  Py_CLEAR(as_core(self).view);
+}
+
 torch::jit::Object handle(TensorArray& array) {
   return c10::IValue(Handle::reclaim_copy(&array)).toObject();
 }
@@ -209,7 +217,7 @@ PyMethodDef methods[] = {
     method<split>("split"),
     method<member_without_gil<&TensorArray::concat>>("concat"),
     method<member<&TensorArray::size>>("size"),
-    method<member<&TensorArray::close>>("close"),
+    method<close>("close"),
     method<member<&TensorArray::length>>("length"),
     method<append>("append"),
     method<get>("get"),
@@ -231,6 +239,41 @@ PyMethodDef methods[] = {
     {},
 };
 
+// The attributes through which Dynamo sees and changes an array; see _tracing/recorder.py.
+
+PyObject* get_none(PyObject*, void*) {
+  Py_RETURN_NONE;
+}
+
+int set_recorder(PyObject*, PyObject*, void*) {
+  return 0;  // It has no use once the graph has run.
+}
+
+int set_journal(PyObject* self, PyObject* journal, void*) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(journal, "cannot delete journal");
+  replay_journal(self, journal);
+  return 0;
+  END_HANDLE_TH_ERRORS_RET(-1)
+}
+
+PyObject* get_view(PyObject* self, void*) {
+  HANDLE_TH_ERRORS
+  if (!as_core(self).view) {
+    as_core(self).view = make_view(Handle::reclaim_copy(&array_of(self))).release().ptr();
+  }
+  return Py_NewRef(as_core(self).view);
+  END_HANDLE_TH_ERRORS
+}
+
+PyGetSetDef attributes[] = {
+    {"recorder", get_none, set_recorder},
+    {"journal", get_none, set_journal},
+    {"view", get_view},
+
+    {},
+};
+
 }  // namespace
 
 py::object wrap(Handle array) {
@@ -244,8 +287,10 @@ py::object wrap(Handle array) {
 
 void add_core_type(py::module_& module) {
   // No tp_new, tp_init or tp_getattro: Dynamo can only build and assign to types that use object's.
-  static PyType_Slot slots[] = {
-      {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}, {Py_tp_methods, methods}, {}};
+  static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                                {Py_tp_methods, methods},
+                                {Py_tp_getset, attributes},
+                                {}};
   static PyType_Spec spec = {"torch_tensorarray._native._C.Core", sizeof(Core), 0,
                              Py_TPFLAGS_DEFAULT, slots};
   core_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));

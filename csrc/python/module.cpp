@@ -5,9 +5,11 @@
 #include <torch/custom_class.h>
 
 #include "array/interpreter.h"
+#include "autograd/modes.h"
 #include "cuda/launchers.h"
 #include "python/conversions.h"
 #include "python/core_type.h"
+#include "python/dynamo.h"
 
 namespace tensorarray::python {
 namespace {
@@ -70,6 +72,8 @@ py::object from_state(py::handle state) {
 PYBIND11_MODULE(_C, module) {
   interpreter = &kPython;
   add_core_type(module);
+  add_view_type(module);
+  module.def("is_tracing", &is_tracing);
   module.attr("has_cuda") = cuda::kBuilt;
   module.def("from_handle", torch::wrap_pybind_function(&from_handle));
   module.def("from_state", torch::wrap_pybind_function(&from_state));

@@ -77,6 +77,17 @@ class Methods:
         return [f"{array}.{step['op']}({', '.join(_arguments(step, value))})"]
 
 
+class TensorIndices(Methods):
+    """Spells a case with the public class, and every index as a tensor."""
+
+    @staticmethod
+    def step(step, value):
+        indices = {
+            key: f"torch.tensor({step[key]}).long()" for key in ("index", "indices") if key in step
+        }
+        return Methods.step({**step, **indices}, value)
+
+
 class Operators:
     """Spells a case with torch.ops.tensorarray, which also gives concat's lengths."""
 

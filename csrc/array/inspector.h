@@ -1,0 +1,31 @@
+#pragma once
+
+#include "array/slot_storage.h"
+#include "array/tensor_array.h"
+
+namespace tensorarray {
+
+// Shows an array to torch.compile, without the effects of a read. Holds the lock while it lives.
+class Inspector {
+ public:
+  explicit Inspector(TensorArray& array)
+      : array_(array), call_(array, "compile", TensorArray::Operation::kOpenOrClosed) {}
+
+  const std::string& name() const { return array_.name_; }
+  const ElementSpec& spec() const { return array_.spec_; }
+  const Ledger& ledger() const { return array_.ledger_; }
+  bool clears() const { return array_.clear_after_read_; }
+  bool contiguous() const { return array_.contiguous_; }
+  bool closed() const { return !array_.storage_; }
+  // Whether a read does more than return a value: it is hooked, or it ends a sum.
+  bool serves_gradients() const { return array_.tap_ || array_.is_gradient(); }
+
+  // Of an open array in the default storage. Raises if the element was edited.
+  const at::Tensor& value(int64_t slot) const { return array_.slot_storage().value(call_, slot); }
+
+ private:
+  TensorArray& array_;
+  const TensorArray::Operation call_;
+};
+
+}  // namespace tensorarray

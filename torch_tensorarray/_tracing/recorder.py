@@ -1,0 +1,301 @@
+"""The backend of the public class while it is traced.
+
+A recorder parses each call, runs it on a `TracedArray`, and notes it in a journal. Under Dynamo
+the journal is assigned to `core.journal`. If the core outlives the graph, Dynamo repeats that
+assignment after the graph has run, with real tensors, and the setter replays the calls on the
+real array. So the C++ rules have the last word, and no fake tensor reaches them.
+
+An array from outside the graph is *live*. Its writes only go into the journal, until a read needs
+them. A graph that just writes therefore has no guard on the array or on the index.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._native import binding
+from . import arguments, tracer
+from .rules import Flags, TracedArray
+from .spec import Spec
+
+Entry = tuple[str, tuple[Any, ...]]
+_OPERATION_NAMES = {"get": "__getitem__", "set": "__setitem__", "length": "__len__"}
+
+
+def _call(operation: str, name: str) -> str:
+    """The start of an error message."""
+    label = f" on '{name}'" if name else ""
+    return f"TensorArray.{_OPERATION_NAMES.get(operation, operation)}{label}: "
+
+
+def _stand_in(value: Tensor) -> Tensor:
+    """A copy that behaves as the reference which the default storage keeps in eager mode.
+
+    A graph has no version counters to catch an edit, and Inductor drops a copy that is not needed.
+    """
+    if torch.is_grad_enabled() or not value.requires_grad:
+        return value.clone()
+    with torch.enable_grad():
+        return value.clone()
+
+
+class Recorder:
+    def __init__(self, journal: list[Entry], core: Any = None) -> None:
+        self.journal = journal
+        self.live_core = core
+        self.array: Any = None  # For a live array, made by the first read.
+        self.unapplied: list[Entry] = []
+        self.label, self.is_closed = "", False
+
+    def init(self, *options: Any) -> None:
+        dtype, size, grows, clears, shape, identical, name, device, overwrite, contiguous = options
+        if not isinstance(name, str) or not (dtype is None or isinstance(dtype, torch.dtype)):
+            raise TypeError(
+                "TensorArray.__init__: invalid argument: name must be a str, and dtype a torch.dtype"
+            )
+        call = _call("__init__", name)
+        size = arguments.known(call, "size", arguments.integer(call, "size", size))
+        arguments.check_not_too_large(call, "size", size, arguments.MAX_SLOTS)
+        if shape is not None:
+            shape = tuple(
+                -1 if n is None else arguments.integer(call, "a length", n) for n in shape
+            )
+            if not torch.jit.is_tracing():  # There a length is a tensor, and may stay one.
+                shape = tuple(arguments.known(call, "element_shape", n) for n in shape)
+        if size < 0 or any(n < -1 for n in shape or ()):
+            raise ValueError(f"{call}invalid argument: the size or an element length is negative")
+        if device is not None:
+            device = torch.empty(0, device=device).device
+        spec = Spec(dtype, device, shape, identical)
+        self.array = TracedArray(spec, Flags(grows, clears, overwrite, contiguous, False), size)
+        self.label = name
+        parsed = (dtype, size, grows, clears, shape, identical, name, device, overwrite, contiguous)
+        self.journal.append(("init", parsed))
+
+    def _look_at_live_array(self) -> None:
+        view = self.live_core.view
+        self.label, dtype, device, shape, flags = view.options
+        grows, clears, identical, overwrite, contiguous, closed, serves_gradients = flags
+        if serves_gradients:
+            self._eager_only("read")
+        self.is_closed = closed
+        self.array = TracedArray(
+            Spec(dtype, device, shape, identical),
+            Flags(grows, clears, overwrite, contiguous, True),
+            view.size.shape[0] - 2,
+            view,
+        )
+
+    def _run(self, operation: str, values: tuple[Any, ...]) -> Any:
+        if operation == "close":
+            self.is_closed = True
+            return None
+        call = _call(operation, self.label)
+        if self.is_closed:
+            raise RuntimeError(f"{call}the array is closed; make a new one")
+        method = getattr(self.array, operation)
+        if self.array.spec.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(
+            "cpu"
+        ):
+            with torch.autocast(
+                "cpu", enabled=False
+            ):  # Its rule for joins takes only its own dtype.
+                return method(call, *values)
+        return method(call, *values)
+
+    def _up_to_date(self) -> TracedArray:
+        if self.array is None:
+            self._look_at_live_array()
+        for operation, values in self.unapplied:
+            self._run(operation, values)
+        self.unapplied = []
+        return self.array
+
+    def _change(self, operation: str, *values: Any) -> None:
+        if self.live_core is None:
+            self._run(operation, values)
+        else:
+            self.unapplied.append((operation, values))
+        self.journal.append((operation, values))
+
+    def _query(self, operation: str, *values: Any) -> Any:
+        self._up_to_date()
+        result = self._run(operation, values)
+        self.journal.append((operation, values))
+        return result
+
+    def _index(self, operation: str, index: Any) -> Any:
+        return arguments.integer(_call(operation, self.label), "index", index)
+
+    def _indices(self, operation: str, indices: Any) -> Any:
+        return arguments.integers(_call(operation, self.label), "indices", indices)
+
+    def _value(self, operation: str, value: Any, is_element: bool = False) -> Tensor:
+        if isinstance(value, Tensor):
+            return _stand_in(value) if is_element else value.clone()
+        return arguments.from_python(
+            _call(operation, self.label), value, self.dtype(), self.device()
+        )
+
+    def write(self, index: Any, value: Any) -> None:
+        self._change("write", self._index("write", index), self._value("write", value, True))
+
+    def set(self, index: Any, value: Any) -> None:
+        self._change("set", self._index("set", index), self._value("set", value, True))
+
+    def append(self, value: Any) -> None:
+        self._change("append", self._value("append", value, True))
+
+    def scatter(self, indices: Any, value: Any) -> None:
+        self._change("scatter", self._indices("scatter", indices), self._value("scatter", value))
+
+    def unstack(self, value: Any, dim: Any) -> None:
+        self._change("unstack", self._value("unstack", value), dim)
+
+    def split(self, value: Any, lengths: Any) -> None:
+        self._change("split", self._value("split", value), self._indices("split", lengths))
+
+    def close(self) -> None:
+        self._change("close")
+
+    def read(self, index: Any) -> Tensor:
+        return _stand_in(self._query("read", self._index("read", index)))
+
+    def get(self, index: Any) -> Tensor:
+        return _stand_in(self._query("get", self._index("get", index)))
+
+    def gather(self, indices: Any) -> Tensor:
+        return self._query("gather", self._indices("gather", indices))
+
+    def stack(self, dim: Any) -> Tensor:
+        return self._query("stack", dim)
+
+    def concat(self) -> Tensor:
+        return self._query("concat")
+
+    def slice(self, start: Any, stop: Any) -> Tensor:
+        start, stop = (None if at is None else self._index("slice", at) for at in (start, stop))
+        return self._query("slice", start, stop)
+
+    def jagged_parts(self) -> tuple[Tensor, Tensor]:
+        return self._query("jagged_parts")
+
+    def size(self) -> int:
+        self._up_to_date()
+        return self._run("size", ())
+
+    def length(self) -> int:
+        self._up_to_date()
+        return self._run("length", ())
+
+    def dtype(self) -> torch.dtype | None:
+        return self._up_to_date().spec.dtype
+
+    def device(self) -> torch.device | None:
+        return self._up_to_date().spec.device
+
+    def element_shape(self) -> list[int] | None:
+        shape = self._up_to_date().spec.shape
+        return None if shape is None else list(shape)
+
+    def name(self) -> str:
+        return self.label if self.live_core is None else self.live_core.view.options[0]
+
+    def closed(self) -> bool:
+        self._up_to_date()
+        return self.is_closed
+
+    def repr(self) -> str:
+        if is_dynamo_compiling():
+            self._eager_only("__repr__")
+        return f"TensorArray(name={self.label!r}, traced)"
+
+    def to(self, device: Any) -> Any:
+        device = torch.empty(0, device=device).device
+        return self._converted("to", lambda value: value.to(device), device)
+
+    def detach(self) -> Any:
+        return self._converted("detach", lambda value: value.detach(), None)
+
+    def _converted(self, operation: str, convert: Any, device: Any) -> Any:
+        """A new array, made by repeating this one's calls with converted tensors."""
+        if self.live_core is not None:
+            tracer.refuse(
+                f"{_call(operation, self.name())}a graph can copy only an array that it built; "
+                "make the copy outside, or allow a graph break (fullgraph=False)"
+            )
+        self.size()  # Raises if it is closed.
+        (_, options), *entries = self.journal
+        core = new_core(options if device is None else (*options[:7], device, *options[8:]))
+        copy = recorder_of(core)
+        for name, values in entries:
+            copy._query(name, *[convert(v) if isinstance(v, Tensor) else v for v in values])
+        return core
+
+    def _eager_only(self, operation: str) -> None:
+        tracer.refuse(
+            f"{_call(operation, self.label)}gradient arrays, retain_grad, handles and repr cannot "
+            "be in a graph; use them outside, or allow a graph break (torch.compile with "
+            "fullgraph=False)"
+        )
+
+    def grad(self, source: str) -> None:
+        self._eager_only("grad")
+
+    def grad_with_shape(self, source: str, shape: Any) -> None:
+        self._eager_only("grad_with_shape")
+
+    def retain_grad(self, source: str) -> None:
+        self._eager_only("retain_grad")
+
+    def handle(self) -> None:
+        self._eager_only("handle")
+
+
+class _WithoutTracerWarnings:
+    """Under jit.trace, comparing two shapes warns. The rules compare them only to raise."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def _quietly(self, name: str, *values: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            return getattr(self._recorder, name)(*values)
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(self._quietly, name)
+
+
+def _attach(core: Any, live_core: Any) -> None:
+    journal: list[Entry] = []
+    core.recorder = Recorder(journal, live_core)
+    core.journal = journal
+
+
+def new_core(options: tuple[Any, ...]) -> Any:
+    if is_dynamo_compiling():
+        core = binding.Core()
+        _attach(core, None)
+    else:  # Export and jit.trace run Python for real, and keep no array afterwards.
+        core = _WithoutTracerWarnings(Recorder([])) if torch.jit.is_tracing() else Recorder([])
+    recorder_of(core).init(*options)
+    return core
+
+
+def recorder_of(core: Any) -> Any:
+    if not isinstance(core, binding.Core):
+        return core
+    if core.recorder is None:
+        if tracer.is_exporting():
+            raise RuntimeError(
+                "TensorArray: invalid state: export and tracing cannot see this array's state; "
+                "build a TensorArray inside the model, or use torch.compile or torch.jit.script"
+            )
+        core.view.token.dim()  # Dynamo guards that two tensors are distinct, but not objects.
+        _attach(core, core)
+    return core.recorder
