@@ -46,6 +46,10 @@ void register_class(torch::Library& library) {
       .def("get", &TensorArray::get, "", {arg("index")})
       .def("set", &TensorArray::set, "", {arg("index"), arg("value")})
       .def("slice", &TensorArray::slice, "", {arg("start"), arg("stop")})
+      .def("read_rows", &TensorArray::read_rows, "", {arg("index")})
+      .def("write_rows", &TensorArray::write_rows, "",
+           {arg("index"), arg("value"), arg("mask") = arg::none()})
+      .def("lengths", &TensorArray::lengths)
       .def("grad", &TensorArray::grad, "", {arg("source") = "gradients"})
       .def("grad_with_shape", &TensorArray::grad_with_shape, "", {arg("source"), arg("shape")})
       .def("retain_grad", &TensorArray::retain_grad, "", {arg("source") = "gradients"})
@@ -178,30 +182,36 @@ void register_operators(torch::Library& library) {
 // Handles will not do, since TorchScript assumes that any two of them may be the same. Where two
 // objects may come to share a handle, the class calls `_share` on them.
 //
-// `edits` is always empty. It makes a read keep its place among in-place operations on tensors.
+// The lists `reads` and `writes` are not used. Claiming to change a list that escapes keeps a call
+// from being dropped as dead, error and all. Their types differ so that a read can pass a write to
+// another array, and a list of tensors keeps a read in its place among in-place operations.
 void register_step_operators(torch::Library& library) {
   const auto define = [&](const std::string& schema, auto function) {
     library.def(parse_schema(schema, c10::AliasAnalysisKind::FROM_SCHEMA), function);
   };
   using Object = const IValue&;
-  define("_write(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value) -> ()",
-         [](Object, const Handle& handle, const IValue& index, const Tensor& value) {
-           handle->write(index, value);
-         });
-  define("_set(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value) -> ()",
-         [](Object, const Handle& handle, const IValue& index, const Tensor& value) {
-           handle->set(index, value);
-         });
-  define("_append(Any(a!) array, Handle handle, Tensor(b -> *) value) -> ()",
-         [](Object, const Handle& handle, const Tensor& value) { handle->append(value); });
-  define("_read(Any(a!) array, Handle handle, Any index, Tensor[](b -> *) edits) -> Tensor(*)",
-         [](Object, const Handle& handle, const IValue& index, at::TensorList) {
+  define(
+      "_write(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, bool[](c! -> *) "
+      "writes) -> ()",
+      [](Object, const Handle& handle, const IValue& index, const Tensor& value, Object) {
+        handle->write(index, value);
+      });
+  define(
+      "_set(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, bool[](c! -> *) writes) "
+      "-> ()",
+      [](Object, const Handle& handle, const IValue& index, const Tensor& value, Object) {
+        handle->set(index, value);
+      });
+  define(
+      "_append(Any(a!) array, Handle handle, Tensor(b -> *) value, bool[](c! -> *) writes) -> ()",
+      [](Object, const Handle& handle, const Tensor& value, Object) { handle->append(value); });
+  define("_read(Any(a!) array, Handle handle, Any index, Tensor[](b! -> *) reads) -> Tensor(*)",
+         [](Object, const Handle& handle, const IValue& index, Object) {
            return handle->read(index);
          });
-  define("_get(Any(a!) array, Handle handle, Any index, Tensor[](b -> *) edits) -> Tensor(*)",
-         [](Object, const Handle& handle, const IValue& index, at::TensorList) {
-           return handle->get(index);
-         });
+  define(
+      "_get(Any(a!) array, Handle handle, Any index, Tensor[](b! -> *) reads) -> Tensor(*)",
+      [](Object, const Handle& handle, const IValue& index, Object) { return handle->get(index); });
   define("_share(Any(a! -> *) array) -> ()", [](Object) {});
 }
 

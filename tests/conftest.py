@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "sample(count): runs on that many of the recorded cases")
+    config.addinivalue_line("markers", "uniform: runs on the cases with one element shape")
     config.addinivalue_line("markers", "slow: compiles, or starts processes; not a core test")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -47,6 +48,6 @@ def mode(request):
     return MODES[request.param]
 
 
-@pytest.fixture(params=[False], ids=["slots"])
+@pytest.fixture(params=[False, True], ids=["slots", "block"])
 def contiguous(request):
     return request.param

@@ -27,9 +27,16 @@ RUNNERS = {
 }
 
 
+def has_one_element_shape(options):
+    shape = options["element_shape"]
+    return options["identical_element_shapes"] or (shape is not None and -1 not in shape)
+
+
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases = load_cases(metafunc.config.getoption("--cases"))
+        if metafunc.definition.get_closest_marker("uniform"):
+            cases = [case for case in cases if has_one_element_shape(case["options"])]
         sample = metafunc.definition.get_closest_marker("sample")
         if sample and not metafunc.config.getoption("--all-cases"):
             cases = random.Random(metafunc.function.__name__).sample(cases, *sample.args)
@@ -67,3 +74,17 @@ def test_case_with_inductor(case, device):
 def test_compiled_case_with_tensor_indices(case, device):
     compiler = functools.partial(compiled, fullgraph=False)
     replay(case, built_inside(compiler, TensorIndices), device)
+
+
+@pytest.mark.uniform
+@pytest.mark.parametrize("runner", ["eager", "script"])
+def test_contiguous_case(case, runner, device):
+    replay(case, RUNNERS[runner], device, contiguous=True)
+
+
+@pytest.mark.slow
+@pytest.mark.uniform
+@pytest.mark.sample(30)
+@pytest.mark.parametrize("placement", [built_inside, passed_in])
+def test_compiled_contiguous_case(case, placement, device):
+    replay(case, placement(compiler_for(case, "aot_eager")), device, contiguous=True)

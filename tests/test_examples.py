@@ -41,3 +41,8 @@ def test_compiled_decoder():
     output = run_example("compiled_decoder.py", "--backend", "aot_eager")
     assert_loss_falls(output)
     assert "After 7: 8 9 0 1 2 3" in output
+
+
+@pytest.mark.parametrize(("name", "steps"), [("self_attention.py", 100), ("tree_lstm.py", 25)])
+def test_contiguous_examples(name, steps):
+    assert_loss_falls(run_example(name, "--steps", steps))

@@ -149,7 +149,7 @@ class TensorArray:
     def write(self, index: Index, value: Value) -> "TensorArray":
         """Stores `value` at `index`, and returns this array."""
         if torch.jit.is_scripting():
-            torch.ops.tensorarray._write(self, self._handle, index, value)
+            torch.ops.tensorarray._write(self, self._handle, index, value, [True])
         else:
             self._backend().write(index, value)
         return self
@@ -223,7 +223,7 @@ class TensorArray:
     def append(self, value: Value) -> "TensorArray":
         """Writes `value` at `len(self)`, and returns this array."""
         if torch.jit.is_scripting():
-            torch.ops.tensorarray._append(self, self._handle, value)
+            torch.ops.tensorarray._append(self, self._handle, value, [True])
         else:
             self._backend().append(value)
         return self
@@ -239,13 +239,29 @@ class TensorArray:
 
     def __setitem__(self, index: Index, value: Value) -> None:
         if torch.jit.is_scripting():
-            torch.ops.tensorarray._set(self, self._handle, index, value)
+            torch.ops.tensorarray._set(self, self._handle, index, value, [True])
         else:
             self._backend().set(index, value)
 
     def slice(self, start: Bound, stop: Bound) -> Tensor:
         """`self[start:stop]`: those elements stacked, without clearing them."""
         return self._backend().slice(start, stop)
+
+    def read_rows(self, index: Indices) -> Tensor:
+        """Row `b` of the element at `index[b]`, for each row. Needs `contiguous=True`."""
+        return self._backend().read_rows(index)
+
+    def write_rows(self, index: Indices, value: Value, mask: Tensor | None = None) -> "TensorArray":
+        """Writes `value[b]` to row `b` of slot `index[b]` where `mask[b]`, and returns this array.
+
+        Needs `contiguous=True`.
+        """
+        self._backend().write_rows(index, value, mask)
+        return self
+
+    def lengths(self) -> Tensor:
+        """For each row, one past its highest written index. Needs `contiguous=True`."""
+        return self._backend().lengths()
 
     def to(self, device: Device) -> "TensorArray":
         """A new array with the elements on `device`. Gradients flow back to this one's."""

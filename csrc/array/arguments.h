@@ -5,10 +5,9 @@
 #include <vector>
 
 #include "array/call.h"
+#include "kernels/slot_state.h"
 
 namespace tensorarray {
-
-constexpr int64_t kMaxSlots = int64_t{1} << 26;
 
 // Sizes and indices arrive as IValues, so that one check serves Python, TorchScript and C++,
 // and no caller's conversion turns a float or a bool into an int first.

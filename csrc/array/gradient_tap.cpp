@@ -1,5 +1,7 @@
 #include "array/gradient_tap.h"
 
+#include <algorithm>
+
 #include "array/arguments.h"
 
 namespace tensorarray {
@@ -40,6 +42,24 @@ void GradientTap::watch_stacked(const at::Tensor& result, at::IntArrayRef slots,
 void GradientTap::watch_concatenated(const at::Tensor& result, at::IntArrayRef lengths) {
   watch(result, [lengths = lengths.vec()](const at::Tensor& gradient) {
     return Pieces{slot_range(0, lengths.size()), gradient.split_with_sizes(lengths)};
+  });
+}
+
+void GradientTap::watch_unlocated(const at::Tensor& rows, const at::Tensor& index) {
+  watch(rows, [index = index.clone()](const at::Tensor& gradient) {
+    std::vector<int64_t> slots = parse_integers({"retain_grad", ""}, "index", index.view(-1));
+    if (index.dim() == 1) {
+      return Pieces{slots, gradient.unbind(0)};
+    }
+    std::sort(slots.begin(), slots.end());
+    slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
+    at::DimVector row_shape(gradient.dim() - 1, 1);
+    row_shape[0] = -1;
+    Pieces pieces{slots, {}};
+    for (const int64_t slot : slots) {
+      pieces.gradients.push_back(gradient[0].masked_fill(index.ne(slot).view(row_shape), 0));
+    }
+    return pieces;
   });
 }
 

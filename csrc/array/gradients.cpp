@@ -80,7 +80,13 @@ TensorArray::Handle TensorArray::grad_with_shape(const std::string& source,
   }
   ElementSpec{std::nullopt, std::nullopt, at::DimVector(at::IntArrayRef(leading_shape))}.validate(
       call);
-  Handle gradient = gradient_array(call, source, leading_shape).array;
+  const bool is_new = gradients_.count(source) == 0;
+  const int64_t length = current_length(call);
+  const auto& [gradient, role] = gradient_array(call, source, leading_shape);
+  if (is_new || role == Role::Retained) {  // The ledger has not seen the writes at tensor indices.
+    const Operation on_gradient(*gradient, "grad", Operation::kOpenOrClosed);
+    gradient->ledger_.extend(0, gradient->storage_ ? length : 0);
+  }
   if (ledger_.grows()) {
     ledger_.set_growth(Growth::StoppedByGrad);
   }
@@ -136,7 +142,7 @@ void TensorArray::receive_gradients(at::IntArrayRef slots, at::TensorList gradie
     const at::Tensor& sum = sums.value(call, slots[k]);
     // A copy, because autograd reuses a gradient's memory.
     sums.set_value(slots[k], sum.defined() ? sum.add(gradient) : gradient.clone());
-    ledger_.set_state(slots[k], SlotState::Written);
+    ledger_.record(Access::Write, slots[k]);
   }
 }
 

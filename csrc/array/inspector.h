@@ -1,5 +1,6 @@
 #pragma once
 
+#include "array/block_storage.h"
 #include "array/slot_storage.h"
 #include "array/tensor_array.h"
 
@@ -22,6 +23,15 @@ class Inspector {
 
   // Of an open array in the default storage. Raises if the element was edited.
   const at::Tensor& value(int64_t slot) const { return array_.slot_storage().value(call_, slot); }
+
+  // Of an array that has a block. Raises if a view was edited.
+  Block contents() const { return array_.block_storage(call_).contents(call_, ledger().size()); }
+  bool has_block() const {
+    return !closed() && contiguous() && array_.block_storage(call_).is_allocated();
+  }
+  bool knows_length() const {
+    return !has_block() || !array_.block_storage(call_).has_unlocated_writes();
+  }
 
  private:
   TensorArray& array_;

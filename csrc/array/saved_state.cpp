@@ -1,11 +1,14 @@
 // The saved form of an array. docs/saving.md lists its fields. Every released version of it must
 // load for ever, and nothing in it is trusted.
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/safe_numerics.h>
 
 #include "array/arguments.h"
+#include "array/block_storage.h"
 #include "array/gradient_tap.h"
 #include "array/slot_storage.h"
 #include "array/tensor_array.h"
@@ -97,9 +100,10 @@ at::Tensor typed(const at::Tensor& bytes, const ElementSpec& spec) {
   return (bytes.storage_offset() == 0 ? bytes.contiguous() : bytes.clone()).view(dtype);
 }
 
-// Returns the data, and appends [slot, has a value, rank, *shape] to `layout` for each slot.
+// Returns the data, and sets the layout to [slot, has a value, rank, *shape] for each slot.
 at::Tensor pack_slots(const Call& call, const SlotStorage& storage, const ElementSpec& spec,
-                      int64_t length, std::vector<int64_t>& layout) {
+                      int64_t length, at::Tensor& layout_tensor) {
+  std::vector<int64_t> layout;
   std::vector<at::Tensor> values;
   int64_t numel = 0;
   for (int64_t slot = 0; slot < length; ++slot) {
@@ -124,6 +128,7 @@ at::Tensor pack_slots(const Call& call, const SlotStorage& storage, const Elemen
     data.narrow(0, offset, value.numel()).view(value.sizes()).copy_(value);
     offset += value.numel();
   }
+  layout_tensor = at::tensor(layout, at::kLong);
   return data.view(at::kByte);
 }
 
@@ -161,6 +166,37 @@ void unpack_slots(const Call& call, SlotStorage& storage, const ElementSpec& spe
   }
 }
 
+// Returns the data, and sets `layout` to [columns, *lengths, *cells].
+at::Tensor pack_block(const Block& block, const ElementSpec& spec, at::Tensor& layout) {
+  layout = at::cat({at::tensor(block.columns(), at::kLong), block.lengths.cpu(),
+                    block.cells.to(at::kCPU, at::kLong).view(-1)});
+  if (!spec.dtype || !spec.device) {  // Nothing is written yet.
+    return at::empty({0}, at::dtype(at::kByte).device(spec.device.value_or(at::kCPU)));
+  }
+  return block.values.detach().clone().view(-1).view(at::kByte);
+}
+
+Block unpack_block(const Call& call, const ElementSpec& spec, int64_t size,
+                   const at::Tensor& layout, const at::Tensor& data) {
+  require(spec.knows_shape() && !layout.is_meta(), "element shape");
+  const at::DimVector shape = stacked_shape(*spec.shape, size);
+  ElementSpec{spec.dtype, spec.device, shape}.validate(call);
+  const int64_t columns = layout[0].item<int64_t>();
+  require(0 <= columns && columns < layout.numel() && layout.numel() == 1 + columns * (size + 1),
+          "layout");
+  const at::Tensor lengths = layout.narrow(0, 1, columns);
+  const at::Tensor cells = layout.slice(0, 1 + columns).reshape({size, columns});
+  require(lengths.clamp(0, size).equal(lengths) &&
+              cells.clamp(0, static_cast<int>(SlotState::Cleared)).equal(cells),
+          "layout");
+  const bool has_data = spec.dtype && spec.device;
+  require(data.numel() == (has_data ? c10::multiply_integers(shape) : 0), "data");
+  const Block block{has_data ? data.view(shape) : at::zeros(shape, spec.options()),
+                    cells.to(at::kInt), lengths};
+  require(is_consistent(block), "layout");
+  return block;
+}
+
 }  // namespace
 
 c10::IValue TensorArray::save() {
@@ -169,10 +205,15 @@ c10::IValue TensorArray::save() {
   for (int64_t slot = 0; slot < ledger_.touched(); ++slot) {
     states[slot] = static_cast<uint8_t>(ledger_.state(slot));
   }
-  std::vector<int64_t> layout;
-  const at::Tensor data = storage_
-                              ? pack_slots(call, slot_storage(), spec_, ledger_.length(), layout)
-                              : pack_slots(call, SlotStorage(), spec_, 0, layout);
+  at::Tensor layout;
+  at::Tensor data;
+  if (storage_ && !contiguous_) {
+    data = pack_slots(call, slot_storage(), spec_, ledger_.length(), layout);
+  } else if (storage_ && block_storage(call).is_allocated()) {
+    data = pack_block(block_storage(call).contents(call, ledger_.size()), spec_, layout);
+  } else {
+    data = pack_slots(call, SlotStorage(), spec_, 0, layout);
+  }
 
   std::vector<c10::IValue> gradients;
   for (const auto& [source, gradient] : gradients_) {
@@ -196,7 +237,7 @@ c10::IValue TensorArray::save() {
       ledger_.length(),
       storage_ == nullptr,
       at::tensor(states, at::kByte),
-      at::tensor(layout, at::kLong),
+      layout,
       data,
       tuple_of(std::move(gradients)),
   });
@@ -225,6 +266,7 @@ TensorArray::Handle TensorArray::parse_state(const c10::IValue& state, bool is_n
   const Growth growth = fields.choice("growth", Growth::StoppedByGrad);
   const Rewrite rewrite = fields.choice("overwrite", Rewrite::Sum);
   require(rewrite == Rewrite::Sum || !is_nested, "gradient array");
+  require(rewrite == Rewrite::Refuse || !options.contiguous, "overwrite");
   const int64_t size = fields.integer("size", 0, kMaxSlots);
   const int64_t length = fields.integer("length", 0, size);
   const bool closed = fields.flag("closed");
@@ -239,14 +281,22 @@ TensorArray::Handle TensorArray::parse_state(const c10::IValue& state, bool is_n
   }
   array->ledger_ = Ledger(size, growth, rewrite);
   array->ledger_.extend(size, length);
-  require(states.numel() <= size, "slot states");
+  require(states.numel() <= size && (length <= states.numel() || rewrite == Rewrite::Sum),
+          "slot states");
   int64_t slot = 0;
   for (const int64_t number : parse_integers(call, "slot states", states)) {
     require(number <= static_cast<int64_t>(SlotState::Cleared), "slot states");
     array->ledger_.set_state(slot++, static_cast<SlotState>(number));
   }
-  unpack_slots(call, array->slot_storage(), array->spec_, array->ledger_,
-               parse_integers(call, "layout", layout), typed(data, array->spec_));
+  if (!array->contiguous_) {
+    unpack_slots(call, array->slot_storage(), array->spec_, array->ledger_,
+                 parse_integers(call, "layout", layout), typed(data, array->spec_));
+  } else if (layout.numel() > 0) {
+    array->block_storage(call).assign(
+        call, unpack_block(call, array->spec_, size, layout, typed(data, array->spec_)));
+  } else {
+    require(length == 0 && data.numel() == 0, "layout");
+  }
 
   for (Fields gradients(fields.next("gradients"), "gradients"); !gradients.empty();) {
     require(!array->is_gradient() && !closed, "gradients");

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "array/arguments.h"
+#include "array/block_storage.h"
 #include "array/gradient_tap.h"
 #include "array/slot_storage.h"
 #include "autograd/modes.h"
@@ -77,12 +78,21 @@ TensorArray::TensorArray(Options options)
   if (options.element_shape) {
     spec_.shape.emplace(at::IntArrayRef(*options.element_shape));
   }
-  spec_.identical_shapes = options.identical_element_shapes;
+  spec_.identical_shapes = options.identical_element_shapes || contiguous_;
   spec_.validate(call);
   if (options.device) {
     spec_.device = canonical(*options.device);
   }
-  storage_ = std::make_unique<SlotStorage>();
+  if (!contiguous_) {
+    storage_ = std::make_unique<SlotStorage>();
+    return;
+  }
+  TORCH_CHECK_VALUE(!options.overwrite, call, "invalid argument: contiguous=True excludes ",
+                    "overwrite=True, which would change the values under a view");
+  storage_ = std::make_unique<BlockStorage>();
+  if (spec_.dtype && spec_.device && spec_.knows_shape()) {
+    block_storage(call).allocate({call, Access::Write, spec_, ledger_});
+  }
 }
 
 TensorArray::Handle TensorArray::create(std::optional<at::ScalarType> dtype, c10::IValue size,
@@ -124,13 +134,18 @@ void TensorArray::write_slot(const Call& call, int64_t slot, const at::Tensor& v
   commit_write(slot, std::move(spec));
 }
 
-void TensorArray::write_stacked(const Call& call, at::IntArrayRef slots, const at::Tensor& rows) {
+ElementSpec TensorArray::admitted_rows(const Call& call, int64_t count,
+                                       const at::Tensor& rows) const {
   ElementSpec spec = spec_;
   spec.admit_type(call, rows);
   check_has_rows(call, rows);
-  TORCH_CHECK_VALUE(rows.size(0) == static_cast<int64_t>(slots.size()), call,
-                    "length mismatch: ", slots.size(), " indices for ", rows.size(0),
-                    " rows; give one for each row");
+  TORCH_CHECK_VALUE(rows.size(0) == count, call, "length mismatch: ", count, " indices for ",
+                    rows.size(0), " rows; give one for each row");
+  return spec;
+}
+
+void TensorArray::write_stacked(const Call& call, at::IntArrayRef slots, const at::Tensor& rows) {
+  ElementSpec spec = admitted_rows(call, slots.size(), rows);
   ledger_.check(call, Access::Write, slots);
   spec.admit_shape(call, rows.sizes().slice(1));
   if (!slots.empty()) {
@@ -184,9 +199,29 @@ std::tuple<at::Tensor, std::vector<int64_t>> TensorArray::read_concatenated(cons
   return {std::move(result), std::move(lengths)};
 }
 
+void TensorArray::write_one(const Call& call, const c10::IValue& index, bool counts_back,
+                            const at::Tensor& value) {
+  if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false, value);
+      on_device.defined()) {
+    return write_unlocated(call, on_device, value.unsqueeze(0));
+  }
+  const int64_t slot = parse_index(call, index);
+  write_slot(call, counts_back ? from_end(call, slot) : slot, value);
+}
+
+at::Tensor TensorArray::read_one(const Call& call, Access access, const c10::IValue& index,
+                                 bool counts_back) {
+  if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false);
+      on_device.defined()) {
+    return read_unlocated(call, access, on_device).squeeze(0);
+  }
+  const int64_t slot = parse_index(call, index);
+  return read_slot(call, access, counts_back ? from_end(call, slot) : slot);
+}
+
 void TensorArray::write(const c10::IValue& index, const at::Tensor& value) {
   const Operation call(*this, "write");
-  write_slot(call, parse_index(call, index), value);
+  write_one(call, index, /*counts_back=*/false, value);
 }
 
 at::Tensor TensorArray::read(const c10::IValue& index) {
@@ -201,16 +236,24 @@ at::Tensor TensorArray::read_as(const c10::IValue& index, std::optional<at::Scal
     TORCH_CHECK_TYPE(*dtype == held, call, "dtype mismatch: the array holds ", dtype_name(held),
                      " but ", dtype_name(*dtype), " was asked for");
   }
-  return read_slot(call, tensorflow_read(), parse_index(call, index));
+  return read_one(call, tensorflow_read(), index, /*counts_back=*/false);
 }
 
 void TensorArray::scatter(const c10::IValue& indices, const at::Tensor& value) {
   const Operation call(*this, "scatter");
+  if (const at::Tensor on_device = index_on_device(call, indices, /*is_list=*/true, value);
+      on_device.defined()) {
+    return write_unlocated(call, on_device, value);
+  }
   write_stacked(call, parse_indices(call, indices), value);
 }
 
 at::Tensor TensorArray::gather(const c10::IValue& indices) {
   const Operation call(*this, "gather");
+  if (const at::Tensor on_device = index_on_device(call, indices, /*is_list=*/true);
+      on_device.defined()) {
+    return read_unlocated(call, tensorflow_read(), on_device);
+  }
   return read_stacked(call, tensorflow_read(), parse_indices(call, indices), 0, /*as_view=*/false);
 }
 
@@ -278,19 +321,19 @@ void TensorArray::close() {
 
 int64_t TensorArray::length() {
   const Operation call(*this, "__len__");
-  return ledger_.length();
+  return current_length(call);
 }
 
 void TensorArray::append(const at::Tensor& value) {
   const Operation call(*this, "append");
-  write_slot(call, parse_index(call, ledger_.length()), value);
+  write_slot(call, parse_index(call, current_length(call)), value);
 }
 
 int64_t TensorArray::from_end(const Call& call, int64_t index) {
   if (index >= 0) {
     return index;
   }
-  const int64_t length = ledger_.length();
+  const int64_t length = current_length(call);
   TORCH_CHECK_INDEX(index >= -length, call, "index ", index, " is out of range for length ",
                     length);
   return index + length;
@@ -298,17 +341,17 @@ int64_t TensorArray::from_end(const Call& call, int64_t index) {
 
 at::Tensor TensorArray::get(const c10::IValue& index) {
   const Operation call(*this, "__getitem__");
-  return read_slot(call, Access::Read, from_end(call, parse_index(call, index)));
+  return read_one(call, Access::Read, index, /*counts_back=*/true);
 }
 
 void TensorArray::set(const c10::IValue& index, const at::Tensor& value) {
   const Operation call(*this, "__setitem__");
-  write_slot(call, from_end(call, parse_index(call, index)), value);
+  write_one(call, index, /*counts_back=*/true, value);
 }
 
 at::Tensor TensorArray::slice(const c10::IValue& start, const c10::IValue& stop) {
   const Operation call(*this, "slice");
-  const int64_t length = ledger_.length();
+  const int64_t length = current_length(call);
   const auto clamp = [&](const char* what, const c10::IValue& bound, int64_t if_none) {
     const int64_t position = bound.isNone() ? if_none : parse_integer(call, what, bound);
     return std::clamp<int64_t>(position < 0 ? position + length : position, 0, length);
@@ -319,7 +362,7 @@ at::Tensor TensorArray::slice(const c10::IValue& start, const c10::IValue& stop)
 
 std::tuple<at::Tensor, at::Tensor> TensorArray::jagged_parts() {
   const Operation call(*this, "to_jagged");
-  const auto [values, lengths] = read_concatenated(call, Access::Read, ledger_.length());
+  const auto [values, lengths] = read_concatenated(call, Access::Read, current_length(call));
   return {values, at::tensor(lengths, at::kLong)};
 }
 

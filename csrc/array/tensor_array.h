@@ -16,6 +16,7 @@
 
 namespace tensorarray {
 
+class BlockStorage;
 class GradientTap;
 class SlotStorage;
 
@@ -75,6 +76,14 @@ class TensorArray final : public torch::CustomClassHolder {
   at::Tensor slice(const c10::IValue& start, const c10::IValue& stop);
   std::tuple<at::Tensor, at::Tensor> jagged_parts();
 
+  // For contiguous arrays, in unlocated.cpp.
+  at::Tensor read_rows(const c10::IValue& index);
+  void write_rows(const c10::IValue& index, const at::Tensor& value,
+                  const std::optional<at::Tensor>& mask);
+  at::Tensor lengths();
+  // Takes the tensors of a Block, as a rolled loop has left them.
+  void assign(const at::Tensor& values, const at::Tensor& cells, const at::Tensor& lengths);
+
   // TensorArrayGrad, in gradients.cpp.
   Handle grad(const std::string& source);
   Handle grad_with_shape(const std::string& source, const c10::IValue& shape);
@@ -119,8 +128,14 @@ class TensorArray final : public torch::CustomClassHolder {
   Access tensorflow_read() const { return clear_after_read_ ? Access::ReadAndClear : Access::Read; }
   bool is_gradient() const { return ledger_.rewrite() == Rewrite::Sum; }
   SlotStorage& slot_storage();
+  BlockStorage& block_storage(const Call& call);
+  int64_t current_length(const Call& call);
+  ElementSpec admitted_rows(const Call& call, int64_t count, const at::Tensor& rows) const;
 
   int64_t from_end(const Call& call, int64_t index);
+  void write_one(const Call& call, const c10::IValue& index, bool counts_back,
+                 const at::Tensor& value);
+  at::Tensor read_one(const Call& call, Access access, const c10::IValue& index, bool counts_back);
   void write_slot(const Call& call, int64_t slot, const at::Tensor& value);
   void write_stacked(const Call& call, at::IntArrayRef slots, const at::Tensor& rows);
   void commit_write(at::IntArrayRef slots, ElementSpec spec);
@@ -131,6 +146,12 @@ class TensorArray final : public torch::CustomClassHolder {
                                                                  int64_t count);
   Handle converted(const Call& call, const Storage::Convert& convert,
                    std::optional<at::Device> device);
+
+  // `index` as an int64 vector if it can stay on the GPU, else undefined. Writes give `value`.
+  at::Tensor index_on_device(const Call& call, const c10::IValue& index, bool is_list,
+                             const at::Tensor& value = {});
+  void write_unlocated(const Call& call, const at::Tensor& index, const at::Tensor& rows);
+  at::Tensor read_unlocated(const Call& call, Access access, const at::Tensor& index);
 
   static Handle parse_state(const c10::IValue& state, bool is_nested);
 

@@ -5,9 +5,14 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/join_plan.h"
+#include "kernels/transfer_plan.h"
 
 namespace tensorarray::cuda {
 
+enum class FloatKind { Half, BFloat16, Float, Double };
+
 void launch_join(const JoinPlan& plan, cudaStream_t stream);
+void launch_transfer(const TransferPlan& plan, cudaStream_t stream);
+void launch_add(const AddPlan& plan, FloatKind kind, cudaStream_t stream);
 
 }  // namespace tensorarray::cuda

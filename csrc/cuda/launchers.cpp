@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -35,6 +36,29 @@ void join(const JoinPlan& plan, int64_t layout_count, c10::Device device) {
   on_device.layouts = reinterpret_cast<const CopyLayout*>(uploaded + piece_bytes);
   launch_join(on_device, c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+void transfer(const TransferPlan& plan, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  launch_transfer(plan, c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  const FloatKind kind = dtype == at::kDouble  ? FloatKind::Double
+                         : dtype == at::kFloat ? FloatKind::Float
+                         : dtype == at::kHalf  ? FloatKind::Half
+                                               : FloatKind::BFloat16;
+  launch_add(plan, kind, c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+void record_current_stream(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    c10::cuda::CUDACachingAllocator::recordStream(
+        tensor.storage().data_ptr(), c10::cuda::getCurrentCUDAStream(tensor.get_device()));
+  }
 }
 
 }  // namespace tensorarray::cuda

@@ -2,9 +2,10 @@
 
 // The CUDA side of each kernel. Call these under `if constexpr (cuda::kBuilt)`.
 
-#include <c10/core/Device.h>
+#include <ATen/core/Tensor.h>
 
 #include "kernels/join_plan.h"
+#include "kernels/transfer_plan.h"
 
 namespace tensorarray::cuda {
 
@@ -21,5 +22,9 @@ inline bool is_capturing() {
 
 // The plan's tables are in host memory.
 void join(const JoinPlan& plan, int64_t layout_count, c10::Device device);
+void transfer(const TransferPlan& plan, c10::Device device);
+void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device);
+
+void record_current_stream(at::TensorList tensors);
 
 }  // namespace tensorarray::cuda

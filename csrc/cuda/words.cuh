@@ -14,6 +14,14 @@ inline unsigned grid_for(int64_t blocks) {
   return static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks);
 }
 
+__device__ inline int64_t first_of_thread() {
+  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+}
+
+__device__ inline int64_t threads_in_grid() {
+  return int64_t{gridDim.x} * kThreads;
+}
+
 // Calls `use` with a zero of the unsigned type that is `bytes` wide.
 template <typename Use>
 __device__ void with_word(int bytes, Use use) {

@@ -4,6 +4,8 @@
 
 namespace tensorarray {
 
+constexpr int64_t kMaxSlots = int64_t{1} << 26;
+
 // The life of a slot, shared by the host and the kernels. Saved arrays hold these numbers.
 enum class SlotState : uint8_t { Empty = 0, Written = 1, Read = 2, Cleared = 3 };
 

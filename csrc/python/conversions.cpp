@@ -80,6 +80,15 @@ at::Tensor to_value(const char* operation, TensorArray& array, py::handle object
       .cast<at::Tensor>();
 }
 
+std::optional<at::Tensor> to_mask(const char* operation, TensorArray& array, py::handle object) {
+  if (object.is_none() || THPVariable_Check(object.ptr())) {
+    return object.cast<std::optional<at::Tensor>>();
+  }
+  const std::string name = array.name();
+  return value_converter(c10::str(Call{operation, name}), object, at::kBool, array.device())
+      .cast<at::Tensor>();
+}
+
 int64_t to_dim(const Call& call, py::handle object) {
   return parse_integer(call, "dim", to_integer(object));
 }

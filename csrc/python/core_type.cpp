@@ -177,6 +177,19 @@ at::Tensor slice(TensorArray& array, py::handle start, py::handle stop) {
   });
 }
 
+at::Tensor read_rows(TensorArray& array, py::handle index) {
+  return array.read_rows(to_integers(index));
+}
+
+void write_rows(TensorArray& array, py::handle index, py::handle value, py::handle mask) {
+  array.write_rows(to_integers(index), to_value("write_rows", array, value),
+                   to_mask("write_rows", array, mask));
+}
+
+void assign(TensorArray& array, py::handle values, py::handle cells, py::handle lengths) {
+  array.assign(values.cast<at::Tensor>(), cells.cast<at::Tensor>(), lengths.cast<at::Tensor>());
+}
+
 Handle grad(TensorArray& array, py::handle source) {
   return array.grad(to_text({"grad", array.name()}, "source", source));
 }
@@ -224,6 +237,10 @@ PyMethodDef methods[] = {
     method<set>("set"),
     method<slice>("slice"),
     method<member_without_gil<&TensorArray::jagged_parts>>("jagged_parts"),
+    method<read_rows>("read_rows"),
+    method<write_rows>("write_rows"),
+    method<member<&TensorArray::lengths>>("lengths"),
+    method<assign>("assign"),
     method<grad>("grad"),
     method<grad_with_shape>("grad_with_shape"),
     method<retain_grad>("retain_grad"),

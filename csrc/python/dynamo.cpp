@@ -32,9 +32,10 @@ at::Tensor marker_tensor(int64_t number) {
 py::object describe_options(TensorArray& array) {
   std::optional<Inspector> seen(std::in_place, array);
   const ElementSpec spec = seen->spec();
-  const auto flags = std::tuple(seen->ledger().grows(), seen->clears(), spec.identical_shapes,
-                                seen->ledger().rewrite() == Rewrite::Replace, seen->contiguous(),
-                                seen->closed(), seen->serves_gradients());
+  const auto flags =
+      std::tuple(seen->ledger().grows(), seen->clears(), spec.identical_shapes,
+                 seen->ledger().rewrite() == Rewrite::Replace, seen->contiguous(), seen->closed(),
+                 seen->serves_gradients(), seen->has_block(), seen->knows_length());
   seen.reset();  // Making Python objects can run finalizers.
   py::object shape = py::none();
   if (spec.shape) {
@@ -46,16 +47,29 @@ py::object describe_options(TensorArray& array) {
 std::pair<std::string, std::optional<at::Tensor>> describe_slot(TensorArray& array, int64_t slot) {
   constexpr const char* kStates[] = {"empty", "written", "read", "cleared"};
   const Inspector seen(array);
-  if (seen.closed() || seen.contiguous()) {
-    return {"absent", std::nullopt};
+  if (seen.closed()) {
+    return {"closed", std::nullopt};
   }
   try {
-    const at::Tensor& value = seen.value(slot);
+    const at::Tensor value = seen.contiguous() ? at::Tensor() : seen.value(slot);
     return {kStates[static_cast<int>(seen.ledger().state(slot))],
             value.defined() ? std::optional(value) : std::nullopt};
   } catch (const c10::Error&) {
     return {"edited", std::nullopt};
   }
+}
+
+std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> describe_block(TensorArray& array) {
+  const c10::AutoGradMode grad_mode(true);  // The graph may turn it on.
+  const Inspector seen(array);
+  try {
+    if (seen.has_block()) {
+      const auto [values, cells, lengths] = seen.contents();
+      return std::tuple(values, cells, lengths);
+    }
+  } catch (const c10::Error&) {  // A view was edited, which the trace reports.
+  }
+  return std::nullopt;
 }
 
 PyObject* view_attribute(PyObject* self, PyObject* attribute) {
@@ -71,6 +85,8 @@ PyObject* view_attribute(PyObject* self, PyObject* attribute) {
     const auto count = name == "size" ? &Ledger::size : &Ledger::length;
     const int64_t number = (Inspector(array).ledger().*count)();
     tensors[attribute] = result = py::cast(marker_tensor(number));
+  } else if (name == "block") {
+    tensors[attribute] = result = py::cast(describe_block(array));
   } else if (name == "token") {
     result = tensors.attr("setdefault")(name, marker_tensor(0));
   } else if (name.compare(0, kSlot.size(), kSlot) == 0) {

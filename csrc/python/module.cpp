@@ -10,6 +10,7 @@
 #include "python/conversions.h"
 #include "python/core_type.h"
 #include "python/dynamo.h"
+#include "python/foreign_memory.h"
 
 namespace tensorarray::python {
 namespace {
@@ -73,6 +74,7 @@ PYBIND11_MODULE(_C, module) {
   interpreter = &kPython;
   add_core_type(module);
   add_view_type(module);
+  add_foreign_memory(module);
   module.def("is_tracing", &is_tracing);
   module.attr("has_cuda") = cuda::kBuilt;
   module.def("from_handle", torch::wrap_pybind_function(&from_handle));

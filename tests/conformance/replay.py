@@ -173,8 +173,6 @@ def passed_in(mode):
 def replay(case, run, device, **more_options):
     """Checks every value, gradient and error of `case` exactly."""
     options = {**case["options"], **more_options}
-    if device.type != "cpu" and "contiguous" in more_options:
-        options["device"] = str(device)
 
     def decode(tensor):
         data = tensor["data"]

@@ -26,7 +26,8 @@ class BlockStore:
         call: str, store: SlotStore, size: int, length: int, spec: Spec, like: Tensor | None
     ) -> "BlockStore":
         """`like` is an element that is about to be written."""
-        slots = [store.at(index) for index in range(size)]
+        touched = list(store.slots) if store.view is None else list(range(size))
+        slots = [store.at(index) for index in touched]
         if any(state == "edited" for state, _ in slots):
             tracer.refuse(f"{call}an element {faults.EDITED}")
         shapes = [value.shape for _, value in [*slots, (None, like)] if value is not None]
@@ -36,13 +37,14 @@ class BlockStore:
             raise RuntimeError(f"{call}the index {faults.NEVER_WRITTEN}")
         for shape in shapes:
             check_equal_shapes(call, shapes[0], shape)
-        if all(value is None for _, value in slots):
-            values = spec.zeros((size, *shapes[0]))
-        else:
-            zeros = spec.zeros(shapes[0])
-            values = torch.stack([zeros if value is None else value for _, value in slots])
-        states = [STATES.index(state) for state, _ in slots]
-        cells = torch.tensor(states, dtype=torch.int32, device=values.device).reshape(size, 1)
+        values = spec.zeros((size, *shapes[0]))
+        cells = values.new_zeros((size, 1), dtype=torch.int32)
+        if touched:
+            index, zeros = torch.tensor(touched, device=values.device), spec.zeros(shapes[0])
+            elements = torch.stack([zeros if value is None else value for _, value in slots])
+            states = [[STATES.index(state)] for state, _ in slots]
+            values = values.index_copy(0, index, elements)
+            cells = cells.index_copy(0, index, torch.tensor(states, device=values.device).int())
         return BlockStore(values, cells, torch.full((1,), length, device=values.device))
 
     def resized(self, size: int, spec: Spec) -> "BlockStore":
@@ -94,6 +96,33 @@ class BlockStore:
             self.require_distinct(call, indices, faults.CLEARED)
         self.cells = self.cells.index_fill(0, indices, CLEARED if clears else READ)
         return self.values.index_select(0, indices)
+
+    def per_row(self) -> "BlockStore":
+        """With a state for each row."""
+        rows = self.values.shape[1]
+        return BlockStore(
+            self.values,
+            self.cells.expand(-1, rows).contiguous(),
+            self.lengths.expand(rows).contiguous(),
+        )
+
+    def cells_at(self, call: str, index: Tensor) -> tuple[Tensor, Tensor]:
+        return self.in_range(call, index), torch.arange(index.shape[0], device=self.values.device)
+
+    def write_rows(self, call: str, index: Tensor, value: Tensor, mask: Tensor) -> None:
+        where = self.cells_at(call, torch.where(mask, index, 0))
+        states = self.cells[where]
+        require_writable(call, torch.where(mask, states, EMPTY))
+        self.values = self.values.index_put(where, choose(mask, value, self.values[where]))
+        self.cells = self.cells.index_put(where, torch.where(mask, WRITTEN, states))
+        self.lengths = torch.maximum(self.lengths, torch.where(mask, index + 1, 0))
+
+    def read_rows(self, call: str, index: Tensor) -> Tensor:
+        where = self.cells_at(call, index)
+        states = self.cells[where]
+        tracer.require(states != CLEARED, f"{call}an index {faults.CLEARED}")
+        self.cells = self.cells.index_put(where, torch.full_like(states, READ))
+        return self.values[where]
 
 
 def require_writable(call: str, states: Tensor) -> None:

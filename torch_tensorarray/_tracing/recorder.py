@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
-from . import arguments, tracer
+from . import arguments, faults, tracer
+from .block import BlockStore
 from .rules import Flags, TracedArray
 from .spec import Spec
 
@@ -30,17 +31,6 @@ def _call(operation: str, name: str) -> str:
     """The start of an error message."""
     label = f" on '{name}'" if name else ""
     return f"TensorArray.{_OPERATION_NAMES.get(operation, operation)}{label}: "
-
-
-def _stand_in(value: Tensor) -> Tensor:
-    """A copy that behaves as the reference which the default storage keeps in eager mode.
-
-    A graph has no version counters to catch an edit, and Inductor drops a copy that is not needed.
-    """
-    if torch.is_grad_enabled() or not value.requires_grad:
-        return value.clone()
-    with torch.enable_grad():
-        return value.clone()
 
 
 class Recorder:
@@ -70,7 +60,9 @@ class Recorder:
             raise ValueError(f"{call}invalid argument: the size or an element length is negative")
         if device is not None:
             device = torch.empty(0, device=device).device
-        spec = Spec(dtype, device, shape, identical)
+        if contiguous and overwrite:
+            raise ValueError(f"{call}invalid argument: contiguous=True excludes overwrite=True")
+        spec = Spec(dtype, device, shape, identical or contiguous)
         self.array = TracedArray(spec, Flags(grows, clears, overwrite, contiguous, False), size)
         self.label = name
         parsed = (dtype, size, grows, clears, shape, identical, name, device, overwrite, contiguous)
@@ -79,7 +71,8 @@ class Recorder:
     def _look_at_live_array(self) -> None:
         view = self.live_core.view
         self.label, dtype, device, shape, flags = view.options
-        grows, clears, identical, overwrite, contiguous, closed, serves_gradients = flags
+        grows, clears, identical, overwrite, contiguous, closed, *others = flags
+        serves_gradients, has_block, knows_length = others
         if serves_gradients:
             self._eager_only("read")
         self.is_closed = closed
@@ -89,6 +82,13 @@ class Recorder:
             view.size.shape[0] - 2,
             view,
         )
+        if has_block:
+            tensors = view.block
+            if tensors is None:
+                raise RuntimeError(f"{_call('read', self.label)}a view {faults.EDITED}")
+            self.array.store = BlockStore(*tensors)
+            if not knows_length:
+                self.array.written_length = self.array.store.lengths.max()
 
     def _run(self, operation: str, values: tuple[Any, ...]) -> Any:
         if operation == "close":
@@ -128,6 +128,21 @@ class Recorder:
         self.journal.append((operation, values))
         return result
 
+    def _stand_in(self, value: Tensor) -> Tensor:
+        """A copy, because a graph has no version counters to catch an edit.
+
+        Inductor drops one that is not needed. The default storage keeps a reference in eager mode,
+        and with it the history, even under no_grad.
+        """
+        if (
+            torch.is_grad_enabled()
+            or not value.requires_grad
+            or self._up_to_date().flags.contiguous
+        ):
+            return value.clone()
+        with torch.enable_grad():
+            return value.clone()
+
     def _index(self, operation: str, index: Any) -> Any:
         return arguments.integer(_call(operation, self.label), "index", index)
 
@@ -136,7 +151,7 @@ class Recorder:
 
     def _value(self, operation: str, value: Any, is_element: bool = False) -> Tensor:
         if isinstance(value, Tensor):
-            return _stand_in(value) if is_element else value.clone()
+            return self._stand_in(value) if is_element else value.clone()
         return arguments.from_python(
             _call(operation, self.label), value, self.dtype(), self.device()
         )
@@ -159,14 +174,31 @@ class Recorder:
     def split(self, value: Any, lengths: Any) -> None:
         self._change("split", self._value("split", value), self._indices("split", lengths))
 
+    def write_rows(self, index: Any, value: Any, mask: Any) -> None:
+        if mask is not None:
+            mask = torch.as_tensor(mask).clone()
+            if mask.dtype != torch.bool:
+                raise TypeError(
+                    f"{_call('write_rows', self.label)}invalid argument: mask must be bool"
+                )
+        self._change(
+            "write_rows", self._indices("write_rows", index), self._value("write_rows", value), mask
+        )
+
+    def read_rows(self, index: Any) -> Tensor:
+        return self._query("read_rows", self._indices("read_rows", index))
+
+    def lengths(self) -> Tensor:
+        return self._query("lengths")
+
     def close(self) -> None:
         self._change("close")
 
     def read(self, index: Any) -> Tensor:
-        return _stand_in(self._query("read", self._index("read", index)))
+        return self._stand_in(self._query("read", self._index("read", index)))
 
     def get(self, index: Any) -> Tensor:
-        return _stand_in(self._query("get", self._index("get", index)))
+        return self._stand_in(self._query("get", self._index("get", index)))
 
     def gather(self, indices: Any) -> Tensor:
         return self._query("gather", self._indices("gather", indices))

@@ -34,24 +34,39 @@ class TracedArray:
         self.written_length: Any = 0  # A tensor after a write at a tensor index.
 
     def current_length(self) -> Any:
-        if self.view is None:
+        if self.view is None or isinstance(self.written_length, Tensor):
             return self.written_length
         # Looked up only now, so that a graph that does not use it has no guard on it.
         return larger(self.written_length, self.view.length.shape[0] - 2)
+
+    def takes_any_index(self) -> bool:
+        """Whether one graph is wanted, and a live block makes that possible for all indices."""
+        return (
+            self.flags.is_live
+            and self.flags.contiguous
+            and isinstance(self.store, BlockStore)
+            and tracer.wants_one_graph()
+        )
 
     def fixed(self, call: str, number: Any) -> Any:
         """`number` as the plain int that picks a slot while tracing."""
         if isinstance(number, Tensor) or has_static_value(number):
             return number
+        if self.takes_any_index():
+            return number
         if self.flags.is_live and not tracer.may_specialize():
             refuse_live_read(call)
         return guard_scalar(number)
 
+    def check_tensor_index(self, call: str) -> None:
+        if self.flags.is_live and not self.takes_any_index():
+            if not (tracer.wants_one_graph() and tracer.may_specialize()):
+                refuse_live_read(call)
+
     def located(self, call: str, slots: Slots, limit: int) -> Slots:
         """`slots`, checked if they are known."""
         if isinstance(slots, Tensor):
-            if self.flags.is_live and not (tracer.wants_one_graph() and tracer.may_specialize()):
-                refuse_live_read(call)
+            self.check_tensor_index(call)
             return slots
         slots = [self.fixed(call, slot) for slot in slots]
         for slot in slots:
@@ -67,8 +82,15 @@ class TracedArray:
     def as_block(self, call: str, spec: Spec, like: Tensor | None = None) -> BlockStore:
         if isinstance(self.store, BlockStore):
             return self.store
-        size = self.fixed(call, self.slot_count)
+        size = self.fixed(call, self.slot_count) if self.flags.is_live else self.slot_count
         return BlockStore.of(call, self.store, size, self.current_length(), spec, like)
+
+    def check_fixed_size(self, call: str) -> None:
+        if self.flags.grows:
+            tracer.refuse(
+                f"{call}a graph cannot grow an array by a tensor index; give the array a "
+                "fixed size, or use an int"
+            )
 
     def store_elements(self, call: str, slots: Slots, elements: Any, spec: Spec) -> None:
         """`elements` is a list of them, or one tensor of them stacked."""
@@ -79,11 +101,8 @@ class TracedArray:
             for element in elements:
                 spec = spec.with_shape(call, element.shape)
         if count(slots) > 0:
-            if isinstance(slots, Tensor) and self.flags.grows:
-                tracer.refuse(
-                    f"{call}a graph cannot grow an array by a tensor index; give the array a "
-                    "fixed size, or use an int"
-                )
+            if isinstance(slots, Tensor):
+                self.check_fixed_size(call)
             end = slots.max() + 1 if isinstance(slots, Tensor) else max(slots) + 1
             size = larger(self.slot_count, end) if self.flags.grows else self.slot_count
             if isinstance(self.store, SlotStore) and not isinstance(slots, Tensor):
@@ -94,7 +113,8 @@ class TracedArray:
                 block = self.as_block(call, spec, rows[0]).resized(size, spec)
                 block.write(call, as_tensor(slots, rows.device), rows, self.flags.overwrite)
                 self.store = block
-            self.slot_count, self.written_length = size, larger(self.written_length, end)
+            length = self.current_length() if isinstance(end, Tensor) else self.written_length
+            self.slot_count, self.written_length = size, larger(length, end)
         self.spec = spec
 
     def load(self, call: str, slots: Slots, clears: bool, join: Any) -> Any:
@@ -155,7 +175,10 @@ class TracedArray:
         return self.spec.zeros((0, *self.spec.shape[1:])), []
 
     def slot_range(self, call: str, start: int, stop: int) -> Slots:
-        return list(range(self.fixed(call, start), self.fixed(call, stop)))
+        start, stop = self.fixed(call, start), self.fixed(call, stop)
+        if has_static_value(start) and has_static_value(stop):
+            return list(range(start, stop))
+        return torch.arange(start, larger(start, stop))
 
     def from_end(self, call: str, index: Any) -> Any:
         if isinstance(index, Tensor):
@@ -247,6 +270,45 @@ class TracedArray:
         values, lengths = self.load_concatenated(call, self.length(call), clears=False)
         return values, torch.tensor(lengths, dtype=torch.int64, device="cpu")
 
+    def block_by_rows(self, call: str, spec: Spec, *per_row: Tensor) -> BlockStore:
+        if not self.flags.contiguous:
+            raise ValueError(
+                f"{call}invalid argument: this needs an array made with contiguous=True"
+            )
+        if not spec.knows_shape():
+            raise RuntimeError(f"{call}the element shape is not fully defined; pass element_shape")
+        if len(spec.shape) == 0:
+            raise ValueError(f"{call}a scalar element has no rows")
+        for tensor in per_row:
+            if not same_shape(tensor.shape, spec.shape[:1]):
+                raise ValueError(
+                    f"{call}length mismatch: got shape {list(tensor.shape)} for {spec.shape[0]} rows"
+                )
+        self.check_tensor_index(call)
+        return self.as_block(call, spec).resized(self.slot_count, spec).per_row()
+
+    def read_rows(self, call: str, index: Slots) -> Tensor:
+        index = as_tensor(index, self.spec.device)
+        block = self.block_by_rows(call, self.spec, index)
+        rows = block.read_rows(call, index)
+        self.store = block
+        return rows
+
+    def write_rows(self, call: str, index: Slots, value: Tensor, mask: Tensor | None) -> None:
+        spec = self.spec.with_type_of(call, value).with_shape(call, value.shape)
+        index = as_tensor(index, value.device).to(value.device)
+        mask = torch.ones_like(index, dtype=torch.bool) if mask is None else mask.to(value.device)
+        block = self.block_by_rows(call, spec, index, mask)
+        self.check_fixed_size(call)
+        block.write_rows(call, index, value, mask)
+        self.adopt(block, spec)
+
+    def lengths(self, call: str) -> Tensor:
+        return self.block_by_rows(call, self.spec).lengths.clone()
+
+    def adopt(self, block: BlockStore, spec: Spec) -> None:
+        self.store, self.spec, self.written_length = block, spec, block.lengths.max()
+
 
 def refuse_live_read(call: str) -> None:
     tracer.refuse(
@@ -271,7 +333,11 @@ def one_slot(index: Any) -> Slots:
 
 
 def as_tensor(slots: Slots, device: torch.device) -> Tensor:
-    return slots if isinstance(slots, Tensor) else torch.tensor(slots, device=device)
+    if isinstance(slots, Tensor):
+        return slots
+    if len(slots) == 1:  # It may be symbolic.
+        return torch.full((1,), slots[0], dtype=torch.int64, device=device)
+    return torch.tensor(slots, dtype=torch.int64, device=device)
 
 
 def stack_equal(call: str, elements: list[Tensor]) -> Tensor:

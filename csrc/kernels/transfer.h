@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/transfer_plan.h"
+
+namespace tensorarray {
+
+// Some slots of a block: `count` consecutive ones, or those that a tensor on its device names.
+struct Selection {
+  int64_t first = 0;
+  int64_t count = 1;
+  at::Tensor index;  // int64. [count] for whole slots, or [count, columns] for one slot per cell.
+  at::Tensor mask;   // bool, [columns]. Optional.
+
+  bool is_per_row() const { return index.defined() && index.dim() == 2; }
+
+  static Selection range(int64_t first, int64_t count) { return {first, count, {}, {}}; }
+  static Selection of(at::Tensor index, at::Tensor mask = {}) {
+    const int64_t count = index.size(0);
+    return {0, count, std::move(index), std::move(mask)};
+  }
+};
+
+// The values of a contiguous array and their states. Kernels write to these through pointers, which
+// leaves the version counter of `values` to record edits by users.
+struct Block {
+  at::Tensor values;   // [capacity, *element shape], contiguous. Zeros where nothing is written.
+  at::Tensor cells;    // int32 [capacity, columns]. There is one column, or one for each row.
+  at::Tensor lengths;  // int64 [columns]: one past the highest slot written.
+
+  int64_t columns() const { return lengths.size(0); }
+};
+
+// Whether the three tensors have the shapes and dtypes above.
+bool is_consistent(const Block& block);
+
+struct TransferFault {
+  Fault fault = Fault::None;
+  int64_t slot = 0;
+  int64_t column = 0;
+};
+
+// Checks the selected cells among the first `size` slots, records the access, and copies to or
+// from `dense` unless it is undefined. `dense` is contiguous; so is `trail`, which is optional.
+//
+// On CPU a fault is returned, and nothing has changed. On CUDA this is one launch, and a fault is a
+// device-side assertion.
+TransferFault transfer(const Block& block, int64_t size, Access access, const Selection& selection,
+                       const at::Tensor& dense, const at::Tensor& trail = {});
+TransferFault run_on_cpu(const TransferPlan& plan);
+
+// The two directions of a gradient block, for the [items, columns] trail of a transfer.
+at::Tensor take_along_trail(const at::Tensor& gradients, const at::Tensor& trail);
+void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense);
+
+// `value` as plain contiguous memory.
+at::Tensor materialized(const at::Tensor& value);
+
+}  // namespace tensorarray
