@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -82,6 +83,8 @@ def check_agreement(runs: dict[str, Run], tolerance: float = 1e-3) -> None:
     (_, reference), *others = ((name, run()) for name, run in runs.items())
     for name, results in others:
         for got, wanted in zip(results, reference, strict=True):
+            if not isinstance(got, torch.Tensor):
+                got = torch.tensor(np.asarray(got), device=wanted.device)
             error = (got - wanted).abs().max() / wanted.abs().max()
             assert error <= tolerance, f"{name} is off by {error:.1e}"
 

@@ -182,35 +182,35 @@ void register_operators(torch::Library& library) {
 // Handles will not do, since TorchScript assumes that any two of them may be the same. Where two
 // objects may come to share a handle, the class calls `_share` on them.
 //
-// The lists `reads` and `writes` are not used. Claiming to change a list that escapes keeps a call
-// from being dropped as dead, error and all. Their types differ so that a read can pass a write to
-// another array, and a list of tensors keeps a read in its place among in-place operations.
+// `reads` is a Tensor[] and `writes` a bool[], and neither is used. Claiming to change a list that
+// escapes keeps a call from being dropped as dead, error and all. Their types differ so that a read
+// can pass a write to another array, and a list of tensors keeps a read in its place among in-place
+// operations.
 void register_step_operators(torch::Library& library) {
   const auto define = [&](const std::string& schema, auto function) {
     library.def(parse_schema(schema, c10::AliasAnalysisKind::FROM_SCHEMA), function);
   };
   using Object = const IValue&;
   define(
-      "_write(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, bool[](c! -> *) "
+      "_write(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, Any(c! -> *) "
       "writes) -> ()",
       [](Object, const Handle& handle, const IValue& index, const Tensor& value, Object) {
         handle->write(index, value);
       });
   define(
-      "_set(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, bool[](c! -> *) writes) "
+      "_set(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, Any(c! -> *) writes) "
       "-> ()",
       [](Object, const Handle& handle, const IValue& index, const Tensor& value, Object) {
         handle->set(index, value);
       });
-  define(
-      "_append(Any(a!) array, Handle handle, Tensor(b -> *) value, bool[](c! -> *) writes) -> ()",
-      [](Object, const Handle& handle, const Tensor& value, Object) { handle->append(value); });
-  define("_read(Any(a!) array, Handle handle, Any index, Tensor[](b! -> *) reads) -> Tensor(*)",
+  define("_append(Any(a!) array, Handle handle, Tensor(b -> *) value, Any(c! -> *) writes) -> ()",
+         [](Object, const Handle& handle, const Tensor& value, Object) { handle->append(value); });
+  define("_read(Any(a!) array, Handle handle, Any index, Any(b! -> *) reads) -> Tensor(*)",
          [](Object, const Handle& handle, const IValue& index, Object) {
            return handle->read(index);
          });
   define(
-      "_get(Any(a!) array, Handle handle, Any index, Tensor[](b! -> *) reads) -> Tensor(*)",
+      "_get(Any(a!) array, Handle handle, Any index, Any(b! -> *) reads) -> Tensor(*)",
       [](Object, const Handle& handle, const IValue& index, Object) { return handle->get(index); });
   define("_share(Any(a! -> *) array) -> ()", [](Object) {});
 }

@@ -118,7 +118,6 @@ def close(ta: TensorArray) -> int:
         ({"data": 0, "nbytes": 16}, ValueError, "null"),
         ({"device": "meta"}, ValueError, "invalid argument"),
     ],
-    ids=str,
 )
 def test_a_refused_buffer_stays_the_callers(change, kind, phrase):
     calls, buffer = [], bytearray(16)

@@ -2,6 +2,7 @@
 
 from . import memory
 from ._native import library_path
+from .loops import scan, while_loop
 from .tensor_array import TensorArray
 
-__all__ = ["TensorArray", "library_path", "memory"]
+__all__ = ["TensorArray", "library_path", "memory", "scan", "while_loop"]

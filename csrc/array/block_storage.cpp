@@ -15,16 +15,6 @@
 namespace tensorarray {
 namespace {
 
-void check_has_kernels(const Call& call, at::Device device) {
-  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), call,
-                    "invalid argument: a contiguous array lives on the CPU or on CUDA, not on ",
-                    device, "; use the default storage (contiguous=False)");
-  TORCH_CHECK(device.is_cpu() || cuda::kBuilt, call,
-              "a contiguous array on CUDA needs kernels that this build lacks; install the CUDA "
-              "toolkit (nvcc) of the same major version as torch.version.cuda, set CUDA_HOME to "
-              "it, and import torch_tensorarray again, without TORCH_TENSORARRAY_CUDA=0");
-}
-
 // The kernels work on memory, which these tensors do not have, or are more than.
 void check_plain(const Call& call, const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(
@@ -94,14 +84,6 @@ void record_current_stream(const Block& block) {
   }
 }
 
-void raise_if_faulty(const Request& request, const Selection& selection, TransferFault found) {
-  if (found.fault != Fault::None) {
-    parse_index(request.call, found.slot);
-    request.ledger.fail(request.call, request.access, found.fault, found.slot,
-                        selection.is_per_row() ? found.column : -1);
-  }
-}
-
 at::Tensor new_trail(const Block& block, const Selection& selection, bool differentiable) {
   return differentiable && selection.index.defined()
              ? at::empty({selection.count, block.columns()}, block.lengths.options())
@@ -109,6 +91,24 @@ at::Tensor new_trail(const Block& block, const Selection& selection, bool differ
 }
 
 }  // namespace
+
+void check_has_kernels(const Call& call, at::Device device) {
+  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), call,
+                    "invalid argument: a contiguous array lives on the CPU or on CUDA, not on ",
+                    device, "; use the default storage (contiguous=False)");
+  TORCH_CHECK(device.is_cpu() || cuda::kBuilt, call,
+              "a contiguous array on CUDA needs kernels that this build lacks; install the CUDA "
+              "toolkit (nvcc) of the same major version as torch.version.cuda, set CUDA_HOME to "
+              "it, and import torch_tensorarray again, without TORCH_TENSORARRAY_CUDA=0");
+}
+
+void raise_if_faulty(const Request& request, const Selection& selection, TransferFault found) {
+  if (found.fault != Fault::None) {
+    parse_index(request.call, found.slot);
+    request.ledger.fail(request.call, request.access, found.fault, found.slot,
+                        selection.is_per_row() ? found.column : -1);
+  }
+}
 
 void BlockStorage::check_unedited(const Call& call) const {
   TORCH_CHECK(!is_allocated() || block_.values._version() == version_, call,

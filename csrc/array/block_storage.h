@@ -6,6 +6,9 @@
 
 namespace tensorarray {
 
+void check_has_kernels(const Call& call, at::Device device);
+void raise_if_faulty(const Request& request, const Selection& selection, TransferFault found);
+
 // The storage of a contiguous array: elements are copied into one block, of which reads of
 // consecutive slots are views.
 //

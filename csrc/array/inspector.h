@@ -25,10 +25,14 @@ class Inspector {
   const at::Tensor& value(int64_t slot) const { return array_.slot_storage().value(call_, slot); }
 
   // Of an array that has a block. Raises if a view was edited.
-  Block contents() const { return array_.block_storage(call_).contents(call_, ledger().size()); }
-  bool has_block() const {
-    return !closed() && contiguous() && array_.block_storage(call_).is_allocated();
+  Block contents() const {
+    BlockStorage& storage = array_.block_storage(call_);
+    if (!storage.is_allocated()) {
+      storage.allocate({call_, Access::Read, spec(), ledger()});
+    }
+    return storage.contents(call_, ledger().size());
   }
+  bool has_block() const { return !closed() && contiguous() && spec().knows_shape(); }
   bool knows_length() const {
     return !has_block() || !array_.block_storage(call_).has_unlocated_writes();
   }

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "array/element_spec.h"
 #include "autograd/gradient_blocks.h"
 #include "autograd/modes.h"
 
@@ -64,8 +65,12 @@ struct TensorArrayWrite : Function<TensorArrayWrite> {
     const Footprint& cells = saved(context);
     variable_list result(cells.token_count + 2);
     cells.gradients->with_block(/*create=*/false, [&](const at::Tensor& block) {
-      result[0] = cells.trail.defined() ? take_along_trail(block, cells.trail)
-                                        : block.narrow(0, cells.first, cells.count).clone();
+      result[0] = at::empty(stacked_shape(block.sizes().slice(1), cells.count), block.options());
+      if (cells.trail.defined()) {
+        take_along_trail(block, cells.trail, result[0]);
+      } else {
+        result[0].copy_(block.narrow(0, cells.first, cells.count));
+      }
     });
     return result;
   }

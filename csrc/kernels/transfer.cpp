@@ -9,7 +9,6 @@
 
 #include <cstring>
 
-#include "array/element_spec.h"
 #include "cuda/launchers.h"
 
 namespace tensorarray {
@@ -83,6 +82,31 @@ void copy_cells(const TransferPlan& plan, int64_t first_item, int64_t last_item)
   });
 }
 
+TransferFault run_on_cpu(const TransferPlan& plan) {
+  if (const TransferFault found = plan.cells ? check_and_mark(plan) : TransferFault();
+      found.fault != Fault::None) {
+    return found;
+  }
+  const bool raises_lengths = plan.cells && plan.access == Access::Write;
+  for_each_cell(plan, 0, plan.trail || raises_lengths ? plan.items : 0,
+                [&](int64_t position, int64_t slot, int64_t column) {
+                  slot = plan.is_masked(slot, column) ? -1 : slot;
+                  if (plan.trail) {
+                    plan.trail[position] = slot;
+                  }
+                  if (raises_lengths) {
+                    plan.lengths[column] = std::max(plan.lengths[column], slot + 1);
+                  }
+                  return true;
+                });
+  if (plan.dense) {
+    constexpr int64_t kBytesPerThread = 1 << 18;
+    at::parallel_for(0, plan.items, kBytesPerThread / (plan.columns * plan.cell_bytes) + 1,
+                     [&](int64_t first, int64_t last) { copy_cells(plan, first, last); });
+  }
+  return {};
+}
+
 TransferFault run(const TransferPlan& plan, at::Device device) {
   if (plan.items == 0 || plan.columns == 0) {
     return {};
@@ -130,31 +154,6 @@ void add_on_cpu(const AddPlan& plan) {
 
 }  // namespace
 
-TransferFault run_on_cpu(const TransferPlan& plan) {
-  if (const TransferFault found = plan.cells ? check_and_mark(plan) : TransferFault();
-      found.fault != Fault::None) {
-    return found;
-  }
-  const bool raises_lengths = plan.cells && plan.access == Access::Write;
-  for_each_cell(plan, 0, plan.trail || raises_lengths ? plan.items : 0,
-                [&](int64_t position, int64_t slot, int64_t column) {
-                  slot = plan.is_masked(slot, column) ? -1 : slot;
-                  if (plan.trail) {
-                    plan.trail[position] = slot;
-                  }
-                  if (raises_lengths) {
-                    plan.lengths[column] = std::max(plan.lengths[column], slot + 1);
-                  }
-                  return true;
-                });
-  if (plan.dense) {
-    constexpr int64_t kBytesPerThread = 1 << 18;
-    at::parallel_for(0, plan.items, kBytesPerThread / (plan.columns * plan.cell_bytes) + 1,
-                     [&](int64_t first, int64_t last) { copy_cells(plan, first, last); });
-  }
-  return {};
-}
-
 TransferFault transfer(const Block& block, int64_t size, Access access, const Selection& selection,
                        const at::Tensor& dense, const at::Tensor& trail) {
   TransferPlan plan = plan_for(block.values, block.columns(), access, selection, dense);
@@ -168,12 +167,10 @@ TransferFault transfer(const Block& block, int64_t size, Access access, const Se
   return run(plan, block.values.device());
 }
 
-at::Tensor take_along_trail(const at::Tensor& gradients, const at::Tensor& trail) {
-  at::Tensor dense =
-      at::empty(stacked_shape(gradients.sizes().slice(1), trail.size(0)), gradients.options());
+void take_along_trail(const at::Tensor& gradients, const at::Tensor& trail,
+                      const at::Tensor& dense) {
   run(plan_for(gradients, trail.size(1), Access::Read, Selection::of(trail), dense),
       gradients.device());
-  return dense;
 }
 
 void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail,

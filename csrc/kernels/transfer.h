@@ -48,10 +48,10 @@ struct TransferFault {
 // device-side assertion.
 TransferFault transfer(const Block& block, int64_t size, Access access, const Selection& selection,
                        const at::Tensor& dense, const at::Tensor& trail = {});
-TransferFault run_on_cpu(const TransferPlan& plan);
 
 // The two directions of a gradient block, for the [items, columns] trail of a transfer.
-at::Tensor take_along_trail(const at::Tensor& gradients, const at::Tensor& trail);
+void take_along_trail(const at::Tensor& gradients, const at::Tensor& trail,
+                      const at::Tensor& dense);
 void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense);
 
 // `value` as plain contiguous memory.

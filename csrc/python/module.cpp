@@ -11,6 +11,7 @@
 #include "python/core_type.h"
 #include "python/dynamo.h"
 #include "python/foreign_memory.h"
+#include "python/program.h"
 
 namespace tensorarray::python {
 namespace {
@@ -74,6 +75,7 @@ PYBIND11_MODULE(_C, module) {
   interpreter = &kPython;
   add_core_type(module);
   add_view_type(module);
+  add_program_type(module);
   add_foreign_memory(module);
   module.def("is_tracing", &is_tracing);
   module.attr("has_cuda") = cuda::kBuilt;

@@ -26,6 +26,7 @@ COMPILE_FLAGS = [
     "-O2",
     "-g0",
     "-fopenmp",
+    "-ffp-contract=fast",
     "-fno-semantic-interposition",
     "-fvisibility-inlines-hidden",
     "-DAT_PER_OPERATOR_HEADERS",

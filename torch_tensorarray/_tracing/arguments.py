@@ -65,6 +65,13 @@ def integers(call: str, what: str, values: Any) -> Slots:
     return torch.stack([zero + item for item in items])
 
 
+def mask(call: str, value: Any) -> Tensor:
+    value = torch.as_tensor(value).clone()
+    if value.dtype != torch.bool:
+        raise TypeError(f"{call}invalid argument: mask must be a dense bool tensor")
+    return value
+
+
 def known(call: str, what: str, value: Any) -> Any:
     """`value`, which decides a shape, and so cannot be left to run time."""
     if not isinstance(value, Tensor):

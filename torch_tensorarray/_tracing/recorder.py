@@ -27,10 +27,14 @@ Entry = tuple[str, tuple[Any, ...]]
 _OPERATION_NAMES = {"get": "__getitem__", "set": "__setitem__", "length": "__len__"}
 
 
-def _call(operation: str, name: str) -> str:
+def call_prefix(operation: str, name: str) -> str:
     """The start of an error message."""
     label = f" on '{name}'" if name else ""
     return f"TensorArray.{_OPERATION_NAMES.get(operation, operation)}{label}: "
+
+
+def _copy(value: Tensor) -> Tensor:
+    return value.clone()  # On one line, because jit.trace's check compares source lines.
 
 
 class Recorder:
@@ -39,7 +43,7 @@ class Recorder:
         self.live_core = core
         self.array: Any = None  # For a live array, made by the first read.
         self.unapplied: list[Entry] = []
-        self.label, self.is_closed = "", False
+        self.label, self.is_closed, self.serves_gradients = "", False, False
 
     def init(self, *options: Any) -> None:
         dtype, size, grows, clears, shape, identical, name, device, overwrite, contiguous = options
@@ -47,7 +51,7 @@ class Recorder:
             raise TypeError(
                 "TensorArray.__init__: invalid argument: name must be a str, and dtype a torch.dtype"
             )
-        call = _call("__init__", name)
+        call = call_prefix("__init__", name)
         size = arguments.known(call, "size", arguments.integer(call, "size", size))
         arguments.check_not_too_large(call, "size", size, arguments.MAX_SLOTS)
         if shape is not None:
@@ -73,7 +77,8 @@ class Recorder:
         self.label, dtype, device, shape, flags = view.options
         grows, clears, identical, overwrite, contiguous, closed, *others = flags
         serves_gradients, has_block, knows_length = others
-        if serves_gradients:
+        self.serves_gradients = serves_gradients
+        if serves_gradients and is_dynamo_compiling():
             self._eager_only("read")
         self.is_closed = closed
         self.array = TracedArray(
@@ -85,7 +90,7 @@ class Recorder:
         if has_block:
             tensors = view.block
             if tensors is None:
-                raise RuntimeError(f"{_call('read', self.label)}a view {faults.EDITED}")
+                raise RuntimeError(f"{call_prefix('read', self.label)}a view {faults.EDITED}")
             self.array.store = BlockStore(*tensors)
             if not knows_length:
                 self.array.written_length = self.array.store.lengths.max()
@@ -94,7 +99,7 @@ class Recorder:
         if operation == "close":
             self.is_closed = True
             return None
-        call = _call(operation, self.label)
+        call = call_prefix(operation, self.label)
         if self.is_closed:
             raise RuntimeError(f"{call}the array is closed; make a new one")
         method = getattr(self.array, operation)
@@ -139,21 +144,21 @@ class Recorder:
             or not value.requires_grad
             or self._up_to_date().flags.contiguous
         ):
-            return value.clone()
+            return _copy(value)
         with torch.enable_grad():
-            return value.clone()
+            return _copy(value)
 
     def _index(self, operation: str, index: Any) -> Any:
-        return arguments.integer(_call(operation, self.label), "index", index)
+        return arguments.integer(call_prefix(operation, self.label), "index", index)
 
     def _indices(self, operation: str, indices: Any) -> Any:
-        return arguments.integers(_call(operation, self.label), "indices", indices)
+        return arguments.integers(call_prefix(operation, self.label), "indices", indices)
 
     def _value(self, operation: str, value: Any, is_element: bool = False) -> Tensor:
         if isinstance(value, Tensor):
             return self._stand_in(value) if is_element else value.clone()
         return arguments.from_python(
-            _call(operation, self.label), value, self.dtype(), self.device()
+            call_prefix(operation, self.label), value, self.dtype(), self.device()
         )
 
     def write(self, index: Any, value: Any) -> None:
@@ -176,11 +181,7 @@ class Recorder:
 
     def write_rows(self, index: Any, value: Any, mask: Any) -> None:
         if mask is not None:
-            mask = torch.as_tensor(mask).clone()
-            if mask.dtype != torch.bool:
-                raise TypeError(
-                    f"{_call('write_rows', self.label)}invalid argument: mask must be bool"
-                )
+            mask = arguments.mask(call_prefix("write_rows", self.label), mask)
         self._change(
             "write_rows", self._indices("write_rows", index), self._value("write_rows", value), mask
         )
@@ -190,6 +191,19 @@ class Recorder:
 
     def lengths(self) -> Tensor:
         return self._query("lengths")
+
+    def assign(self, values: Tensor, cells: Tensor, lengths: Tensor) -> None:
+        self._change("assign", values, cells, lengths)
+
+    def open_array(self) -> TracedArray:
+        self.size()  # Raises if it is closed.
+        return self.array
+
+    def obstacle_to_rolling(self) -> str | None:
+        flags = self.open_array().flags
+        if not flags.contiguous or flags.grows:
+            return "an array in the carry needs contiguous=True and a fixed size"
+        return "retain_grad does not see reads in a rolled loop" if self.serves_gradients else None
 
     def close(self) -> None:
         self._change("close")
@@ -257,10 +271,10 @@ class Recorder:
         """A new array, made by repeating this one's calls with converted tensors."""
         if self.live_core is not None:
             tracer.refuse(
-                f"{_call(operation, self.name())}a graph can copy only an array that it built; "
+                f"{call_prefix(operation, self.name())}a graph can copy only an array that it built; "
                 "make the copy outside, or allow a graph break (fullgraph=False)"
             )
-        self.size()  # Raises if it is closed.
+        self.open_array()
         (_, options), *entries = self.journal
         core = new_core(options if device is None else (*options[:7], device, *options[8:]))
         copy = recorder_of(core)
@@ -270,7 +284,7 @@ class Recorder:
 
     def _eager_only(self, operation: str) -> None:
         tracer.refuse(
-            f"{_call(operation, self.label)}gradient arrays, retain_grad, handles and repr cannot "
+            f"{call_prefix(operation, self.label)}gradient arrays, retain_grad, handles and repr cannot "
             "be in a graph; use them outside, or allow a graph break (torch.compile with "
             "fullgraph=False)"
         )

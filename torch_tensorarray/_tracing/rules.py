@@ -194,10 +194,7 @@ class TracedArray:
     def scatter(self, call: str, indices: Slots, value: Tensor) -> None:
         spec = self.spec.with_type_of(call, value)
         check_has_rows(call, value)
-        if count(indices) != value.shape[0]:
-            raise ValueError(
-                f"{call}length mismatch: {count(indices)} indices for {value.shape[0]} rows"
-            )
+        check_one_index_per_row(call, indices, value)
         self.store_elements(call, indices, value, spec)
 
     def gather(self, call: str, indices: Slots) -> Tensor:
@@ -275,15 +272,7 @@ class TracedArray:
             raise ValueError(
                 f"{call}invalid argument: this needs an array made with contiguous=True"
             )
-        if not spec.knows_shape():
-            raise RuntimeError(f"{call}the element shape is not fully defined; pass element_shape")
-        if len(spec.shape) == 0:
-            raise ValueError(f"{call}a scalar element has no rows")
-        for tensor in per_row:
-            if not same_shape(tensor.shape, spec.shape[:1]):
-                raise ValueError(
-                    f"{call}length mismatch: got shape {list(tensor.shape)} for {spec.shape[0]} rows"
-                )
+        check_one_per_row(call, spec, *per_row)
         self.check_tensor_index(call)
         return self.as_block(call, spec).resized(self.slot_count, spec).per_row()
 
@@ -305,6 +294,10 @@ class TracedArray:
 
     def lengths(self, call: str) -> Tensor:
         return self.block_by_rows(call, self.spec).lengths.clone()
+
+    def assign(self, call: str, values: Tensor, cells: Tensor, lengths: Tensor) -> None:
+        spec = self.spec.with_type_of(call, values).with_shape(call, values.shape[1:])
+        self.adopt(BlockStore(values, cells, lengths), spec)
 
     def adopt(self, block: BlockStore, spec: Spec) -> None:
         self.store, self.spec, self.written_length = block, spec, block.lengths.max()
@@ -361,4 +354,23 @@ def check_concatenable(call: str, shape: Sequence[int]) -> None:
     if len(shape) == 0:
         raise ValueError(
             f"{call}a scalar element has no first dimension to join along; use stack()"
+        )
+
+
+def check_one_per_row(call: str, spec: Spec, *per_row: Tensor) -> None:
+    if not spec.knows_shape():
+        raise RuntimeError(f"{call}the element shape is not fully defined; pass element_shape")
+    if len(spec.shape) == 0:
+        raise ValueError(f"{call}a scalar element has no rows")
+    for tensor in per_row:
+        if not same_shape(tensor.shape, spec.shape[:1]):
+            raise ValueError(
+                f"{call}length mismatch: got shape {list(tensor.shape)} for {spec.shape[0]} rows"
+            )
+
+
+def check_one_index_per_row(call: str, indices: Slots, value: Tensor) -> None:
+    if count(indices) != value.shape[0]:
+        raise ValueError(
+            f"{call}length mismatch: {count(indices)} indices for {value.shape[0]} rows"
         )

@@ -1,0 +1,101 @@
+// Loops that apply a function of vectors to matrices of any width.
+
+template <bool kBroadcasts, typename T>
+inline Vector load_at(const T* row, int64_t stride, int64_t column) {
+  return kBroadcasts && stride == 0 ? splat(*row) : load(row + column);
+}
+
+template <auto kFunction, bool kBroadcasts, typename Out, typename... In, size_t... k>
+inline void map_rows(const KernelArguments call, std::index_sequence<k...>) {
+  const Matrix* in = call.operands + 1;
+  for (int64_t row = 0; row < call.rows; ++row) {
+    Out* out = row_of<Out>(call.operands[0], row);
+    if (call.columns < kLanes) {
+      store_part(out,
+                 kFunction(load_part(row_of<In>(in[k], row), in[k].column_stride, call.columns)...),
+                 call.columns);
+      continue;
+    }
+    // The last vector overlaps the one before, rather than stopping short.
+    for (int64_t next = 0; next < call.columns; next += kLanes) {
+      const int64_t at = std::min(next, call.columns - kLanes);
+      store(out + at,
+            kFunction(load_at<kBroadcasts>(row_of<In>(in[k], row), in[k].column_stride, at)...));
+    }
+  }
+}
+
+// Makes one long row of the first `count` operands, if that describes the same elements.
+inline void flatten(KernelArguments& call, int count) {
+  for (int k = 0; k < count; ++k) {
+    const Matrix& matrix = call.operands[k];
+    if (call.columns == 1 ? matrix.row_stride > 1
+                          : matrix.row_stride != call.columns * matrix.column_stride) {
+      return;
+    }
+  }
+  for (int k = 0; k < count && call.columns == 1; ++k) {
+    call.operands[k].column_stride = call.operands[k].row_stride;
+  }
+  call.columns *= std::exchange(call.rows, 1);
+}
+
+template <auto kFunction, typename Out, typename... In>
+void map(const KernelArguments& given) {
+  KernelArguments call = given;
+  flatten(call, 1 + sizeof...(In));
+  bool broadcasts = false;
+  for (size_t k = 1; k <= sizeof...(In); ++k) {
+    broadcasts |= call.operands[k].column_stride == 0;
+  }
+  if (broadcasts) {
+    map_rows<kFunction, true, Out, In...>(call, std::index_sequence_for<In...>());
+  } else {
+    map_rows<kFunction, false, Out, In...>(call, std::index_sequence_for<In...>());
+  }
+}
+
+// result += operands[1], which has a column stride of 1.
+void accumulate(const KernelArguments& given) {
+  const KernelArguments call = given;  // A local copy cannot alias the sums.
+  for (int64_t row = 0; row < call.rows; ++row) {
+    float* sum = row_of<float>(call.operands[0], row);
+    const float* addend = row_of<float>(call.operands[1], row);
+    int64_t at = 0;
+    for (; at + kLanes <= call.columns; at += kLanes) {
+      store(sum + at, load(sum + at) + load(addend + at));
+    }
+    for (; at < call.columns; ++at) {
+      sum[at] += addend[at];
+    }
+  }
+}
+
+// Combines each row of operands[1], which has a column stride of 1, into one number.
+template <auto kCombine, bool kStartsAtZero>
+void reduce_rows(const KernelArguments& call) {
+  // Partial results over blocks keep the rounding error of a long sum small.
+  constexpr int64_t kBlock = 64 * kLanes;
+  const Vector start = splat(kStartsAtZero ? 0 : -kInfinity);
+  const int64_t whole = call.inner / kLanes * kLanes;
+  for (int64_t row = 0; row < call.rows; ++row) {
+    const float* in = row_of<float>(call.operands[1], row);
+    Vector total = start;
+    for (int64_t at = whole; at < call.inner; ++at) {
+      total[at - whole] = in[at];
+    }
+    for (int64_t block = 0; block < whole; block += kBlock) {
+      Vector partial = start;
+      for (int64_t at = block; at < std::min(block + kBlock, whole); at += kLanes) {
+        partial = kCombine(partial, load(in + at));
+      }
+      total = kCombine(total, partial);
+    }
+    Vector result = start;
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes; ++lane) {
+      result = kCombine(result, splat(total[lane]));
+    }
+    *row_of<float>(call.operands[0], row) = result[0];
+  }
+}

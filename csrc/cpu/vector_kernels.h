@@ -1,0 +1,32 @@
+#pragma once
+
+// Kernels on small float32 and bool matrices, with none of the overhead of an ATen call.
+
+#include <cstdint>
+#include <string_view>
+
+namespace tensorarray::cpu {
+
+// Strides count elements. Only a matmul's factors may have a column stride other than 0 or 1.
+struct Matrix {
+  char* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+constexpr int kMaxOperands = 4;
+
+// operands[0] is the result, and shares no memory with the others unless a kernel says so.
+struct KernelArguments {
+  Matrix operands[kMaxOperands];
+  int64_t rows;
+  int64_t columns;  // Of the result.
+  int64_t inner;    // The columns of operands[1], which a matmul or a reduction sums over.
+};
+
+using Kernel = void (*)(const KernelArguments&);
+
+// For the instructions that ATen has chosen on this processor. Null if there is no such kernel.
+Kernel find_kernel(std::string_view name);
+
+}  // namespace tensorarray::cpu

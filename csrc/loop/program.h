@@ -1,0 +1,69 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "cpu/vector_kernels.h"
+
+namespace tensorarray::loop {
+
+// A strided tensor inside one of the buffers that a run is given. All counts are in elements.
+struct Operand {
+  int64_t buffer;
+  int64_t offset;
+  int64_t step_stride;  // How far it moves from one step to the next.
+  bool spans_loop;      // Whether the buffer holds all steps, or only those of this run.
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+  // In a phase that covers all steps at once: the dimension that is as many times as long, or -1.
+  int64_t stretched;
+  bool is_whole_buffer;  // Then it has the buffer's own sizes. Only for operators.
+};
+
+struct KernelCall {
+  cpu::Kernel kernel;
+  std::vector<Operand> operands;  // Matrices, the result first.
+  bool is_matmul;
+};
+
+// Kernels with equally many rows, in which a row depends only on the same row of earlier results.
+// So all of them can run on one tile of rows while it is in cache, and tiles can go to threads.
+struct FusedKernels {
+  std::vector<KernelCall> calls;
+  int64_t tile_rows;
+};
+
+struct OperatorCall {
+  struct Input {
+    Operand operand;
+    size_t argument;
+    std::optional<size_t> item;  // Its place, if the argument is a list.
+  };
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;  // With stand-ins for the inputs.
+  std::vector<Input> inputs;
+  std::vector<std::optional<Operand>> results;  // Where to copy the tensors that it returns.
+};
+
+using Instruction = std::variant<FusedKernels, OperatorCall>;
+
+struct Phase {
+  bool per_step;
+  std::vector<Instruction> instructions;
+};
+
+// The steps of a rolled loop, forward or backward, as a list of calls on fixed places in memory.
+// torch_tensorarray/loops/ writes it. It has no state, so threads may share one.
+struct Program {
+  std::vector<Phase> phases;
+  bool descends = false;
+  std::optional<Operand> goes_on;  // A bool. The run ends after the step that makes it false.
+
+  // Runs steps `start` to `start + count - 1` of the loop, and returns how many it ran.
+  int64_t run(const std::vector<at::Tensor>& buffers, int64_t start, int64_t count) const;
+};
+
+}  // namespace tensorarray::loop

@@ -1,0 +1,81 @@
+#include "python/program.h"
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "loop/program.h"
+
+namespace tensorarray::python {
+namespace {
+
+using loop::Operand;
+using loop::Program;
+
+using NamedKernel = std::pair<std::string, std::vector<Operand>>;
+
+void add_kernels(Program& program, const std::vector<NamedKernel>& kernels, int64_t tile_rows) {
+  loop::FusedKernels fused{{}, tile_rows};
+  for (const auto& [name, operands] : kernels) {
+    const cpu::Kernel kernel = cpu::find_kernel(name);
+    TORCH_INTERNAL_ASSERT(kernel && operands.size() <= cpu::kMaxOperands);
+    fused.calls.push_back({kernel, operands, /*is_matmul=*/name.rfind("matmul", 0) == 0});
+  }
+  program.phases.back().instructions.emplace_back(std::move(fused));
+}
+
+// `inputs` pairs each operand with the tensor that stands for it among the arguments.
+void add_operator(Program& program, const std::string& name, const std::string& overload,
+                  const py::tuple& arguments, const py::dict& keywords,
+                  const std::vector<std::pair<at::Tensor, Operand>>& inputs,
+                  std::vector<std::optional<Operand>> results) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  const torch::jit::ToIValueAllowNumbersAsTensors numbers_as_tensors(true);
+  loop::OperatorCall call{
+      op,
+      torch::jit::createStackForSchema(op.schema(), arguments, py::kwargs(keywords), std::nullopt),
+      {},
+      std::move(results)};
+  const auto note = [&](const c10::IValue& value, size_t argument, std::optional<size_t> item) {
+    for (const auto& [stand_in, operand] : inputs) {
+      if (value.isTensor() && value.toTensor().is_same(stand_in)) {
+        call.inputs.push_back({operand, argument, item});
+      }
+    }
+  };
+  for (size_t argument = 0; argument < call.arguments.size(); ++argument) {
+    const c10::IValue& value = call.arguments[argument];
+    note(value, argument, std::nullopt);
+    for (size_t item = 0; value.isList() && item < value.toListRef().size(); ++item) {
+      note(value.toListRef()[item], argument, item);
+    }
+  }
+  TORCH_INTERNAL_ASSERT(call.inputs.size() == inputs.size());
+  program.phases.back().instructions.emplace_back(std::move(call));
+}
+
+int64_t run(const Program& program, const std::vector<at::Tensor>& buffers, int64_t start,
+            int64_t count) {
+  const py::gil_scoped_release release;
+  return program.run(buffers, start, count);
+}
+
+}  // namespace
+
+void add_program_type(py::module_& module) {
+  using Sizes = std::vector<int64_t>;
+  py::class_<Operand>(module, "Operand", py::module_local())
+      .def(py::init<int64_t, int64_t, int64_t, bool, Sizes, Sizes, int64_t, bool>());
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init<>())
+      .def_readwrite("descends", &Program::descends)
+      .def_readwrite("goes_on", &Program::goes_on)
+      .def("add_phase",
+           [](Program& program, bool per_step) { program.phases.push_back({per_step, {}}); })
+      .def("add_kernels", torch::wrap_pybind_function(&add_kernels))
+      .def("add_operator", torch::wrap_pybind_function(&add_operator))
+      .def("run", torch::wrap_pybind_function(&run));
+  module.def("has_kernel",
+             [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });
+}
+
+}  // namespace tensorarray::python

@@ -1,0 +1,77 @@
+"""Loops under torch.export, and in ONNX."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tensorarray import TensorArray, scan, while_loop
+
+pytestmark = pytest.mark.slow
+
+
+class Scanning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+
+    def forward(self, x):
+        def step(h, x):
+            h = torch.tanh(x + self.linear(h))
+            return h, {"h": h, "none": None}
+
+        h, ys = scan(step, x.new_zeros(3), x, reverse=True)
+        assert ys["none"] is None
+        return h + ys["h"]
+
+
+class Halving(Scanning):
+    def forward(self, x):
+        def body(carry):
+            return carry[0] + 1, carry[1] * self.linear.bias.sigmoid()
+
+        count, x = while_loop(lambda c: c[1].abs().max() > 0.1, body, (torch.tensor(0), x), 50)
+        return x * count
+
+
+class Recording(Scanning):
+    def forward(self, x):
+        def step(carry, x):
+            t, ta = carry
+            return (t + 1, ta.write(t + 1, self.linear(ta[t // 2]) + x)), None
+
+        ta = TensorArray(size=x.shape[0] + 1, contiguous=True).write(0, x[0])
+        scan(step, (torch.tensor(0), ta), x)
+        return ta.stack()
+
+
+def export(module, strict):
+    torch.compiler.reset()
+    length = torch.export.Dim("length", min=2, max=1000)
+    return torch.export.export(
+        module, (torch.randn(5, 3),), dynamic_shapes=({0: length},), strict=strict
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("model", [Scanning, Halving, Recording])
+def test_another_length(model, strict):
+    module, x = model(), torch.randn(9, 3)
+    program = export(module, strict)
+    assert "tensorarray" not in program.graph_module.code
+    assert_close(program.module()(x), module(x))
+
+
+def test_an_exported_while_loop_refuses_backward():
+    output = export(Halving(), strict=False).module()(torch.ones(4, 3))
+    with pytest.raises(RuntimeError, match="not implemented"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("model", [Scanning, Halving])
+def test_onnx(model, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    module, x = model().eval().requires_grad_(False), torch.randn(9, 3)
+    torch.onnx.export(export(module, strict=False), f=tmp_path / "loop.onnx", verbose=False)
+    (output,) = onnxruntime.InferenceSession(tmp_path / "loop.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(output), module(x))

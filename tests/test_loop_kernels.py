@@ -1,0 +1,215 @@
+"""Random steps, and each vector kernel, against the plain loop."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conformance.replay import define
+from modes import run_python
+from test_loops import assert_like_plain, rnn, rolled
+from torch.testing import assert_close
+
+from torch_tensorarray import scan
+from torch_tensorarray.loops._planning import Signature, Type, make_plan
+from torch_tensorarray.loops._running import cuda_graphs
+
+# Each keeps the shape [batch, width], and values of moderate size.
+EXPRESSIONS = [
+    "{a} + {b}",
+    "{a} * {b}.tanh()",
+    "torch.sub({a}, {b}, alpha=0.5)",
+    "{a} / (1 + {b}.square())",
+    "{a}.sigmoid() * v",
+    "{a}.sin() + s",
+    "({a} @ w).tanh()",
+    "F.linear({a}, w, v)",
+    "{a} @ (w * v).t() * 0.5",
+    "{a} @ {b}.t().tanh() @ {a} / 9",
+    "torch.cat([{a}, {b}], 1)[:, 1::2]",
+    "torch.stack([{a}, {b}]).mean(0)",
+    "torch.cat([{a}, {b}], 1).chunk(2, 1)[1] - {a}[:1]",
+    "{a}.t().contiguous().t() + {b}[:, -1:]",
+    "{a}.softmax(1) + {b}.softmax(0)",
+    "{a} - {b}.mean(1, keepdim=True) + {b}.sum(0) / 9",
+    "F.layer_norm({a} + v, v.shape, v, v, eps=0.1)",
+    "torch.where({a} > 0.1, {b}, {a}.detach())",
+    "F.gelu({a}) + F.silu({b})",
+    "torch.lerp({a}, {b}, v.sigmoid())",
+    "{a}.clone().mul_(0.5).add_({b})",
+    "{a}.double().cos().float() + torch.tensor(0.25)",
+    "v.exp().expand_as({a})",
+]
+
+
+def random_step(rng):
+    names, lines = ["h", "c", "x"], []
+    for n in range(rng.randint(2, 7)):
+        expression = rng.choice(EXPRESSIONS).format(a=rng.choice(names[-3:]), b=rng.choice(names))
+        lines.append(f"t{n} = {expression}")
+        names.append(f"t{n}")
+    h, c, y = names[-1], rng.choice(names), rng.choice(names)
+    body = "".join(f"        {line}\n" for line in ["h, c = carry", *lines])
+    return (
+        "from torch_tensorarray import scan\n"
+        "def program(h, c, xs, w, v, s, compile):\n    F = torch.nn.functional\n"
+"    def step(carry, x):\n"
+        f"{body}        return ({h}.tanh(), {c}), {y}\n"
+        f"    return scan(step, (h, c), xs, reverse={rng.random() < 0.2}, compile=compile)\n"
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", 25))))
+def test_a_random_step(seed, device):
+    rng = random.Random(seed)
+    source = random_step(rng)
+    steps, batch, width = rng.choice([1, 2, 6]), rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 19])
+    shapes = [(batch, width), (batch, width), (steps, batch, width), (width, width), (width,), ()]
+    arguments = [
+        (0.4 * torch.randn(shape, device=device)).requires_grad_(rng.random() < 0.7)
+        for shape in shapes
+    ]
+    print(source)
+    assert_like_plain(rolled, define(source), *arguments, rtol=1e-3, atol=1e-4)
+
+
+SPECIAL = [
+    0.0,
+    1e-42,
+    1e-30,
+    1e-8,
+    1e-3,
+    0.5,
+    1.0,
+    9.0,
+    20.0,
+    88.0,
+    89.0,
+    104.0,
+    1e9,
+    3e38,
+    math.inf,
+]
+UNARY = {
+    name: getattr(torch, name)
+    for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p tanh sigmoid erf relu square".split()
+} | {name: getattr(F, name) for name in "leaky_relu elu softplus silu gelu hardtanh".split()}
+BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum]
+COMPARISONS = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
+
+
+def one_step(function, *operands):
+    return scan(
+        lambda _, xs: (None, function(*xs)), None, [x[None] for x in operands], compile=True
+    )[1][0]
+
+
+def hard_numbers():
+    special = torch.tensor([*SPECIAL, math.nan])
+    return torch.cat([special, -special])
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_unary_kernels_and_their_derivatives(name):
+    x = torch.cat([hard_numbers(), torch.linspace(-30, 30, 6001), torch.logspace(-37, 38, 999)])
+    if name == "gelu":  # At the largest inputs, ATen's own paths disagree with each other.
+        x = x[~(x.abs() > 1e38)]
+    x.requires_grad_()
+    got, wanted = one_step(UNARY[name], x), UNARY[name](x)
+    assert_close(got, wanted, equal_nan=True)
+    got, wanted = (torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (got, wanted))
+    is_number = ~x.isnan()  # At NaN, so do its derivatives.
+    assert_close(got[is_number], wanted[is_number], equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "function", [torch.tanh, torch.sigmoid, torch.expm1, torch.log1p, torch.erf, torch.exp]
+)
+def test_relative_accuracy_of_small_results(function):
+    x = torch.logspace(-30, 1.9, 2000)
+    x = x if function is torch.log1p else torch.cat([x, -x])
+    assert_close(one_step(function, x), function(x.double()).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("function", BINARY + COMPARISONS)
+def test_binary_kernels(function):
+    x = hard_numbers()
+    assert_close(one_step(function, x[:, None], x), function(x[:, None], x), equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (7, 300, 17), (30, 9, 140), (13, 33, 24)])
+def test_matmul_and_reductions_at_any_width(shape):
+    def function(a, b):
+        product = a @ b
+        return product + product.amax(1, keepdim=True) + product.log_softmax(1) + product.sum(0)
+
+    rows, inner, columns = shape
+    a, b = torch.randn(rows, inner), torch.randn(inner, columns) / inner
+    assert_close(one_step(function, a, b), function(a, b))
+
+
+def test_threads_and_tiles():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        x, w = torch.randn(9, 301, 257, requires_grad=True), torch.randn(257, 257) / 16
+        assert_like_plain(rolled, rnn, x, w.requires_grad_(), rtol=1e-3, atol=1e-3)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.slow
+def test_the_kernels_for_processors_without_avx2():
+    source = (
+        "import sys, pytest; sys.exit(pytest.main(['-q', sys.argv[1], '-k', 'unary or matmul']))"
+    )
+    run_python(source, __file__, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_only_the_recurrence_stays_in_the_step(dtype):
+    def step(carries, flows, xs, captured):
+        (h,), (x,), (u, w) = carries, xs, captured
+        return [torch.tanh(x @ u.t() + h @ w)], flows, []
+
+    def type(*shape):
+        return Type(shape, dtype, torch.device("cpu"), needs_grad=True)
+
+    plan = make_plan(
+        step, Signature((type(4, 8),), (type(4, 5),), (type(8, 5), type(8, 8)), (), False)
+    )
+    for program, hoisted in [(plan.saving.program, 1), (plan.backward.program, 3)]:
+        matmuls = [
+            phase.per_step
+            for phase in program.phases
+            for call in phase.calls
+            if "mm" in str(call.target) or "matmul" in str(call.target)
+        ]
+        assert sorted(matmuls) == [False] * hoisted + [True]
+
+
+def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
+    from test_loops import tree, tree_arguments
+
+    def run_staged(program, given, carries, steps):
+        program.chunk_steps = 4
+        runner = program.runner_state.setdefault("staged", cuda_graphs.StagedRunner(program, given))
+        return runner.run_on(given, carries, steps)
+
+    monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
+    monkeypatch.setattr(cuda_graphs, "run", run_staged)
+    for _ in range(2):
+        arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
+        assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
+
+
+@pytest.mark.cuda
+def test_a_long_loop_replays_a_cuda_graph(monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    for steps in (200, 333):
+        x, w = torch.randn(steps, 4, 8, device="cuda"), torch.randn(8, 8, device="cuda") / 4
+        assert_like_plain(rolled, rnn, x.requires_grad_(), w.requires_grad_(), rtol=1e-3, atol=1e-3)
+    assert len(replays) == 2 * (5 + 10)

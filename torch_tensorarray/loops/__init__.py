@@ -1,0 +1,123 @@
+"""`scan` and `while_loop`. This file checks the arguments and chooses how to run.
+
+A rolled loop goes through three stages: `_capture` turns the step into a graph, `_planning` turns
+that into programs, and `_running` runs them behind one differentiable operator.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
+
+from .._native import binding
+from .._torch_private import never_compile_as_frame
+from . import _plain
+
+__all__ = ["scan", "while_loop"]
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    compile: bool | None = None,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = step(carry, x)` for each `x` along the first dimension of `xs`.
+
+    Args:
+        step: It may close over modules and tensors, which get gradients.
+        init: The first carry: a pytree of tensors, None and TensorArrays.
+        xs: A pytree of tensors that have one length, or None.
+        length: The number of steps. Needed when `xs` has no tensors.
+        reverse: Whether to go from the last step to the first. `ys[t]` still belongs to `xs[t]`.
+        compile: True rolls the loop or raises: the step is traced once for all lengths, and runs
+            without Python. It then has first derivatives only. False is a plain Python loop. The
+            default is plain in eager mode, and rolled inside `torch.compile`.
+
+    Returns:
+        The last carry, and the `y`s stacked.
+
+    Example:
+        >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
+        (tensor(6), tensor([0, 0, 1, 3]))
+    """
+    length = _length(xs, length)
+    strategy = _strategy("scan", init, compile)
+    if strategy is _plain and length == 0:
+        from . import _rolled
+
+        return init, _rolled.empty_outputs(step, init, xs)
+    return strategy.scan(step, init, xs, length, reverse)
+
+
+def while_loop(
+    cond: Callable[[Any], Tensor | bool],
+    body: Callable[[Any], Any],
+    init: Any,
+    max_steps: int | None = None,
+    compile: bool | None = None,
+) -> Any:
+    """Runs `carry = body(carry)` while `cond(carry)`, at most `max_steps` times.
+
+    `init` and `compile` are as in `scan`. Gradients cover the steps that were taken.
+
+    Example:
+        >>> while_loop(lambda x: x < 100, lambda x: x * 3, torch.tensor(1))
+        tensor(243)
+    """
+    if max_steps is not None:
+        max_steps = _count("while_loop", "max_steps", max_steps)
+    return _strategy("while_loop", init, compile).while_loop(cond, body, init, max_steps)
+
+
+def _count(call: str, what: str, value: Any) -> Any:
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{call}: invalid argument: {what} must be an integer, got {value!r}")
+    if not isinstance(value, (int, torch.SymInt)):
+        value = operator.index(value)
+    if value < 0:
+        raise ValueError(f"{call}: invalid argument: {what} is negative: {value}")
+    return value
+
+
+def _length(xs: Any, length: Any) -> Any:
+    lengths = [] if length is None else [_count("scan", "length", length)]
+    for x in pytree.tree_leaves(xs):
+        if x is not None and not isinstance(x, Tensor):
+            raise TypeError(f"scan: invalid argument: xs holds a {type(x).__name__}, not a tensor")
+        if x is not None and x.dim() == 0:
+            raise ValueError("scan: xs holds a scalar, which has no steps; close over it instead")
+        if x is not None:
+            lengths.append(x.shape[0])
+    if not lengths:
+        raise ValueError("scan: invalid argument: pass xs or length")
+    if any(other != lengths[0] for other in lengths[1:]):
+        raise ValueError(f"scan: length mismatch: length and the tensors of xs give {lengths}")
+    return lengths[0]
+
+
+def _strategy(call: str, init: Any, compile: bool | None) -> Any:
+    """The module that runs this loop. All but `_plain` import Dynamo, so they load on demand."""
+    if not (compile is None or isinstance(compile, bool)):
+        raise TypeError(f"{call}: invalid argument: compile must be True, False or None")
+    if compile is False or not (compile or is_dynamo_compiling() or binding.is_tracing()):
+        return _plain
+    from .._tracing import tracer
+    from . import _carry, _exported, _rolled
+
+    if not compile and not (is_dynamo_compiling() or tracer.is_exporting()):
+        return _plain
+    if not compile and not _carry.can_roll(init):
+        return _plain
+    return _exported if tracer.is_exporting() else _rolled
+
+
+# If Dynamo gives up on a loop, it must run whole in eager mode, and not piece by piece.
+never_compile_as_frame(scan)
+never_compile_as_frame(while_loop)

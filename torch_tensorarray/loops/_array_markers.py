@@ -1,0 +1,87 @@
+"""Operators that mark where a step's graph uses an array of the carry. They never run.
+
+The planner replaces each with a transfer on the array's block, or on its gradient block. `flow` is
+an empty tensor that chains them, so that their order holds, and in backward is reversed. `index`
+is [items] for whole slots, or [1, rows] for one slot per row.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WRITE, READ, READ_AND_CLEAR = range(3)  # Access, in csrc/kernels/slot_state.h.
+
+_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
+
+
+def _marker(schema: str, fake: Any, backward: Any = None) -> Any:
+    name = _library.define(schema)
+    operator = getattr(torch.ops._tensorarray_internal, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(
+            operator, backward, setup_context=_keep_inputs, lib=_library
+        )
+    return operator
+
+
+def _keep_inputs(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.inputs = inputs
+
+
+def _trail(index: Tensor) -> Tensor:
+    return index[:, None] if index.dim() == 1 else index
+
+
+def _new_flow(flow: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(flow)
+
+
+def _rows_and_flow(
+    flow: Tensor, index: Tensor, shape: list[int], dtype: torch.dtype, *_: Any
+) -> Any:
+    return index.new_empty((index.shape[0], *shape), dtype=dtype), _new_flow(flow)
+
+
+def _read_backward(ctx: Any, gradient: Tensor, flow: Tensor) -> Any:
+    _, index, _, dtype, _, number, *_ = ctx.inputs
+    if dtype.is_floating_point or dtype.is_complex:
+        flow = add_marker(flow, _trail(index), gradient, number)
+    return flow, *[None] * 7
+
+
+def _write_backward(ctx: Any, flow: Tensor) -> Any:
+    _, index, rows, mask, number, *_ = ctx.inputs
+    gradient = None
+    if rows.requires_grad:
+        trail = _trail(index if mask is None else torch.where(mask, index, -1))
+        gradient, flow = take_marker(flow, trail, rows.shape[1:], rows.dtype, number)
+    return flow, None, gradient, *[None] * 4
+
+
+read_marker = _marker(
+    "read(Tensor flow, Tensor index, SymInt[] shape, ScalarType dtype, int access, int array, "
+    "str operation, str name) -> (Tensor, Tensor)",
+    _rows_and_flow,
+    _read_backward,
+)
+write_marker = _marker(
+    "write(Tensor flow, Tensor index, Tensor rows, Tensor? mask, int array, str operation, "
+    "str name) -> Tensor",
+    _new_flow,
+    _write_backward,
+)
+lengths_marker = _marker(
+    "lengths(Tensor flow, SymInt rows, Device device, int array) -> (Tensor, Tensor)",
+    lambda flow, rows, device, _: (
+        torch.empty(rows, dtype=torch.int64, device=device),
+        _new_flow(flow),
+    ),
+    lambda ctx, _, flow: (flow, None, None, None),
+)
+add_marker = _marker("add(Tensor flow, Tensor trail, Tensor rows, int array) -> Tensor", _new_flow)
+take_marker = _marker(
+    "take(Tensor flow, Tensor trail, SymInt[] shape, ScalarType dtype, int array) -> (Tensor, Tensor)",
+    _rows_and_flow,
+)

@@ -1,0 +1,134 @@
+"""Traces a step once, with its closure lifted to inputs and guarded.
+
+Dynamo traces `one_step`, which calls the step between two markers. The markers say which tensor is
+which, and give that one step the results of the whole loop, so an outer trace can go on from it.
+`Step` then cuts the step out from between them.
+"""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
+
+from .._carry import CANNOT_ROLL
+from .markers import Loop, one_step
+from .step import Step
+
+__all__ = ["Loop", "capture_outputs", "roll"]
+
+Blocks = list[list[Tensor]]
+
+
+def _as_operator(graph: torch.fx.GraphModule) -> Any:
+    """What runs in place of `one_step` in an outer graph."""
+    return Step.of(graph).run_on_operands
+
+
+def _traced(
+    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+) -> Any:
+    return dynamo_bypassing_wrapper(_as_operator, one_step, loop, clock, carries, xs, blocks)
+
+
+class _EagerCapture:
+    """Uses Dynamo outside torch.compile, for its cache and its guards alone.
+
+    Dynamo sees blank tensors of one step, so that it guards on nothing that varies between calls of
+    one loop: the length, strides, aliasing, or which inputs need gradients.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Some versions of Dynamo share their config between threads.
+        self.found: Any = None
+        self.compiled = torch.compile(_traced, backend=self._backend, fullgraph=True, dynamic=False)
+
+    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
+        (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
+        step = Step.of(getattr(graph, node.args[1].target))
+
+        def note_operands(*operands: Any) -> list[None]:
+            self.found = step, step.closure(operands)
+            return [None] * len(step.result_order)
+
+        node.target, node.args = note_operands, node.args[2:]
+        graph.recompile()
+        return graph.forward
+
+    def __call__(
+        self, loop: Loop, carries: list[Tensor], xs: list[Tensor]
+    ) -> tuple[Step, list[Any], Any]:
+        """The step, the present values of its closure, and what `one_step` says of its outputs."""
+        blanks = (
+            torch.empty(1, 0, device="cpu"),
+            [torch.empty(c.shape, dtype=c.dtype, device=c.device) for c in carries],
+            [torch.empty((1, *x.shape[1:]), dtype=x.dtype, device=x.device) for x in xs],
+            [[torch.empty(1, 0) for _ in range(3)] for _ in loop.descriptions],
+        )
+        settings = {
+            "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
+            "skip_nnmodule_hook_guards": False,
+            "recompile_limit": 2**20,  # All loops share the cache of one function.
+            "accumulated_recompile_limit": 2**20,
+        }
+        with self.lock, torch._dynamo.config.patch(settings):
+            try:
+                _, outputs = self.compiled(loop, *blanks)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                raise RuntimeError(_explain(error)) from error
+            (step, closure), self.found = self.found, None
+        return step, closure, outputs
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
+    summary, _, source = text.partition("from user code:")
+    if CANNOT_ROLL in summary:
+        cause = summary.partition(CANNOT_ROLL)[2].splitlines()[0]
+    elif "side effect" in summary.lower() or "mutat" in summary.lower():
+        cause = (
+            "the step has a side effect, which would happen once and not at every step; keep "
+            "what changes, TensorArrays included, in the carry"
+        )
+    elif "data-dependent" in summary.lower() or "data dependent" in summary.lower():
+        cause = (
+            "the step has a branch, a shape or an index that depends on data; use torch.where "
+            "for a branch, and x.index_select(1, t[None]) for x[:, t]"
+        )
+    else:
+        cause = f"the step could not be traced:\n{summary}"
+    return f"{CANNOT_ROLL}{cause}\n{source}\nA plain loop (compile=False) allows any Python."
+
+
+_capture_eagerly = _EagerCapture()
+
+
+def roll(
+    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+) -> tuple[list[Tensor], Any, list[list[Tensor] | None]]:
+    """Runs the loop. Returns the carries, the `ys`, and the blocks that the step used.
+
+    `clock` is [length, 0] for a scan. For a loop that stops, it holds the most steps, or -1.
+    """
+    if is_dynamo_compiling():
+        results, (y_positions, used) = _traced(loop, clock, carries, xs, blocks)
+    else:
+        step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs)
+        results = step.run(clock, carries, xs, [t for block in blocks for t in block], closure)
+    ys = pytree.tree_map(lambda at: None if at is None else results[at], y_positions)
+    first = len(results) - 3 * len(blocks)
+    new_blocks = [
+        list(results[first + 3 * n :][:3]) if used[n] else None for n in range(len(blocks))
+    ]
+    return list(results[: len(carries)]), ys, new_blocks
+
+
+def capture_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> Any:
+    """The `ys` of no steps."""
+    if is_dynamo_compiling():
+        raise RuntimeError("scan: in a graph, a scan of no steps must be rolled")
+    step, _, (y_positions, _) = _capture_eagerly(loop, carries, xs)
+    return pytree.tree_map(lambda at: None if at is None else step.empty_output(at), y_positions)

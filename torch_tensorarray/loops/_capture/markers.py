@@ -1,0 +1,115 @@
+"""What Dynamo traces: one step, between the markers `enter` and `leave`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._tracing.carried import Description
+from ...tensor_array import TensorArray
+from .. import _carry, _plain
+from .carried_array import CarriedArray
+
+
+class Loop:
+    """All that is not a tensor."""
+
+    def __init__(
+        self,
+        step: Any,
+        carry_layout: _carry.Layout,
+        x_layout: _carry.Layout,
+        descriptions: list[Description],
+        stops: bool,
+        checks_carry: bool,
+    ) -> None:
+        self.step, self.carry_layout, self.x_layout = step, carry_layout, x_layout
+        self.descriptions = descriptions
+        self.stops = stops  # Whether the first carry is a flag that ends the loop.
+        self.checks_carry = checks_carry
+
+
+# The bodies of the markers only ever run on fake tensors.
+
+
+def _differentiable(like: Tensor, shape: Any) -> Tensor:
+    return (
+        like.new_empty(shape).requires_grad_(like.is_floating_point() or like.is_complex()).clone()
+    )
+
+
+@torch.compiler.allow_in_graph
+def enter(carries: list[Tensor], xs: list[Tensor], array_count: int) -> list[Tensor]:
+    """One step's carries, inputs, and a flow for each array."""
+    flows = [
+        _differentiable(torch.empty(0, dtype=torch.float32, device="cpu"), [0])
+        for _ in range(array_count)
+    ]
+    return [
+        *(_differentiable(c, c.shape) for c in carries),
+        *(_differentiable(x, x.shape[1:]) for x in xs),
+        *flows,
+    ]
+
+
+@torch.compiler.allow_in_graph
+def leave(
+    carries: list[Tensor],
+    ys: list[Tensor],
+    flows: list[Tensor],
+    elements: list[Tensor],
+    blocks: list[Tensor],
+    clock: Tensor,
+    stops: bool,
+) -> list[Tensor]:
+    """The whole loop's carries, outputs and blocks. `elements` has an example for each array."""
+    results = [*carries, *(y.expand(clock.shape[0], *y.shape) for y in ys)]
+    for element, cells in zip(elements, blocks[1::3]):
+        size, columns = cells.shape[0], element.shape[0] if element.dim() > 0 else 1
+        results += [
+            _differentiable(element, (size, *element.shape)),
+            element.new_empty((size, columns), dtype=torch.int32),
+            element.new_empty((columns,), dtype=torch.int64),
+        ]
+    return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+
+def one_step(
+    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: list[list[Tensor]]
+) -> Any:
+    """Returns the loop's tensors, where each `y` is among them, and which arrays were used."""
+    entered = enter(carries, xs, len(blocks))
+    carries, xs, flows = (
+        entered[: len(carries)],
+        entered[len(carries) :][: len(xs)],
+        entered[len(carries) + len(xs) :],
+    )
+    arrays = []
+    for number, (description, flow) in enumerate(zip(loop.descriptions, flows)):
+        arrays.append(object.__new__(TensorArray))
+        arrays[-1]._core = CarriedArray(number, description, flow, loop.checks_carry)
+
+    carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
+    new_carry, y = _plain.step_result(loop.step(carry, x))
+    if loop.checks_carry:
+        new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
+        _carry.check_kept(carries, new_carries)
+        _carry.check_same_arrays(arrays, new_arrays)
+        carries = new_carries
+
+    leaves, y_structure = _plain.output_leaves(y)
+    ys, positions = [], []  # type: ignore[var-annotated]
+    for leaf in leaves:
+        positions.append(None if leaf is None else len(carries) + len(ys))
+        ys += [] if leaf is None else [leaf]
+    cores = [array._core for array in arrays]
+    results = leave(
+        carries,
+        ys,
+        [core.flow for core in cores],
+        [core.example_element() for core in cores],
+        [tensor for block in blocks for tensor in block],
+        clock,
+        loop.stops,
+    )
+    return results, (y_structure.unflatten(positions), [core.is_used for core in cores])

@@ -1,0 +1,162 @@
+"""Dynamo's graph of `one_step`, as a function of flat tensors."""
+
+import operator
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .._carry import CANNOT_ROLL
+from .._planning import Plan, Signature, Type, make_plan
+from .._running import run_loop
+from .markers import enter, leave
+
+
+def _example(node: Node) -> Any:
+    return node.meta["example_value"]
+
+
+def _is_scalar_index(index: Any) -> bool:
+    return (
+        isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    )
+
+
+class _Replay(Interpreter):
+    """Runs the graph with given tensors in place of `enter`, and notes what reaches `leave`."""
+
+    def __init__(self, graph: GraphModule, entered: list[Tensor]) -> None:
+        super().__init__(graph)
+        self.entered, self.extra_traceback = entered, False
+        self.left: Any = None
+
+    def run_node(self, node: Node) -> Any:
+        # An outer compile may make a tensor of a Python float. Pinning it adds a guard.
+        if node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat):
+            if not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(_example(node)):
+                return float(_example(node))
+        if node.target is enter:
+            return self.entered
+        if node.target is leave:
+            self.left = self.fetch_args_kwargs_from_env(node)[0][:3]
+        if node.target is leave or (
+            node.target is operator.getitem and node.args[0].target is leave
+        ):  # type: ignore[union-attr]
+            return None
+        return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is operator.getitem and isinstance(args[0], Tensor) and _is_scalar_index(args[1]):
+            return args[0][args[1][None]].squeeze(0)  # Torch would turn the index into an int.
+        return super().call_function(target, args, kwargs)
+
+
+class Step:
+    """The graph's inputs are the loop's tensors and the step's closure, in Dynamo's own order."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        self.graph = graph
+        self.inputs = list(graph.graph.find_nodes(op="placeholder"))
+        (self.enter,) = graph.graph.find_nodes(op="call_function", target=enter)
+        (self.leave,) = graph.graph.find_nodes(op="call_function", target=leave)
+        carries, ys, _, elements, _, _, self.stops = self.leave.args
+        self.elements = [_example(node) for node in elements]
+        self.closure_positions = [
+            position
+            for position, node in enumerate(self.inputs)
+            if set(node.users) - {self.enter, self.leave} or node in (*carries, *ys)
+        ]
+        self.result_order = [node.args[1] for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+        self.plans: dict[Any, Plan] = {}
+        self.lock = threading.Lock()
+
+    @staticmethod
+    def of(graph: GraphModule) -> "Step":
+        if getattr(graph.meta.get("rolled_step"), "graph", None) is not graph:
+            graph.meta["rolled_step"] = Step(graph)
+        return graph.meta["rolled_step"]
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of the graph makes its own."""
+
+    def closure(self, operands: Sequence[Any]) -> list[Any]:
+        return [operands[position] for position in self.closure_positions]
+
+    def empty_output(self, position: int) -> Tensor:
+        example = _example(self.leave)[position]
+        return torch.empty((0, *example.shape[1:]), dtype=example.dtype, device=example.device)
+
+    def run_on_operands(self, *operands: Any) -> tuple[Tensor, ...]:
+        given = dict(zip(self.inputs, operands))
+        carries, xs, blocks, clock = torch.fx.map_arg(
+            (*self.enter.args[:2], *self.leave.args[4:6]), given.__getitem__
+        )
+        results = self.run(clock, carries, xs, blocks, self.closure(operands))  # type: ignore[arg-type]
+        return tuple(results[position] for position in self.result_order)
+
+    def run(
+        self,
+        clock: Tensor,
+        carries: list[Tensor],
+        xs: list[Tensor],
+        blocks: list[Tensor],
+        closure: list[Any],
+    ) -> list[Tensor]:
+        """The results of `leave`, for real."""
+        captured = [value for value in closure if isinstance(value, Tensor)]
+        # A plan is for fixed shapes. Under an outer compile, int() and float() add the guards.
+        numbers = tuple(
+            None
+            if isinstance(value, Tensor)
+            else float(value)
+            if isinstance(value, (float, torch.SymFloat))
+            else int(value)
+            for value in closure
+        )
+        _check_plain([*carries, *xs, *captured])
+        signature = Signature(
+            carries=tuple(Type.of(carry) for carry in carries),
+            xs=tuple(Type.of(x, skip=1) for x in xs),
+            captured=tuple(Type.of(tensor) for tensor in captured),
+            elements=tuple(
+                Type.of(element)._replace(needs_grad=Type.of(values, skip=1).needs_grad)
+                for element, values in zip(self.elements, blocks[::3])
+            ),
+            stops=bool(self.stops),
+        )
+        with self.lock:
+            if (signature, numbers) not in self.plans:
+                self.plans[signature, numbers] = make_plan(self._flat_function(numbers), signature)
+        return run_loop(self.plans[signature, numbers], clock, carries, xs, captured, blocks)
+
+    def _flat_function(self, numbers: tuple[Any, ...]) -> Any:
+        def step(
+            carries: list[Tensor], flows: list[Tensor], xs: list[Tensor], captured: list[Tensor]
+        ) -> Any:
+            tensors = iter(captured)
+            closure = [next(tensors) if number is None else number for number in numbers]
+            given = dict(zip(self.closure_positions, closure))
+            replay = _Replay(self.graph, [*carries, *xs, *flows])
+            replay.run(*[given.get(position) for position in range(len(self.inputs))])
+            carries, ys, flows = replay.left
+            return carries, flows, ys
+
+        return step
+
+
+def _check_plain(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
+            )
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (
+            torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}it has no forward mode and no torch.func; use compile=False"
+            )

@@ -1,0 +1,101 @@
+"""Takes a loop's pytrees apart into tensors and arrays, and puts them together again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .._tracing import carried, tracer
+from .._tracing.spec import same_shape
+from ..tensor_array import TensorArray
+
+
+class Layout:
+    """Where the tensors, the arrays and the Nones of a pytree go."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self.structure = pytree.tree_flatten(tree)
+        self.kinds = [_kind(leaf) for leaf in leaves]
+
+    def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
+        leaves, structure = pytree.tree_flatten(tree)
+        if structure != self.structure or [_kind(leaf) for leaf in leaves] != self.kinds:
+            cannot_roll("the step changes the structure of the carry; return it as it came in")
+        return (
+            [leaf for leaf in leaves if isinstance(leaf, Tensor)],
+            [leaf for leaf in leaves if isinstance(leaf, TensorArray)],
+        )
+
+    def put_together(self, tensors: Sequence[Any], arrays: Sequence[TensorArray] = ()) -> Any:
+        supplies = {"tensor": iter(tensors), "array": iter(arrays)}
+        leaves = [None if kind == "none" else next(supplies[kind]) for kind in self.kinds]
+        return pytree.tree_unflatten(leaves, self.structure)
+
+
+def _kind(leaf: Any) -> str:
+    if leaf is None:
+        return "none"
+    if not isinstance(leaf, (Tensor, TensorArray)):
+        cannot_roll(f"the carry holds a {type(leaf).__name__}; make it a tensor")
+    return "tensor" if isinstance(leaf, Tensor) else "array"
+
+
+def cannot_roll(cause: str) -> None:
+    tracer.refuse(f"{CANNOT_ROLL}{cause}")
+
+
+CANNOT_ROLL = "The loop cannot be rolled: "
+
+
+def can_roll(init: Any) -> bool:
+    return all(
+        carried.obstacle(leaf._core) is None
+        for leaf in pytree.tree_leaves(init)
+        if isinstance(leaf, TensorArray)
+    )
+
+
+def check_arrays(arrays: list[TensorArray]) -> None:
+    for position, array in enumerate(arrays):
+        obstacle = carried.obstacle(array._core)
+        if obstacle is not None:
+            cannot_roll(obstacle)
+        if any(array._core is other._core for other in arrays[:position]):
+            cannot_roll("the carry holds one TensorArray twice")
+
+
+def check_kept(before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
+    for old, new in zip(before, after):
+        if not same_shape(old.shape, new.shape):
+            cannot_roll(
+                f"shape mismatch: the step changes a carry's shape from {list(old.shape)} to "
+                f"{list(new.shape)}; give init its final shape, or carry a TensorArray"
+            )
+        if old.dtype != new.dtype:
+            cannot_roll(
+                f"dtype mismatch: the step changes a carry from {old.dtype} to {new.dtype}; "
+                "convert init, or the new carry"
+            )
+        if old.device != new.device:
+            cannot_roll(
+                f"device mismatch: the step moves a carry from {old.device} to {new.device}"
+            )
+
+
+def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray]) -> None:
+    if any(old._core is not new._core for old, new in zip(before, after)):
+        cannot_roll("the step must return each TensorArray of the carry in the same place")
+
+
+def flipped(tree: Any) -> Any:
+    return pytree.tree_map(lambda x: None if x is None else x.flip(0), tree)
+
+
+def as_flag(result: Tensor | bool, device: torch.device | None = None) -> Tensor:
+    return (
+        result
+        if isinstance(result, Tensor)
+        else torch.full((), result, dtype=torch.bool, device=device)
+    )

@@ -1,0 +1,25 @@
+"""Reachability in an FX graph."""
+
+from collections.abc import Container, Iterable
+
+from torch.fx import Graph, Node
+
+
+def ancestors(nodes: Iterable[Node | None], stop: Container[Node] = ()) -> set[Node]:
+    """`nodes` and all that they use, without going behind `stop`."""
+    found: set[Node] = set()
+    pending = [node for node in nodes if node is not None]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [] if node in stop else node.all_input_nodes
+    return found
+
+
+def descendants(graph: Graph, nodes: Iterable[Node | None]) -> set[Node]:
+    """`nodes` and all that use them."""
+    found = {node for node in nodes if node is not None}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found

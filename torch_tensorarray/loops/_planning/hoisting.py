@@ -1,0 +1,181 @@
+"""Decides when each task runs: once, once for a chunk of steps, or at every step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .tasks import Call, Ref, Task, Value
+from .terms import NoKernel, require
+
+aten = torch.ops.aten
+IsFixed = Callable[[Ref], bool]
+
+
+@dataclass
+class Phase:
+    per_step: bool
+    calls: list[Call]
+
+
+@dataclass
+class Schedule:
+    setup: list[Call]
+    phases: list[Phase]
+    fixed: set[Value]  # The values that are the same at every step.
+
+
+def _stretched(ref: Ref, dim: int) -> Ref:
+    """With the steps joined along `dim`, which needs each step to start where the last ended."""
+    strides = list(ref.strides)
+    if ref.shape[dim] == 1:
+        strides[dim] = ref.value.numel
+    require(strides[dim] * ref.shape[dim] == ref.value.numel)
+    return replace(ref, strides=tuple(strides), stretched=dim)
+
+
+def _stacked(ref: Ref, rank: int = 0) -> Ref:
+    """With the steps in a new first dimension, before `rank` others."""
+    padding = 1 + max(rank - len(ref.shape), 0)
+    return _stretched(
+        replace(ref, shape=(1,) * padding + ref.shape, strides=(0,) * padding + ref.strides), 0
+    )
+
+
+def _mapped(call: Call, change: Callable[[Ref], Ref]) -> Call:
+    parts: Any = pytree.tree_map_only(
+        Ref, change, (list(call.args), call.kwargs, list(call.results))
+    )
+    return Call(call.target, *parts)
+
+
+def _batched_matmul(task: Task, is_fixed: IsFixed) -> list[Call]:
+    (call,) = task.calls
+    at = 1 if isinstance(call.target, str) else len(call.args) - 2
+    a, b = call.args[at : at + 2]
+    if task.kind == "matmul_sum":
+        require(not is_fixed(a) and not is_fixed(b))
+        return [
+            replace(
+                call,
+                args=[*call.args[:at], _stretched(a, 1), _stretched(b, 0), *call.args[at + 2 :]],
+            )
+        ]
+    require(is_fixed(b) and not is_fixed(a))
+
+    def by_rows(ref: Ref) -> Ref:
+        if not is_fixed(ref):
+            return _stretched(ref, 0)
+        if ref is b:
+            return ref
+        require(ref.strides[0] == 0 or ref.shape[0] == 1)  # A bias.
+        return replace(ref, strides=(0, ref.strides[1]), stretched=0)
+
+    return [_mapped(call, by_rows)]
+
+
+def _batched(task: Task, is_fixed: IsFixed, fixed: set[Value]) -> list[Call] | None:
+    """The task's calls for a whole chunk of steps at once, if that can be done and saves calls."""
+    call = task.calls[0]
+    try:
+        if task.kind in ("matmul", "matmul_sum"):
+            return _batched_matmul(task, is_fixed)
+        require(not isinstance(call.target, str))  # A vector kernel has no overhead to save.
+        if task.kind == "sum":
+            total, addend = call.args
+            require(not is_fixed(addend))
+            part = Ref.new(total.type)
+            fixed.add(part.value)
+            summing = Call(
+                aten.sum.IntList_out,
+                [_stacked(addend), [0]],
+                {"dtype": total.type.dtype, "out": part},
+            )
+            return [summing, Call(aten.add_.Tensor, [total, part])]
+        if task.kind == "embedding":
+            require(is_fixed(call.args[0]))
+            return [_mapped(call, lambda ref: ref if is_fixed(ref) else _stacked(ref))]
+        require(task.kind == "pointwise")
+        refs = call.refs()
+        # With a dimension more, a 0-d tensor would count for more in type promotion.
+        require(
+            call.target is aten.copy_.default
+            or len({r.type.dtype for r in refs}) == 1
+            or all(r.shape or is_fixed(r) for r in refs)
+        )
+        require(len({r.type.device for r in refs if not is_fixed(r)}) == 1)
+        rank = max(len(ref.shape) for ref in refs)
+        return [_mapped(call, lambda ref: ref if is_fixed(ref) else _stacked(ref, rank))]
+    except NoKernel:
+        return None
+
+
+def schedule(
+    tasks: list[Task],
+    given: set[Value],
+    stepped: set[Value],
+    sums: set[Value],
+    recurrent: set[Value],
+) -> Schedule:
+    """Sorts `tasks` into phases.
+
+    Args:
+        given: The inputs that are the same at every step.
+        stepped: The inputs that are known for all steps beforehand.
+        sums: The values that the steps update in place.
+        recurrent: The results that the next step needs.
+    """
+    fixed = set(given)
+
+    def is_fixed(ref: Ref) -> bool:
+        return ref.value in fixed or ref.value.constant is not None
+
+    def has_only(task: Task, known: set[Value]) -> bool:
+        is_pure = task.kind != "effect" and sums.isdisjoint(task.writes)
+        return is_pure and all(
+            v in known or v in fixed or v.constant is not None for v in task.reads()
+        )
+
+    setup, rest = [], []
+    for task in tasks:
+        if has_only(task, set()) and recurrent.isdisjoint(task.writes):
+            setup += task.calls
+            fixed.update(task.writes)
+        else:
+            rest.append(task)
+    fixed |= sums
+    batches = {task: _batched(task, is_fixed, fixed) for task in rest}
+
+    # Before the steps: what can be batched and needs no carry, with all that it uses.
+    independent, known = [], set(stepped)
+    for task in rest:
+        if has_only(task, known) and recurrent.isdisjoint(task.writes):
+            independent.append(task)
+            known.update(task.writes)
+    before: list[Task] = []
+    wanted: set[Value] = set()
+    for task in reversed(independent):
+        if batches[task] or not wanted.isdisjoint(task.writes):
+            before.insert(0, task)
+            wanted.update(task.reads())
+
+    # After the steps: what can be batched, and no step needs.
+    after: list[Task] = []
+    during: list[Task] = []
+    needed = set(recurrent)
+    for task in reversed(rest):
+        if task in before:
+            continue
+        if batches[task] and needed.isdisjoint(task.writes):
+            after.insert(0, task)
+        else:
+            during.insert(0, task)
+            needed.update(task.reads())
+
+    def hoisted(task: Task) -> Phase:
+        return Phase(batches[task] is None, batches[task] or task.calls)
+
+    steps = Phase(True, [call for task in during for call in task.calls])
+    return Schedule(setup, [*map(hoisted, before), steps, *map(hoisted, after)], fixed)

@@ -1,0 +1,219 @@
+"""Traces a step and its derivative, on fake tensors, into one functional graph."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import suspend_functionalization
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import disable_functional_mode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._carry import CANNOT_ROLL
+
+aten = torch.ops.aten
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    needs_grad: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor, skip: int = 0) -> "Type":
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        return Type(tuple(map(int, tensor.shape[skip:])), tensor.dtype, tensor.device, needs_grad)
+
+    def empty(self, *leading: int) -> Tensor:
+        return torch.empty((*leading, *self.shape), dtype=self.dtype, device=self.device)
+
+
+class Signature(NamedTuple):
+    """One step's inputs. `elements` has the element of each array, and `stops` is as in `Loop`."""
+
+    carries: tuple[Type, ...]
+    xs: tuple[Type, ...]
+    captured: tuple[Type, ...]
+    elements: tuple[Type, ...]
+    stops: bool
+
+
+@dataclass
+class Joint:
+    """The nodes of the graph by role. The carries end with a flow for each array.
+
+    A gradient is None where none is needed.
+    """
+
+    module: GraphModule
+    carries: list[Node]
+    xs: list[Node]
+    captured: list[Node]
+    new_carries: list[Node]
+    ys: list[Node]
+    new_carry_gradients: list[Node | None]
+    y_gradients: list[Node | None]
+    carry_gradients: list[Node | None]
+    x_gradients: list[Node | None]
+    captured_gradients: list[Node | None]
+
+
+@contextlib.contextmanager
+def outside_any_trace() -> Iterator[None]:
+    """Planning may start in the middle of an outer compile, which must not see it."""
+    with suspend_functionalization(), disable_functional_mode(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def _fake_tracing() -> Iterator[None]:
+    """Keeps the caller's grad mode and autocast, and none of its hooks or cached casts."""
+    grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_mode),
+            torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),
+            torch._guards.tracing(None),
+            fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            yield
+    except (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+    ) as error:
+        raise RuntimeError(
+            f"{CANNOT_ROLL}the step has a number or a shape that depends on data ({error.func}); "
+            "keep it in a tensor of fixed shape, or use compile=False"
+        ) from None
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+
+
+def _examples(types: Any) -> list[Tensor]:
+    return [type.empty().requires_grad_(type.needs_grad) for type in types]
+
+
+def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
+    supply = iter(present)
+    return [next(supply) if flag else None for flag in is_present]
+
+
+def trace(step: Any, signature: Signature) -> Joint:
+    count = len(signature.carries)
+    flows = [
+        Type((0,), torch.float32, torch.device("cpu"), e.needs_grad) for e in signature.elements
+    ]
+    carry_types = [*signature.carries, *flows]
+
+    def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
+        # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
+        carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
+        versions = [t._version for t in (*carries, *xs, *captured)]
+        new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
+        if versions != [t._version for t in (*carries, *xs, *captured)]:
+            raise RuntimeError(_MUTATES)
+        return [*new_carries, *new_flows], list(ys)
+
+    def joint(carries: Any, xs: Any, captured: Any, cotangents: list[Tensor]) -> Any:
+        new_carries, ys = forward(carries, xs, captured)
+        inputs = [t for t in (*carries, *xs, *captured) if t.requires_grad]
+        outputs = [t for t, flag in zip([*new_carries, *ys], has_cotangent) if flag]
+        pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
+        with torch._C._DisableAutocast():
+            gradients: Any = [torch.zeros_like(t) for t in inputs]
+            if pairs:
+                outputs, cotangents = map(list, zip(*pairs))
+                gradients = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+            # A carry's gradient goes on to the next step even if it is zero.
+            zero = [t.requires_grad for t in carries].count(True)
+            gradients = [
+                torch.zeros_like(t) if g is None and n < zero else g
+                for n, (t, g) in enumerate(zip(inputs, gradients))
+            ]
+        return new_carries, ys, gradients
+
+    with _fake_tracing():
+        xs, captured = _examples(signature.xs), _examples(signature.captured)
+        while True:  # A carry needs a gradient if it ever comes to depend on something that does.
+            carries = _examples(carry_types)
+            new_carries, ys = forward(carries, xs, captured)
+            needs = [a.requires_grad or b.requires_grad for a, b in zip(carries, new_carries)]
+            if needs == [type.needs_grad for type in carry_types]:
+                break
+            carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
+        has_cotangent = [*needs, *(y.requires_grad for y in ys)]
+        cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
+        module = make_fx(joint)(carries, xs, captured, cotangents)
+        _check(module)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
+            module = make_fx(torch.func.functionalize(module))(*inputs)
+
+    nodes = iter(module.graph.find_nodes(op="placeholder"))
+    carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (
+        [next(nodes) for _ in group] for group in inputs
+    )
+    results: Any = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    first_y, first_gradient = len(carries), len(carries) + len(ys)
+    cotangent_nodes = _spread(cotangent_nodes, has_cotangent)
+    gradients = _spread(
+        results[first_gradient:], [t.requires_grad for t in (*carries, *xs, *captured)]
+    )
+    return Joint(
+        module,
+        carry_nodes,
+        x_nodes,
+        captured_nodes,
+        new_carries=results[:first_y],
+        ys=results[first_y:first_gradient],
+        new_carry_gradients=cotangent_nodes[:first_y],  # type: ignore[arg-type]
+        y_gradients=cotangent_nodes[first_y:],  # type: ignore[arg-type]
+        carry_gradients=gradients[:first_y],
+        x_gradients=gradients[first_y : first_y + len(xs)],
+        captured_gradients=gradients[first_y + len(xs) :],
+    )
+
+
+_MUTATES = (
+    f"{CANNOT_ROLL}the step has a side effect: it changes its carry, its input or a tensor of its "
+    "closure in place; return the new value in the carry, or use compile=False"
+)
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+
+
+def _check(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        # These update their running statistics without saying so.
+        if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
+            raise RuntimeError(_MUTATES)
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the step uses {node.target.name()}, a branch or loop on data of "
+                "torch's own; use torch.where, or this package's loops"
+            )
+
+
+def is_random(node: Node) -> bool:
+    return (
+        isinstance(node.target, OpOverload)
+        and torch.Tag.nondeterministic_seeded in node.target.tags
+    )
+
+
+def must_run(node: Node) -> bool:
+    """Whether it matters though nothing uses its result: a check, or a draw of random numbers."""
+    if (
+        not isinstance(node.target, OpOverload)
+        or node.target is aten._assert_tensor_metadata.default
+    ):
+        return False
+    return is_random(node) or not node.target._schema.returns

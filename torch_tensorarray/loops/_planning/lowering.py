@@ -1,0 +1,312 @@
+"""Turns nodes of the joint graph into tasks. A view becomes a reference, and costs nothing."""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
+
+from .. import _array_markers as markers
+from .._carry import CANNOT_ROLL
+from .joint import Type, must_run
+from .tasks import Call, Ref, Task
+from .terms import NoKernel, Term, kernel_call, number, require
+from .vector_rules import RULES
+
+aten, internal = torch.ops.aten, torch.ops._tensorarray_internal
+
+# Beyond this many elements in the right factor, ATen's matmul is as fast, and blocks for the cache.
+_LARGEST_SMALL_MATRIX = 2**18
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
+
+
+def _is_view(node: Node) -> bool:
+    target: Any = node.target
+    if target in (
+        aten._unsafe_view.default,
+        aten.unsafe_split.Tensor,
+        aten.unsafe_split_with_sizes.default,
+    ):
+        return True
+    if not (isinstance(target, OpOverload) and target.is_view):
+        return False
+    source = node.all_input_nodes[0].meta["val"]
+    return all(
+        v.dtype == source.dtype
+        and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
+        for v in pytree.tree_leaves(node.meta["val"])
+    )
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that writes its one result into a given tensor, and that argument's name."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        outs = [a.name for a in other._schema.arguments if a.is_out]
+        if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
+            return other, outs[0]
+    return None
+
+
+def copy_call(target: Ref, source: Ref) -> Call:
+    with contextlib.suppress(NoKernel):
+        return kernel_call("copy", target, source.expand(target.shape))
+    return Call(aten.copy_.default, [target, source])
+
+
+class Lowering:
+    """`arrays` has the values, cells, lengths and gradient block of each array in the carry."""
+
+    def __init__(self, module: GraphModule, varying: set[Node], arrays: list[list[Ref]]) -> None:
+        self.module, self.varying, self.arrays = module, varying, arrays
+        self.refs: dict[Node, Any] = {}
+        self.tasks: list[Task] = []
+
+    def ref(self, node: Node) -> Any:
+        """Lowers `node` if that is still to do."""
+        if node not in self.refs:
+            self.refs[node] = self._lower(node)
+        return self.refs[node]
+
+    def lower(self, nodes: Iterable[Node]) -> None:
+        """In the graph's order, which keeps effects in order and recursion shallow."""
+        wanted = set(nodes)
+        for node in self.module.graph.nodes:
+            if node in wanted:
+                self.ref(node)
+
+    def copy(self, source: Ref) -> Ref:
+        target = Ref.new(source.type)
+        self._add([copy_call(target, source)], [target], "pointwise")
+        return target
+
+    def add_to(self, total: Ref, node: Node) -> None:
+        """Adds `node` to `total` at each step, if possible without making `node` itself."""
+        if not adds_in_place(node):
+            addend = self.ref(node)
+            call = Call(aten.add_.Tensor, [total, addend])
+            with contextlib.suppress(NoKernel):
+                call = kernel_call("accumulate", total, addend, column_strides=[1])
+            return self._add([call], [total], "sum")
+        args: Any = map_arg(
+            node.args,
+            lambda n: None if n is node.args[0] and node.target in _SCATTERS else self.ref(n),
+        )
+        if node.target is aten.mm.default:
+            return self._add([self._matmul_call(total, *args, total)], [total], "matmul_sum")
+        if node.target is aten.embedding_dense_backward.default:
+            call = Call(aten.index_put_.default, [total, [args[1]], args[0], True])
+        else:
+            call = Call(_SCATTERS[node.target], [total, *args[1:]], dict(node.kwargs))
+        self._add([call], [total], "effect")
+
+    def _add(self, calls: list[Call], written: Iterable[Ref | None], kind: str = "other") -> None:
+        self.tasks.append(Task(calls, [ref.value for ref in written if ref is not None], kind))
+
+    def _contiguous(self, ref: Any) -> Any:
+        return ref if ref is None or ref.is_contiguous() else self.copy(ref)
+
+    def _lower(self, node: Node) -> Any:
+        if node.op == "placeholder":
+            return Ref.new(Type.of(node.meta["val"]))
+        if node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(self.module)
+            constant = getattr(constant, "constant", constant)
+            return Ref.new(Type.of(constant), constant.detach().contiguous())
+        if node.target is operator.getitem:
+            return self.ref(node.args[0])[node.args[1]]  # type: ignore[arg-type]
+        if not isinstance(node.target, OpOverload):
+            raise RuntimeError(f"{CANNOT_ROLL}the step uses {node.target}, which is no operator")
+        args, kwargs = map_arg((list(node.args), dict(node.kwargs)), self.ref)  # type: ignore[misc]
+        args, kwargs = _plain_containers(args), dict(kwargs)  # type: ignore[arg-type]
+        if _is_view(node):
+            return self._view(node, args, kwargs)
+        out = pytree.tree_map(
+            lambda v: Ref.new(Type.of(v)) if isinstance(v, Tensor) else None, node.meta.get("val")
+        )
+        if node.target in _MARKERS:
+            self._array_access(node.target, args, out)
+            return out
+        if not must_run(node):
+            for special in (self._by_copies, self._by_matmul, self._by_rule):
+                with contextlib.suppress(NoKernel):
+                    return special(node, args, kwargs, out)
+        self._by_aten(node, args, kwargs, out)
+        return out
+
+    def _view(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        source, example = args[0], node.all_input_nodes[0].meta["val"]
+        if node.target is aten.as_strided.default and (source.strides, source.offset) != (
+            example.stride(),
+            example.storage_offset(),
+        ):
+            raise RuntimeError(f"{CANNOT_ROLL}as_strided in the step needs a contiguous input")
+        try:
+            views = node.target(source.meta(), *args[1:], **kwargs)  # type: ignore[operator]
+        except RuntimeError:  # Our layout is not the traced one, and this one cannot be viewed so.
+            source = self.copy(source)
+            views = node.target(source.meta(), *args[1:], **kwargs)  # type: ignore[operator]
+        return pytree.tree_map(source.like, views)
+
+    def _by_aten(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> None:
+        op: Any = node.target
+        results = pytree.tree_leaves(out) if op._schema.returns else []
+        kind = "effect" if must_run(node) else "other"
+        if kind == "other" and torch.Tag.pointwise in op.tags and len(results) == 1:
+            kind = "pointwise"
+        elif op is aten.embedding.default:
+            kind = "embedding"
+        variant = (
+            _out_variant(op)
+            if kind != "effect" and isinstance(out, Ref) and not op.is_view
+            else None
+        )
+        call = (
+            Call(variant[0], args, {**kwargs, variant[1]: out})
+            if variant
+            else Call(op, args, kwargs, results)
+        )
+        self._add([call], results, kind)
+
+    def _by_copies(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Ref:
+        if node.target in _COPIES or node.target is aten.copy.default:
+            source = args[1] if node.target is aten.copy.default else args[0]
+            self._add([copy_call(out, source)], [out], "pointwise")
+            return out
+        if node.target in (aten.cat.default, aten.stack.default):
+            parts = [part for part in args[0] if 0 not in part.shape]
+            dim = args[1] if len(args) > 1 else 0
+            require(parts)
+            whole = out.meta()
+            places = (
+                whole.unbind(dim)
+                if node.target is aten.stack.default
+                else whole.split([p.shape[dim] for p in parts], dim)
+            )
+        elif node.target in (aten.slice_backward.default, aten.select_backward.default):
+            view = (
+                aten.slice.Tensor if node.target is aten.slice_backward.default else aten.select.int
+            )
+            parts, places = [number(0), args[0]], [out.meta(), view(out.meta(), *args[2:])]
+        else:
+            raise NoKernel
+        calls = [
+            kernel_call("copy", out.like(place), part.expand(place.shape))
+            for place, part in zip(places, parts)
+        ]
+        self._add(calls, [out])
+        return out
+
+    def _by_matmul(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Ref:
+        require(node.target in (aten.mm.default, aten.addmm.default) and not kwargs)
+        *addend, a, b = args
+        if node.args[-1] not in self.varying and b.type.device.type == "cpu":
+            b = self._contiguous(b)  # Once for the whole loop.
+        self._add(
+            [self._matmul_call(out, a, b, *(r.expand(out.shape) for r in addend))], [out], "matmul"
+        )
+        return out
+
+    @staticmethod
+    def _matmul_call(out: Ref, a: Ref, b: Ref, addend: Ref | None = None) -> Call:
+        addends = [] if addend is None else [addend]
+        with contextlib.suppress(NoKernel):
+            require(max(math.prod(b.shape), math.prod(out.shape)) <= _LARGEST_SMALL_MATRIX)
+            require(addend is None or addend.strides[1] == 1 or out.shape[1] == 1)
+            return kernel_call("matmul", out, a, b, *addends, column_strides=None)
+        if addend is out:
+            return Call(aten.addmm_.default, [out, a, b])
+        return Call(aten.addmm.out if addends else aten.mm.out, [*addends, a, b], {"out": out})
+
+    def _by_rule(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Any:
+        require(node.target in RULES)
+        calls: list[Call] = []
+        args, kwargs = pytree.tree_map_only(Ref, lambda ref: Term(ref, calls), (args, kwargs))
+        terms = RULES[node.target](*args, **kwargs)
+
+        def shaped(term: Term | None, wanted: Ref | None) -> Ref | None:
+            if term is None or wanted is None:
+                return None
+            require(term.ref.is_whole() and term.ref.value.numel == wanted.value.numel)
+            require(term.ref.type.dtype == wanted.type.dtype)
+            return term.ref.like(wanted.meta())
+
+        result = shaped(terms, out) if isinstance(out, Ref) else list(map(shaped, terms, out))
+        self._add(calls, [call.args[0] for call in calls])
+        return result
+
+    def _array_access(self, marker: Any, args: list[Any], out: Any) -> None:
+        written = []
+        if marker is markers.lengths_marker:
+            written, call = [out[0]], Call(aten.copy_.default, [out[0], self.arrays[args[3]][2]])
+        elif marker is markers.read_marker:
+            _, index, _, _, access, array, *names = args
+            written = [out[0]]
+            call = Call(
+                internal.transfer_cells.default,
+                [*self.arrays[array][:3], self._contiguous(index), None, out[0], access, *names],
+            )
+        elif marker is markers.write_marker:
+            index, rows, mask = map(self._contiguous, args[1:4])
+            call = Call(
+                internal.transfer_cells.default,
+                [*self.arrays[args[4]][:3], index, mask, rows, markers.WRITE, *args[5:]],
+            )
+        elif marker is markers.take_marker:
+            written = [out[0]]
+            call = Call(
+                internal.take_gradient.default,
+                [self.arrays[args[4]][3], self._contiguous(args[1]), out[0]],
+            )
+        else:
+            call = Call(
+                internal.add_gradient.default,
+                [self.arrays[args[3]][3], *map(self._contiguous, args[1:3])],
+            )
+        self._add([call], [*written, out if isinstance(out, Ref) else out[1]], "effect")
+
+
+_MARKERS = (
+    markers.read_marker,
+    markers.write_marker,
+    markers.lengths_marker,
+    markers.take_marker,
+    markers.add_marker,
+)
+_SCATTERS: dict[Any, OpOverload] = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+_ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
+
+
+def adds_in_place(node: Node) -> bool:
+    """Whether a term can go straight into its sum. Otherwise it would be parameter-sized per step."""
+    if node.target is aten.mm.default:
+        return True
+    if node.meta["val"].dtype.itemsize < 4:  # Its sum has another dtype.
+        return False
+    if node.target is aten.embedding_dense_backward.default:
+        return node.args[3:] == (-1, False)  # No padding index, and no scaling by frequency.
+    accumulates = node.target is not aten.index_put.default or node.args[3:] == (True,)
+    return node.target in _SCATTERS and accumulates and node.all_input_nodes[0].target in _ZEROS
+
+
+def _plain_containers(value: Any) -> Any:
+    """FX's immutable lists as lists."""
+    return (
+        [_plain_containers(item) for item in value] if isinstance(value, (list, tuple)) else value
+    )

@@ -1,0 +1,111 @@
+"""The form of a step between its graph and its program: calls on strided references."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from .joint import Type
+
+
+@dataclass(eq=False)
+class Value:
+    """Contiguous memory for one result of one step."""
+
+    type: Type
+    constant: Tensor | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.type.shape)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A view of a value. In a call for all steps at once, `stretched` is their dimension."""
+
+    value: Value
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    stretched: int = -1
+    is_any_size: bool = False
+
+    @staticmethod
+    def new(type: Type, constant: Tensor | None = None) -> "Ref":
+        strides = tuple(math.prod(type.shape[d + 1 :]) for d in range(len(type.shape)))
+        return Ref(Value(type._replace(needs_grad=False), constant), type.shape, strides)
+
+    @staticmethod
+    def any_size(type: Type) -> "Ref":
+        """A buffer just as a run gives it. An array's size is no part of a plan."""
+        return Ref(Value(type._replace(shape=(0,), needs_grad=False)), (0,), (1,), is_any_size=True)
+
+    @property
+    def type(self) -> Type:
+        return self.value.type._replace(shape=self.shape)
+
+    def meta(self) -> Tensor:
+        """A tensor with this layout and no memory."""
+        base = torch.empty(self.value.numel, dtype=self.type.dtype, device="meta")
+        return base.as_strided(self.shape, self.strides, self.offset)
+
+    def like(self, meta: Tensor) -> "Ref":
+        """The same value, with the layout of a view of `meta()`."""
+        return replace(
+            self, shape=tuple(meta.shape), strides=meta.stride(), offset=int(meta.storage_offset())
+        )
+
+    def expand(self, shape: Sequence[int]) -> "Ref":
+        return self.like(self.meta().expand(shape))
+
+    def is_contiguous(self) -> bool:
+        return self.meta().is_contiguous()
+
+    def is_whole(self) -> bool:
+        """Whether it covers its value, in order."""
+        return self.is_contiguous() and math.prod(self.shape) == self.value.numel
+
+    def as_matrix(self) -> "Ref | None":
+        """With all dimensions but the last as rows, if strides can express that."""
+        columns = self.shape[-1] if self.shape else 1
+        try:
+            matrix = self.like(self.meta().view(math.prod(self.shape[:-1]), columns))
+        except RuntimeError:
+            return None
+        return replace(
+            matrix, strides=(matrix.strides[0], 1 if columns == 1 else matrix.strides[1])
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    """A vector kernel by name, with its result first, or an ATen operator."""
+
+    target: str | OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: Sequence[Ref | None] = ()  # Where to copy what an operator returns.
+
+    def refs(self) -> list[Ref]:
+        leaves = pytree.tree_leaves((list(self.args), self.kwargs, list(self.results)))
+        return [leaf for leaf in leaves if isinstance(leaf, Ref)]
+
+
+@dataclass(eq=False)
+class Task:
+    """The calls for one node of the graph, which move together."""
+
+    calls: list[Call]
+    writes: list[Value]
+    # "pointwise", "embedding", "matmul", "matmul_sum" and "sum" can take all steps in one call. An
+    # "effect" must run at every step, in order.
+    kind: str = "other"
+
+    def reads(self) -> list[Value]:
+        return [r.value for call in self.calls for r in call.refs() if r.value not in self.writes]

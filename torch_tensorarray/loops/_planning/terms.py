@@ -1,0 +1,94 @@
+"""Arithmetic on references that writes vector kernel calls instead of computing."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..._native import binding
+from .joint import Type
+from .tasks import Call, Ref
+
+_CPU = torch.device("cpu")
+_CODES = {torch.float32: "f", torch.bool: "b"}
+
+
+class NoKernel(Exception):
+    """The vector kernels cannot do this."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise NoKernel
+
+
+def number(value: Any) -> Ref:
+    require(
+        isinstance(value, (int, float))
+        and not (math.isfinite(value) and abs(value) > torch.finfo().max)
+    )
+    return Ref.new(
+        Type((), torch.float32, _CPU), torch.tensor(value, dtype=torch.float32, device=_CPU)
+    )
+
+
+def kernel_call(name: str, *refs: Ref, column_strides: Any = (0, 1)) -> Call:
+    """A call on `refs` as matrices. The first is the result. None allows any column stride."""
+    name += ":" + "".join(_CODES.get(ref.type.dtype, "?") for ref in refs)
+    require(
+        binding.has_kernel(name) and all(r.type.device == _CPU and 0 not in r.shape for r in refs)
+    )
+    matrices: Any = [ref.as_matrix() for ref in refs]
+    require(None not in matrices and matrices[0].strides[1] == 1)
+    require(column_strides is None or all(m.strides[1] in column_strides for m in matrices))
+    return Call(name, matrices)
+
+
+class Term:
+    def __init__(self, ref: Ref, calls: list[Call]) -> None:
+        self.ref, self.shape = ref, ref.shape
+        self.calls = calls  # Shared by all terms of one rule.
+
+    def reduced(self, name: str) -> "Term":
+        """Over the last dimension, which is kept."""
+        result = Ref.new(self.ref.type._replace(shape=(*self.shape[:-1], 1)))
+        self.calls.append(kernel_call(name, result, self.ref, column_strides=[1]))
+        return Term(result, self.calls)
+
+    def sum_of_rows(self) -> "Term":
+        result = Ref.new(self.ref.type._replace(shape=self.shape[-1:]))
+        ones = replace(number(1), shape=(1, math.prod(self.shape[:-1])), strides=(0, 0))
+        self.calls.append(kernel_call("matmul", result, ones, self.ref, column_strides=None))
+        return Term(result, self.calls)
+
+    def __add__(self, other: Any) -> "Term":
+        return kernel("add", self, other)
+
+    def __sub__(self, other: Any) -> "Term":
+        return kernel("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Term":
+        return kernel("sub", other, self)
+
+    def __mul__(self, other: Any) -> "Term":
+        return kernel("mul", self, other)
+
+    def __truediv__(self, other: Any) -> "Term":
+        return kernel("div", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Term":
+        return kernel("div", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def kernel(name: str, *operands: Any, result: torch.dtype = torch.float32) -> Term:
+    """An elementwise kernel on terms and numbers, which broadcast."""
+    calls = next(operand.calls for operand in operands if isinstance(operand, Term))
+    refs = [operand.ref if isinstance(operand, Term) else number(operand) for operand in operands]
+    shape = tuple(torch.broadcast_shapes(*(ref.shape for ref in refs)))
+    out = Ref.new(Type(shape, result, _CPU))
+    calls.append(kernel_call(name, out, *(ref.expand(shape) for ref in refs)))
+    return Term(out, calls)

@@ -1,0 +1,69 @@
+"""The loops as one operator, whose step is traced once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._native import binding
+from .._tracing import carried
+from .._tracing.block import EMPTY
+from ..tensor_array import TensorArray
+from . import _carry, _plain
+from ._capture import Loop, capture_outputs, roll
+
+
+def _store(array: TensorArray, before: list[Tensor], after: list[Tensor]) -> None:
+    (old_values, old_cells, _), (values, cells, lengths) = before, after
+    if torch.is_grad_enabled() or not old_values.requires_grad:
+        array._backend().assign(values, cells, lengths)
+        return
+    with torch.enable_grad():  # What was written before the loop keeps its history.
+        shape = (*old_cells.shape, *[1] * values.dim())[: values.dim()]
+        values = torch.where((old_cells != EMPTY).reshape(shape), old_values, values)
+        array._backend().assign(values, cells, lengths)
+
+
+def _run(step: Any, init: Any, xs: Any, clock: Tensor, stops: bool) -> tuple[Any, Any]:
+    if not is_dynamo_compiling() and binding.is_tracing():
+        _carry.cannot_roll(
+            "it is being traced; use torch.compile or torch.export, or compile=False"
+        )
+    carry_layout, x_layout = _carry.Layout(init), _carry.Layout(xs)
+    carries, arrays = carry_layout.take_apart(init)
+    _carry.check_arrays(arrays)
+    descriptions = [carried.describe(array._core) for array in arrays]
+    blocks = [carried.block_of(array._core) for array in arrays]
+    loop = Loop(step, carry_layout, x_layout, descriptions, stops, checks_carry=True)
+    carries, ys, new_blocks = roll(loop, clock, carries, x_layout.take_apart(xs)[0], blocks)
+    for array, before, after in zip(arrays, blocks, new_blocks):
+        if after is not None:
+            _store(array, before, after)
+    return carry_layout.put_together(carries, arrays), ys
+
+
+def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+    clock = torch.empty(length, 0, device="cpu")
+    carry, ys = _run(step, init, _carry.flipped(xs) if reverse else xs, clock, stops=False)
+    return carry, _carry.flipped(ys) if reverse else ys
+
+
+def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        goes_on, state = carry
+        state = body(state)
+        return (_carry.as_flag(_plain.condition(cond(state))).to(goes_on.device), state), None
+
+    limit = torch.full((), -1 if max_steps is None else max_steps, dtype=torch.int64, device="cpu")
+    first = _carry.as_flag(_plain.condition(cond(init)))
+    return _run(step, (first, init), None, limit, stops=True)[0][1]
+
+
+def empty_outputs(step: Any, init: Any, xs: Any) -> Any:
+    """The `ys` of a plain scan of no steps, whose carry need not be fit to roll."""
+    carry_layout, x_layout = _carry.Layout(init), _carry.Layout(xs)
+    carries, arrays = carry_layout.take_apart(init)
+    descriptions = [carried.describe(array._core) for array in arrays]
+    loop = Loop(step, carry_layout, x_layout, descriptions, stops=False, checks_carry=False)
+    return capture_outputs(loop, carries, x_layout.take_apart(xs)[0])

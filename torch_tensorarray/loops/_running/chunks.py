@@ -1,0 +1,47 @@
+"""Runs a pass over the steps, a chunk at a time. Within a chunk there is no Python."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._planning.assembly import Buffer, Pass, Span
+
+Given = dict[Buffer, Tensor]
+
+
+def allocate(program: Pass, given: Given, steps: int) -> list[Tensor]:
+    return [
+        given[b] if b in given else b.constant if b.constant is not None else b.empty(steps)
+        for b in program.buffers
+    ]
+
+
+class Runner:
+    """Runs chunks directly on the caller's tensors, and on temporaries of its own."""
+
+    def __init__(self, program: Pass, given: Given, steps: int) -> None:
+        self.program = program
+        self.tensors = allocate(program, given, min(steps, program.chunk_steps))
+
+    def carry_row(self, buffer: Buffer, start: int, row: int) -> Tensor:
+        tensor = self.tensors[self.program.buffers.index(buffer)]
+        return tensor[start + row if buffer.span is Span.LOOP else row]
+
+    def run_chunk(self, start: int, count: int) -> int:
+        return self.program.body.run(self.tensors, start, count)
+
+    def run(self, carries: Sequence[Tensor], steps: int) -> tuple[list[Tensor], int]:
+        """Returns the last carries, and how many steps there were. `steps` is at least 1."""
+        program, descends = self.program, self.program.body.descends
+        program.setup.run(self.tensors, 0, 1)
+        starts, taken = range(0, steps, program.chunk_steps), 0
+        for start in reversed(starts) if descends else starts:
+            count = min(program.chunk_steps, steps - start)
+            for buffer, carry in zip(program.carries, carries):
+                self.carry_row(buffer, start, count if descends else 0).copy_(carry)
+            count = self.run_chunk(start, count)
+            taken += count
+            carries = [self.carry_row(b, start, 0 if descends else count) for b in program.carries]
+            if program.body.goes_on is not None and not carries[0]:
+                break
+        return [carry.clone() for carry in carries], taken
