@@ -314,3 +314,17 @@ def test_checkpointing_inside_a_graph(x):
             return torch.utils.checkpoint.checkpoint(through_arrays, x, use_reentrant=False)
 
     assert_same(compiled(Block()), through_lists, x)
+
+
+@pytest.mark.parametrize("as_index", [int, torch.tensor])
+def test_writes_after_a_cond_are_kept(x, contiguous, as_index):
+    def branching(x):
+        ta = new(3, contiguous=contiguous).write(as_index(0), x)
+        chosen = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), [x])
+        return ta.append(chosen).append(2 * x).stack()
+
+    assert_same(
+        compiled(branching),
+        lambda x: torch.stack([x, x.sin() if x.sum() > 0 else x.cos(), 2 * x]),
+        x,
+    )

@@ -62,10 +62,16 @@ def test_another_length(model, strict):
     assert_close(program.module()(x), module(x))
 
 
-def test_an_exported_while_loop_refuses_backward():
-    output = export(Halving(), strict=False).module()(torch.ones(4, 3))
-    with pytest.raises(RuntimeError, match="not implemented"):
-        output.sum().backward()
+@pytest.mark.parametrize("model", [Scanning, Halving, Recording])
+def test_backward_is_right_or_refused(model):
+    module, x = model(), torch.ones(4, 3)
+    output = export(module, strict=False).module()(x)
+    if model is Scanning and torch.__version__ >= (2, 13):
+        bias = module.linear.bias
+        assert_close(*(torch.autograd.grad(y.sum(), bias) for y in (output, module(x))))
+    else:
+        with pytest.raises(RuntimeError, match="not implemented"):
+            output.sum().backward()
 
 
 @pytest.mark.parametrize("model", [Scanning, Halving])

@@ -55,7 +55,7 @@ def random_step(rng):
     return (
         "from torch_tensorarray import scan\n"
         "def program(h, c, xs, w, v, s, compile):\n    F = torch.nn.functional\n"
-"    def step(carry, x):\n"
+        "    def step(carry, x):\n"
         f"{body}        return ({h}.tanh(), {c}), {y}\n"
         f"    return scan(step, (h, c), xs, reverse={rng.random() < 0.2}, compile=compile)\n"
     )

@@ -288,7 +288,7 @@ def test_a_captured_tensor_at_a_tensor_index(roll, random):
     def loop(table, compile):
         def body(carry):
             t, h = carry
-            return t + 1, (h + table[t] * table.t()[t % 2].sum()).sin()
+            return t + 1, (h + table[t] * table[..., t % 2].sum()).sin()
 
         return while_loop(lambda c: c[0] < 4, body, (torch.tensor(0), table[0]), compile=compile)
 

@@ -1,27 +1,39 @@
 // Loops that apply a function of vectors to matrices of any width.
 
-template <bool kBroadcasts, typename T>
-inline Vector load_at(const T* row, int64_t stride, int64_t column) {
-  return kBroadcasts && stride == 0 ? splat(*row) : load(row + column);
+template <typename T, bool kBroadcasts>
+struct Row {
+  const T* data;
+  int64_t stride;
+
+  Vector at(int64_t column) const {
+    return kBroadcasts && stride == 0 ? splat(*data) : load(data + column);
+  }
+};
+
+template <auto kFunction, typename Out, typename... Rows>
+[[gnu::flatten]] inline void map_row(Out* out, int64_t columns, Rows... in) {
+  if (columns < kLanes) {
+    return store_part(out, kFunction(load_part(in.data, in.stride, columns)...), columns);
+  }
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= columns; at += 2 * kLanes) {  // Two at once hide each other's latency.
+    const Vector first = kFunction(in.at(at)...);
+    const Vector second = kFunction(in.at(at + kLanes)...);
+    store(out + at, first);
+    store(out + at + kLanes, second);
+  }
+  for (; at < columns; at += kLanes) {
+    at = std::min(at, columns - kLanes);  // The last vector overlaps the one before.
+    store(out + at, kFunction(in.at(at)...));
+  }
 }
 
 template <auto kFunction, bool kBroadcasts, typename Out, typename... In, size_t... k>
-inline void map_rows(const KernelArguments call, std::index_sequence<k...>) {
-  const Matrix* in = call.operands + 1;
+[[gnu::flatten]] inline void map_rows(const KernelArguments call, std::index_sequence<k...>) {
   for (int64_t row = 0; row < call.rows; ++row) {
-    Out* out = row_of<Out>(call.operands[0], row);
-    if (call.columns < kLanes) {
-      store_part(out,
-                 kFunction(load_part(row_of<In>(in[k], row), in[k].column_stride, call.columns)...),
-                 call.columns);
-      continue;
-    }
-    // The last vector overlaps the one before, rather than stopping short.
-    for (int64_t next = 0; next < call.columns; next += kLanes) {
-      const int64_t at = std::min(next, call.columns - kLanes);
-      store(out + at,
-            kFunction(load_at<kBroadcasts>(row_of<In>(in[k], row), in[k].column_stride, at)...));
-    }
+    map_row<kFunction>(row_of<Out>(call.operands[0], row), call.columns,
+                       Row<In, kBroadcasts>{row_of<In>(call.operands[k + 1], row),
+                                            call.operands[k + 1].column_stride}...);
   }
 }
 

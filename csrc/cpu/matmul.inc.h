@@ -15,8 +15,8 @@ struct Panel {
   int64_t depth;
 };
 
-template <int kRows, int kVectors>
-inline void multiply_tile(const Panel& panel, int64_t first_row) {
+template <int kRows, int kVectors, bool kIsFull>
+[[gnu::always_inline]] inline void multiply_tile(const Panel& panel, int64_t first_row) {
   Vector sums[kRows][kVectors] = {};
   const float* a = row_of<float>(panel.a, first_row);
   const float* b = row_of<float>(panel.b, 0);
@@ -36,7 +36,7 @@ inline void multiply_tile(const Panel& panel, int64_t first_row) {
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) {
-      const int64_t count = panel.columns - v * kLanes;
+      const int64_t count = kIsFull ? kLanes : panel.columns - v * kLanes;
       float* result = row_of<float>(panel.result, first_row + row) + v * kLanes;
       Vector sum = sums[row][v];
       if (panel.addend.data) {
@@ -48,14 +48,15 @@ inline void multiply_tile(const Panel& panel, int64_t first_row) {
   }
 }
 
-template <int kVectors, int kRows = kTileRows>
-void multiply_panel(const Panel& panel, int64_t row, int64_t rows) {
+// `panel` is a copy, which the stores cannot alias, so it stays in registers.
+template <int kVectors, bool kIsFull, int kRows = kTileRows>
+void multiply_panel(const Panel panel, int64_t row, int64_t rows) {
   for (; row + kRows <= rows; row += kRows) {
-    multiply_tile<kRows, kVectors>(panel, row);
+    multiply_tile<kRows, kVectors, kIsFull>(panel, row);
   }
   if constexpr (kRows > 1) {
     if (row < rows) {
-      multiply_panel<kVectors, kRows - 1>(panel, row, rows);
+      multiply_panel<kVectors, kIsFull, kRows - 1>(panel, row, rows);
     }
   }
 }
@@ -97,7 +98,10 @@ void matmul(const KernelArguments& call) {
       if (b.column_stride != 1 || panel.columns % kLanes != 0 || rereads_from_afar) {
         pack(panel, packed);
       }
-      (panel.columns > kLanes ? multiply_panel<2> : multiply_panel<1>)(panel, 0, call.rows);
+      const auto multiply = panel.columns == kPanelColumns ? multiply_panel<2, true>
+                            : panel.columns > kLanes       ? multiply_panel<2, false>
+                                                           : multiply_panel<1, false>;
+      multiply(panel, 0, call.rows);
     }
   }
 }

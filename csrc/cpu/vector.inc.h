@@ -1,8 +1,8 @@
-// A vector of kLanes floats, and how it is loaded and stored. A bool is loaded as 0 or 1.
+// A vector of kLanes floats, and how it is loaded and stored. Each instruction set adds `sqrt`, and
+// a `load` and a `store` for bools, which are 0 or 1 in a vector.
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 inline Vector splat(float x) {
   return x - Vector{};  // Not +, which would lose the sign of -0.
@@ -14,19 +14,8 @@ inline Vector load(const float* from) {
   return x;
 }
 
-inline Vector load(const bool* from) {
-  Bytes x;
-  std::memcpy(&x, from, sizeof(x));
-  return __builtin_convertvector(__builtin_convertvector(x, Bits), Vector);
-}
-
 inline void store(float* to, Vector x) {
   std::memcpy(to, &x, sizeof(x));
-}
-
-inline void store(bool* to, Vector x) {
-  const Bytes bytes = __builtin_convertvector(-(x != 0), Bytes);
-  std::memcpy(to, &bytes, sizeof(bytes));
 }
 
 // The first `count` lanes. The others are zero.

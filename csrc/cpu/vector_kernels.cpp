@@ -25,6 +25,14 @@ inline Vector sqrt(Vector x) {
   return x;
 }
 
+inline Vector load(const bool* from) {
+  return load_part(from, 1, kLanes);
+}
+
+inline void store(bool* to, Vector x) {
+  store_part(to, x, kLanes);
+}
+
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::baseline
 
@@ -37,6 +45,17 @@ constexpr int kLanes = 8;
 
 inline Vector sqrt(Vector x) {
   return _mm256_sqrt_ps(x);
+}
+
+inline Vector load(const bool* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
+
+inline void store(bool* to, Vector x) {
+  const __m256i words = _mm256_cvttps_epi32(x);
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
 }
 
 #include "cpu/kernel_table.inc.h"

@@ -11,6 +11,7 @@
 
 #include "array/element_spec.h"
 #include "cuda/launchers.h"
+#include "kernels/huge_pages.h"
 #include "kernels/join_plan.h"
 
 namespace tensorarray {
@@ -136,6 +137,7 @@ at::Tensor join_kernel(at::TensorList values, Join join) {
     return result;
   }
 
+  prefer_huge_pages(result);
   at::DimVector to_strides(result.strides());
   const int64_t step_bytes = to_strides[join.dim] * result.element_size();
   if (join.stacks) {

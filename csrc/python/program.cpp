@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include "kernels/huge_pages.h"
 #include "loop/program.h"
 
 namespace tensorarray::python {
@@ -74,6 +75,7 @@ void add_program_type(py::module_& module) {
       .def("add_kernels", torch::wrap_pybind_function(&add_kernels))
       .def("add_operator", torch::wrap_pybind_function(&add_operator))
       .def("run", torch::wrap_pybind_function(&run));
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("has_kernel",
              [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });
 }

@@ -16,6 +16,8 @@ EMPTY, WRITTEN, READ, CLEARED = range(4)
 
 
 class BlockStore:
+    __slots__ = ("cells", "lengths", "values")
+
     def __init__(self, values: Tensor, cells: Tensor, lengths: Tensor) -> None:
         self.values = values  # [size, *element shape]
         self.cells = cells  # [size, columns]. There is one column, or one for each row.

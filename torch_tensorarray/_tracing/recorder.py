@@ -38,6 +38,16 @@ def _copy(value: Tensor) -> Tensor:
 
 
 class Recorder:
+    __slots__ = (
+        "array",
+        "is_closed",
+        "journal",
+        "label",
+        "live_core",
+        "serves_gradients",
+        "unapplied",
+    )
+
     def __init__(self, journal: list[Entry], core: Any = None) -> None:
         self.journal = journal
         self.live_core = core

@@ -27,6 +27,8 @@ class Flags(NamedTuple):
 
 
 class TracedArray:
+    __slots__ = ("flags", "slot_count", "spec", "store", "view", "written_length")
+
     def __init__(self, spec: Spec, flags: Flags, size: int, view: Any = None) -> None:
         self.spec, self.flags, self.slot_count = spec, flags, size
         self.store: SlotStore | BlockStore = SlotStore(view)
@@ -40,12 +42,9 @@ class TracedArray:
         return larger(self.written_length, self.view.length.shape[0] - 2)
 
     def takes_any_index(self) -> bool:
-        """Whether one graph is wanted, and a live block makes that possible for all indices."""
-        return (
-            self.flags.is_live
-            and self.flags.contiguous
-            and isinstance(self.store, BlockStore)
-            and tracer.wants_one_graph()
+        """Whether one graph serves all indices. With a live block, a graph break is cheaper."""
+        return isinstance(self.store, BlockStore) and (
+            not self.flags.is_live or (self.flags.contiguous and tracer.wants_one_graph())
         )
 
     def fixed(self, call: str, number: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan as torch_scan
-from torch.utils import _pytree as pytree
 
 from .._tracing import carried
 from .._tracing.block import BlockStore
@@ -14,8 +13,6 @@ from . import _carry, _plain
 
 # Earlier versions of torch's scan give wrong gradients when the first carry needs none.
 _SCAN_HAS_GRADIENTS = torch.__version__ >= (2, 13)
-# Its outputs cannot hold None, so an empty tensor of this dtype stands in.
-_NO_OUTPUT = torch.int8
 
 
 def _fresh(tensors: Any) -> list[Tensor]:
@@ -23,11 +20,12 @@ def _fresh(tensors: Any) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def _refusing_backward(tensor: Tensor) -> Tensor:
-    """Adds a zero that ATen cannot differentiate, so that backward raises instead of being wrong."""
-    if not tensor.is_floating_point():
-        return tensor
-    return tensor + tensor.flatten()[:0].sum() // 1
+def _refusing_backward(tensors: list[Tensor]) -> list[Tensor]:
+    """Adds a zero that ATen cannot differentiate, so that backward raises instead of being wrong.
+
+    The gradients of torch's while_loop are wrong if its first carry needs none, or it takes no step.
+    """
+    return [t + t.flatten()[:0].sum() // 1 if t.is_floating_point() else t for t in tensors]
 
 
 class _FlatCarry:
@@ -67,28 +65,52 @@ class _FlatCarry:
         return self.layout.put_together(tensors[:count], filled)
 
 
+def _scan_by_while_loop(
+    step: Any, carries: list[Tensor], xs: list[Tensor], first_ys: list[Tensor]
+) -> Any:
+    length, count = xs[0].shape[0], len(carries)
+
+    def body(t: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        carry, ys = step(list(state[:count]), [x.index_select(0, t.to(x.device))[0] for x in xs])
+        return (
+            t + 1,
+            *carry,
+            *[b.index_copy(0, t.to(b.device), y[None]) for b, y in zip(state[count:], ys)],
+        )
+
+    start = torch.zeros(1, dtype=torch.int64, device="cpu")
+    buffers = [y.new_zeros((length, *y.shape)) for y in first_ys]
+    _, *state = torch.while_loop(lambda t, *_: t[0] < length, body, (start, *carries, *buffers))
+    state = _refusing_backward(state)
+    return state[:count], state[count:]
+
+
 def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
     flat, x_layout = _FlatCarry(init), _carry.Layout(xs)
-    inputs = x_layout.take_apart(_carry.flipped(xs) if reverse else xs)[0]
-
-    def flat_step(carry: Any, x: Any) -> tuple[Any, Any]:
-        new_carry, y = _plain.step_result(
-            step(flat.unflatten(carry[1:]), x_layout.put_together(x[1:]))
-        )
-        leaves, structure = _plain.output_leaves(y)
-        ys = [x[0].new_zeros(0, dtype=_NO_OUTPUT) if leaf is None else leaf for leaf in leaves]
-        return [carry[0].clone(), *flat.flatten(new_carry)], structure.unflatten(_fresh(ys))
-
     # Torch's scan needs at least one carry and one input.
-    carry, ys = torch_scan(
-        flat_step, [torch.zeros(()), *flat.flatten(init)], [torch.zeros(length), *inputs]
-    )
-    guard = (lambda tensor: tensor) if _SCAN_HAS_GRADIENTS else _refusing_backward
-    ys = pytree.tree_map(
-        lambda y: None if y.dtype == _NO_OUTPUT and y.shape[1:] == (0,) else guard(y), ys
-    )
-    carry = flat.unflatten([guard(tensor) for tensor in carry[1:]], flat.arrays)
-    return carry, _carry.flipped(ys) if reverse else ys
+    carries = [torch.zeros(()), *flat.flatten(init)]
+    inputs = [torch.zeros(length), *x_layout.take_apart(_carry.flipped(xs) if reverse else xs)[0]]
+
+    def run_step(carry: Any, x: Any) -> tuple[list[Tensor], Any]:
+        carry_tree, x_tree = flat.unflatten(carry[1:]), x_layout.put_together(x[1:])
+        new_carry, y = _plain.step_result(step(carry_tree, x_tree))
+        return [carry[0].clone(), *flat.flatten(new_carry)], y
+
+    def flat_step(carry: Any, x: Any) -> tuple[list[Tensor], list[Tensor]]:
+        new_carry, y = run_step(carry, x)
+        return new_carry, _fresh(y_layout.take_apart(y)[0])
+
+    # One step by itself shows the structure of y, and which results have gradients.
+    first_carry, first_y = run_step(carries, [x[0] for x in inputs])
+    y_layout = _carry.Layout(first_y)
+    firsts = [*first_carry[1:], *y_layout.take_apart(first_y)[0]]
+    has_gradients = [tensor.requires_grad for tensor in firsts]
+    if not any(has_gradients) or (_SCAN_HAS_GRADIENTS and all(has_gradients)):
+        carry, ys = torch_scan(flat_step, carries, inputs)
+    else:  # Torch's scan fails if some of its results have gradients and others do not.
+        carry, ys = _scan_by_while_loop(flat_step, carries, inputs, y_layout.take_apart(first_y)[0])
+    ys = y_layout.put_together(ys)
+    return flat.unflatten(carry[1:], flat.arrays), _carry.flipped(ys) if reverse else ys
 
 
 def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
@@ -105,5 +127,4 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
     first = _carry.as_flag(_plain.condition(cond(init))).cpu().clone()
     count = torch.zeros((), dtype=torch.int64, device="cpu")
     _, _, *tensors = torch.while_loop(goes_on, flat_body, (first, count, *flat.flatten(init)))
-    # Its gradients are wrong when the first carry needs none, and when no step is taken.
-    return flat.unflatten([_refusing_backward(tensor) for tensor in tensors], flat.arrays)
+    return flat.unflatten(_refusing_backward(tensors), flat.arrays)

@@ -25,6 +25,8 @@ Blocks = list[list[Tensor]]
 
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
     """What runs in place of `one_step` in an outer graph."""
+    if not isinstance(graph, torch.fx.GraphModule):
+        raise RuntimeError(f"{CANNOT_ROLL}Dynamo is disabled here; use compile=False")
     return Step.of(graph).run_on_operands
 
 
@@ -94,10 +96,7 @@ def _explain(error: Exception) -> str:
             "what changes, TensorArrays included, in the carry"
         )
     elif "data-dependent" in summary.lower() or "data dependent" in summary.lower():
-        cause = (
-            "the step has a branch, a shape or an index that depends on data; use torch.where "
-            "for a branch, and x.index_select(1, t[None]) for x[:, t]"
-        )
+        cause = "the step has a branch or a shape that depends on data; use torch.where"
     else:
         cause = f"the step could not be traced:\n{summary}"
     return f"{CANNOT_ROLL}{cause}\n{source}\nA plain loop (compile=False) allows any Python."

@@ -14,6 +14,8 @@ from .._carry import CANNOT_ROLL
 
 
 class CarriedArray:
+    __slots__ = ("description", "flow", "is_run", "is_used", "number", "spec")  # See _tracing.
+
     def __init__(self, number: int, description: Description, flow: Tensor, is_run: bool) -> None:
         self.number, self.description, self.flow = number, description, flow
         self.spec = Spec(description.dtype, description.device, description.shape, is_run)

@@ -9,6 +9,7 @@ from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
 from .carried_array import CarriedArray
+from .indexing import call_with_tensor_indexing
 
 
 class Loop:
@@ -32,22 +33,21 @@ class Loop:
 # The bodies of the markers only ever run on fake tensors.
 
 
-def _differentiable(like: Tensor, shape: Any) -> Tensor:
-    return (
-        like.new_empty(shape).requires_grad_(like.is_floating_point() or like.is_complex()).clone()
-    )
+def _unknown(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
+    # Not new_empty: from a tensor whose value is known, that gives one whose garbage is known.
+    blank = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+    return blank.requires_grad_(blank.is_floating_point() or blank.is_complex()).clone()
 
 
 @torch.compiler.allow_in_graph
 def enter(carries: list[Tensor], xs: list[Tensor], array_count: int) -> list[Tensor]:
     """One step's carries, inputs, and a flow for each array."""
     flows = [
-        _differentiable(torch.empty(0, dtype=torch.float32, device="cpu"), [0])
-        for _ in range(array_count)
+        _unknown(torch.empty(0, dtype=torch.float32, device="cpu"), [0]) for _ in range(array_count)
     ]
     return [
-        *(_differentiable(c, c.shape) for c in carries),
-        *(_differentiable(x, x.shape[1:]) for x in xs),
+        *(_unknown(c, c.shape) for c in carries),
+        *(_unknown(x, x.shape[1:]) for x in xs),
         *flows,
     ]
 
@@ -63,15 +63,16 @@ def leave(
     stops: bool,
 ) -> list[Tensor]:
     """The whole loop's carries, outputs and blocks. `elements` has an example for each array."""
-    results = [*carries, *(y.expand(clock.shape[0], *y.shape) for y in ys)]
+    results = [_unknown(carry, carry.shape) for carry in carries]
+    results += [_unknown(y, (clock.shape[0], *y.shape)) for y in ys]
     for element, cells in zip(elements, blocks[1::3]):
         size, columns = cells.shape[0], element.shape[0] if element.dim() > 0 else 1
         results += [
-            _differentiable(element, (size, *element.shape)),
-            element.new_empty((size, columns), dtype=torch.int32),
-            element.new_empty((columns,), dtype=torch.int64),
+            _unknown(element, (size, *element.shape)),
+            _unknown(element, (size, columns), torch.int32),
+            _unknown(element, (columns,), torch.int64),
         ]
-    return [result.clone(memory_format=torch.contiguous_format) for result in results]
+    return results
 
 
 def one_step(
@@ -90,7 +91,7 @@ def one_step(
         arrays[-1]._core = CarriedArray(number, description, flow, loop.checks_carry)
 
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
-    new_carry, y = _plain.step_result(loop.step(carry, x))
+    new_carry, y = _plain.step_result(call_with_tensor_indexing(loop.step, carry, x))
     if loop.checks_carry:
         new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
         _carry.check_kept(carries, new_carries)

@@ -20,12 +20,6 @@ def _example(node: Node) -> Any:
     return node.meta["example_value"]
 
 
-def _is_scalar_index(index: Any) -> bool:
-    return (
-        isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
-    )
-
-
 class _Replay(Interpreter):
     """Runs the graph with given tensors in place of `enter`, and notes what reaches `leave`."""
 
@@ -48,11 +42,6 @@ class _Replay(Interpreter):
         ):  # type: ignore[union-attr]
             return None
         return super().run_node(node)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is operator.getitem and isinstance(args[0], Tensor) and _is_scalar_index(args[1]):
-            return args[0][args[1][None]].squeeze(0)  # Torch would turn the index into an int.
-        return super().call_function(target, args, kwargs)
 
 
 class Step:

@@ -22,8 +22,8 @@ from .vector_rules import RULES
 
 aten, internal = torch.ops.aten, torch.ops._tensorarray_internal
 
-# Beyond this many elements in the right factor, ATen's matmul is as fast, and blocks for the cache.
-_LARGEST_SMALL_MATRIX = 2**18
+# Beyond this many multiply-adds, ATen's faster matmul makes up for the cost of calling it.
+_LARGEST_SMALL_MATMUL = 2**19
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
 
 
@@ -223,7 +223,7 @@ class Lowering:
     def _matmul_call(out: Ref, a: Ref, b: Ref, addend: Ref | None = None) -> Call:
         addends = [] if addend is None else [addend]
         with contextlib.suppress(NoKernel):
-            require(max(math.prod(b.shape), math.prod(out.shape)) <= _LARGEST_SMALL_MATRIX)
+            require(a.shape[0] * math.prod(b.shape) <= _LARGEST_SMALL_MATMUL)
             require(addend is None or addend.strides[1] == 1 or out.shape[1] == 1)
             return kernel_call("matmul", out, a, b, *addends, column_strides=None)
         if addend is out:

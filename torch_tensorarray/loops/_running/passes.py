@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._native import binding
 from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
@@ -59,12 +60,20 @@ def split(items: Sequence[Any], counts: list[int]) -> list[Sequence[Any]]:
     return [*groups, items]
 
 
+def _to_fill(tensor: Tensor) -> Tensor:
+    binding.prefer_huge_pages(tensor)
+    return tensor
+
+
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    is_dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if is_dense else _copy(tensor)
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return _to_fill(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(
+        tensor
+    )
 
 
 def _run(
@@ -95,7 +104,7 @@ def starting_blocks(plan: Plan, blocks: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _run_forward(plan: Plan, forward: Forward, inputs: Inputs, steps: int) -> tuple[Outputs, int]:
-    ys, saved = ([b.empty(steps) for b in group] for group in (forward.ys, forward.saved))
+    ys, saved = ([_to_fill(b.empty(steps)) for b in group] for group in (forward.ys, forward.saved))
     blocks = starting_blocks(plan, inputs.blocks)
     buffers = [*forward.xs, *forward.captured, *forward.blocks, *forward.ys, *forward.saved]
     given = dict(zip(buffers, [*map(_dense, [*inputs.xs, *inputs.captured]), *blocks, *ys, *saved]))
@@ -175,7 +184,7 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
             given[buffer] = buffer.empty(steps).zero_() if tensor is None else _dense(tensor)
     for buffer in backward.x_gradients:
         if buffer is not None:
-            given[buffer] = buffer.empty(steps)
+            given[buffer] = _to_fill(buffer.empty(steps))
     for buffer in backward.sums:
         given[buffer] = buffer.empty(steps).zero_()
     for n, (buffer, element) in enumerate(zip(backward.gradient_blocks, signature.elements)):

@@ -1,0 +1,61 @@
+"""Lets a step index a tensor with a 0-d tensor, such as a counter in the carry."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch.overrides import TorchFunctionMode
+
+
+def _is_scalar_index(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dim() == 0 and part.dtype in (torch.int32, torch.int64)
+
+
+def _dimensions(part: Any) -> int:
+    is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
+    return part.dim() if is_mask else int(part is not None and not isinstance(part, bool))
+
+
+def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """`tensor[key]`. Torch would turn a 0-d tensor in it into a Python int."""
+    for position, part in enumerate(key):
+        if _is_scalar_index(part):
+            before, after = key[:position], key[position + 1 :]
+            dim = sum([_dimensions(other) for other in before])
+            if any(other is Ellipsis for other in before):
+                dim = tensor.dim() - 1 - sum([_dimensions(other) for other in after])
+            picked = tensor[(*[slice(None)] * dim, part.reshape(1))].squeeze(dim)
+            return _index(picked, (*before, *after))
+    return tensor[key]
+
+
+class _IndexingMode(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__getitem__:
+            return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        return function(*args, **(kwargs or {}))
+
+
+def _modes(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_torch_function_state
+
+
+def _push(context: Any) -> None:
+    mode = context.get_local("mode")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    _modes(context).push_torch_function_mode(mode)
+
+
+def _pop(context: Any) -> None:
+    _modes(context).pop_torch_function_mode()
+
+
+def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
+    # Not a `with` block, which Dynamo would refuse here as a side effect.
+    mode = _IndexingMode()  # noqa: F841
+    comptime(_push)
+    result = function(*arguments)
+    comptime(_pop)
+    return result
