@@ -8,13 +8,36 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(subst =,,$(TORCH))
 NATIVE_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
 
-.PHONY: demo test lint format library
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1
+SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
+# libstdc++ must load right after libasan, or a thrown exception aborts.
+PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: demo test sanitize sanitize-cuda benchmark lint format library
 
 demo: library
 	$(BIN)/python examples/char_lstm.py $(TEXT)
 
 test: library
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+# Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
+sanitize: $(INSTALLED)
+	$(SANITIZED) $(PRELOAD) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -n 2 --capture=sys \
+		-m 'not slow and not cuda' -k 'not compile and not script- and not operators-' $(PYTEST_ARGS)
+
+sanitize-cuda: library
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/pytest -q --require-cuda -m 'cuda and not slow' -k 'not compile and not graph' \
+			tests/test_join.py tests/test_contiguous.py || exit 1; \
+	done
+
+benchmark: library
+	$(BIN)/pip install --editable '.[peers]'
+	for name in against_list stack compiled_loop contiguous rolled_compile loops; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cases", action="store_true", help="compile every recorded case, not a sample"
     )
+    parser.addoption("--install", action="store_true", help="also test real installations")
     parser.addoption("--cases", help="a recording to replay in place of the checked-in one")
 
 

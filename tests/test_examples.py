@@ -46,3 +46,32 @@ def test_compiled_decoder():
 @pytest.mark.parametrize(("name", "steps"), [("self_attention.py", 100), ("tree_lstm.py", 25)])
 def test_contiguous_examples(name, steps):
     assert_loss_falls(run_example(name, "--steps", steps))
+
+
+def test_adaptive_ode():
+    assert "Fitted damping 0.35;" in run_example("adaptive_ode.py")
+
+
+def test_beam_search():
+    output = run_example("beam_search.py", "th", "--steps", 100)
+    assert_loss_falls(output)
+    words = output.splitlines()[-1].split()[1:]
+    assert words[0] == "the" and len(set(words)) == 5 and len({len(word) for word in words}) > 1
+
+
+def test_a_cpp_program_gets_the_same_loss_and_gradient(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    output = run_example("libtorch/build_and_run.py")
+    numbers = [float(n) for n in re.findall(r"(?:loss|input gradient) (\S+)", output)]
+    assert len(numbers) == 4 and numbers[:2] == pytest.approx(numbers[2:], rel=1e-4)
+
+
+def test_char_lstm_under_torchrun():
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    assert_loss_falls(run_example("char_lstm.py", "--steps", 30, "--hidden", 32, launcher=launcher))

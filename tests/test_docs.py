@@ -1,0 +1,39 @@
+"""The examples in the manual and in docstrings."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conformance.replay import define
+
+from torch_tensorarray import loops, tensor_array
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert define("".join(examples(page)) + "finished = True\n", "finished")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[^):]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("module", [tensor_array, loops])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module, extraglobs={"torch": torch})
+    assert failed == 0 < attempted
