@@ -25,7 +25,8 @@ def first_call_extra(steps: int, device: torch.device) -> float:
 
 def in_new_process(steps: int, device: torch.device) -> tuple[float, float]:
     source = (
-        f"from rolled_compile import *; torch.set_num_threads(1); device = torch.device('{device}')\n"
+        "from rolled_compile import *; torch.set_num_threads(1)\n"
+        f"device = torch.device('{device}')\n"
         f"print(first_call_extra({steps}, device), first_call_extra({steps} + 7, device))"
     )
     output = subprocess.check_output([sys.executable, "-c", source], cwd=sys.path[0], text=True)

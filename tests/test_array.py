@@ -81,6 +81,14 @@ def test_tensor_indices(mode, device, contiguous, index_dtype):
     assert_same(mode(permute), reference, x, order, contiguous)
 
 
+def test_a_negative_tensor_index_counts_back(mode, device, contiguous):
+    def last(x: Tensor, index: Tensor, contiguous: bool):
+        return filled(x, contiguous)[index]
+
+    x = torch.randn(4, 3, device=device, requires_grad=True)
+    assert_same(mode(last), lambda x, *_: x[-2], x, torch.tensor(-2, device=device), contiguous)
+
+
 def test_overwrite_replaces_written_and_read_slots(mode, device):
     def replace(x: Tensor):
         ta = TensorArray(size=2, overwrite=True).write(0, x[0]).write(0, x[1])
@@ -204,8 +212,10 @@ def test_numpy_values_are_copied():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dense_dtype(dtype, device, contiguous):
-    raw = torch.randint(0, 2, (3, 4 * dtype.itemsize), dtype=torch.uint8, device=device)
-    ta = TensorArray(dtype, 4, False, False, [4], contiguous=contiguous).unstack(raw.view(dtype))
+    raw = torch.randint(0, 2, (3, 40000 * dtype.itemsize), dtype=torch.uint8, device=device)
+    ta = TensorArray(dtype, 4, False, False, [40000], contiguous=contiguous).unstack(
+        raw.view(dtype)
+    )
     padded = torch.cat([raw, torch.zeros_like(raw[:1])])
     assert ta.stack().view(torch.uint8).equal(padded)
     assert ta.concat().view(torch.uint8).equal(padded.flatten())

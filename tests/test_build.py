@@ -26,7 +26,9 @@ for argument; do [ "$previous" = -o ] && output=$argument; previous=$argument; d
 echo "$output" >> {log}
 case $output in
   *.so) cp {built}/$(basename "$output") "$output" ;;
-  *) sleep "${{COMPILE_SECONDS:-0}}"; [ -z "$COMPILE_ERROR" ] || {{ echo "error: $COMPILE_ERROR"; exit 1; }}; touch "$output" ;;
+  *) sleep "${{COMPILE_SECONDS:-0}}"
+     [ -z "$COMPILE_ERROR" ] || {{ echo "error: $COMPILE_ERROR"; exit 1; }}
+     touch "$output" ;;
 esac
 """
 

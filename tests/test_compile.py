@@ -328,3 +328,18 @@ def test_writes_after_a_cond_are_kept(x, contiguous, as_index):
         lambda x: torch.stack([x, x.sin() if x.sum() > 0 else x.cos(), 2 * x]),
         x,
     )
+
+
+@pytest.mark.parametrize("is_passed_in", [False, True])
+def test_a_tensor_index_under_no_grad_keeps_other_gradients(x, contiguous, is_passed_in):
+    def peek(ta, x):
+        with torch.no_grad():
+            largest = ta[x[:, 0].argmax()] * 1
+            ta.write(torch.tensor(4), largest * 2)
+        return ta.stack() + largest
+
+    def whole(x, peek=peek):
+        return peek(new(5, contiguous=contiguous).unstack(x.sin()), x)
+
+    function = (lambda x: whole(x, compiled(peek))) if is_passed_in else compiled(whole)
+    assert_same(function, whole, x)

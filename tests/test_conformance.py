@@ -72,6 +72,10 @@ def test_case_with_inductor(case, device):
 @pytest.mark.slow
 @pytest.mark.sample(40)
 def test_compiled_case_with_tensor_indices(case, device):
+    if (
+        device.type == "cuda"
+    ):  # There the error is a device assertion, which ends the process's GPU.
+        case = {**case, "steps": [step for step in case["steps"] if "error" not in step]}
     compiler = functools.partial(compiled, fullgraph=False)
     replay(case, built_inside(compiler, TensorIndices), device)
 

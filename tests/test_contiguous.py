@@ -7,9 +7,15 @@ import torch
 from modes import assert_same, compiled, raises, run_python
 from test_autograd import through_arrays, through_lists
 from test_bad_input import snapshot
+from test_saving import by_pickle
 from test_threads import in_threads
 from torch import Tensor
 from torch.testing import assert_close
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from torch_tensorarray import TensorArray
 from torch_tensorarray._native import binding
@@ -210,6 +216,27 @@ def test_an_edited_view_fails_backward(x):
         other.sum().backward()
 
 
+def test_early_row_calls_fix_neither_dtype_nor_device(device):
+    ta, index = block(element_shape=[2]), torch.tensor([2, 99])
+    ta.lengths()
+    with torch.device("meta"), raises("out of range"):
+        ta.read_rows(index)
+    ta.unstack(torch.zeros(0, 2, dtype=torch.float64, device=device))
+    assert_close(
+        by_pickle(ta).gather([1, 0]), torch.zeros(2, 2, dtype=torch.float64, device=device)
+    )
+
+
+def test_selective_checkpointing(x):
+    def contexts():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    def checkpointed(x, grows):
+        return checkpoint(attention, x, grows, use_reentrant=False, context_fn=contexts)
+
+    assert_same(checkpointed, attention_by_list, x, False)
+
+
 def test_a_copy_keeps_its_later_writes_apart(x):
     def forked(x):
         ta = block(2).write(0, x[0])
@@ -248,7 +275,7 @@ def test_save_on_cpu_and_checkpointed_readers(x):
     assert_same(offloaded, attention_by_list, x, False)
     for reentrant in (False, True):
         ta, x.grad = block().unstack(x[:2]), None
-        read = torch.utils.checkpoint.checkpoint(torch.sin, ta[:], use_reentrant=reentrant)
+        read = checkpoint(torch.sin, ta[:], use_reentrant=reentrant)
         ta.append(read[0])[:].sum().backward()
         assert_close(x.grad[:2], torch.stack([1 + x[0].cos(), torch.ones_like(x[0])]))
 

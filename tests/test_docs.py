@@ -1,12 +1,12 @@
 """The examples in the manual and in docstrings."""
 
 import doctest
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from conformance.replay import define
 
 from torch_tensorarray import loops, tensor_array
 
@@ -24,7 +24,9 @@ def examples(page):
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert define("".join(examples(page)) + "finished = True\n", "finished")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / f"{page.stem}_examples.py").write_text("".join(examples(page)))
+    importlib.import_module(f"{page.stem}_examples")  # The examples hold the assertions.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

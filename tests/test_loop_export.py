@@ -38,7 +38,10 @@ class Recording(Scanning):
     def forward(self, x):
         def step(carry, x):
             t, ta = carry
-            return (t + 1, ta.write(t + 1, self.linear(ta[t // 2]) + x)), None
+            return (
+                t + 1,
+                ta.write(t + 1, self.linear(ta[t // 2]) + x * self.linear.bias[t % 3]),
+            ), None
 
         ta = TensorArray(size=x.shape[0] + 1, contiguous=True).write(0, x[0])
         scan(step, (torch.tensor(0), ta), x)

@@ -94,8 +94,8 @@ SPECIAL = [
 ]
 UNARY = {
     name: getattr(torch, name)
-    for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p tanh sigmoid erf relu square".split()
-} | {name: getattr(F, name) for name in "leaky_relu elu softplus silu gelu hardtanh".split()}
+    for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p tanh sigmoid erf square".split()
+} | {name: getattr(F, name) for name in "relu leaky_relu elu softplus silu gelu hardtanh".split()}
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum]
 COMPARISONS = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
 
@@ -180,7 +180,7 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
     plan = make_plan(
         step, Signature((type(4, 8),), (type(4, 5),), (type(8, 5), type(8, 8)), (), False)
     )
-    for program, hoisted in [(plan.saving.program, 1), (plan.backward.program, 3)]:
+    for program, hoisted in [(plan.saving.program, 1), (plan.backward().program, 3)]:
         matmuls = [
             phase.per_step
             for phase in program.phases
@@ -193,9 +193,11 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
 def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
     from test_loops import tree, tree_arguments
 
+    runners = {}
+
     def run_staged(program, given, carries, steps):
         program.chunk_steps = 4
-        runner = program.runner_state.setdefault("staged", cuda_graphs.StagedRunner(program, given))
+        runner = runners.setdefault(program, cuda_graphs.StagedRunner(program, given))
         return runner.run_on(given, carries, steps)
 
     monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
@@ -209,7 +211,7 @@ def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
 def test_a_long_loop_replays_a_cuda_graph(monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    for steps in (200, 333):
+    for steps in (100, 200, 333):
         x, w = torch.randn(steps, 4, 8, device="cuda"), torch.randn(8, 8, device="cuda") / 4
         assert_like_plain(rolled, rnn, x.requires_grad_(), w.requires_grad_(), rtol=1e-3, atol=1e-3)
     assert len(replays) == 2 * (5 + 10)

@@ -88,6 +88,7 @@ def test_the_plain_scan_of_no_steps_learns_its_shapes(device):
     carry, ys = scan(step, init, torch.ones(0, 3, device=device))
     assert carry is init and len(init[1]) == 0
     assert_close(ys, (torch.ones(0, 1, 3, dtype=torch.float64, device=device), None))
+    assert scan(lambda n, x: (n + 1, x), 0, torch.ones(0, 2))[1].shape == (0, 2)
     with pytest.raises(RuntimeError, match="depends on data"):
         scan(lambda h, x: (h, x if x > 0 else -x), None, torch.ones(0))
 
@@ -323,7 +324,9 @@ def test_while_loop_on_data(roll, random, max_steps):
 def test_a_long_while_loop_crosses_chunks(device):
     w = torch.tensor(1.0, dtype=torch.float64, device=device, requires_grad=True)
     for end in (1024, 1025, 3000):
-        total = while_loop(lambda h: h < end, lambda h: h + w, torch.zeros_like(w), compile=True)
+        total = while_loop(
+            lambda h, end=end: h < end, lambda h: h + w, torch.zeros_like(w), compile=True
+        )
         assert total == end == torch.autograd.grad(total, w)[0]
 
 
@@ -524,3 +527,58 @@ def test_bad_arguments(compile):
             scan(keep, None, compile=compile, **arguments)
     with pytest.raises(TypeError, match="cond must return a bool"):
         while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
+
+
+def test_an_unused_output_with_an_infinite_derivative(roll, random):
+    def loop(x, w, unused, compile):
+        def step(carry, x):
+            h, _ = carry
+            return (h * w + x, (h * w).square().sum().sqrt()), (h * unused).abs().sqrt()
+
+        return scan(step, (torch.zeros_like(w), w.sum()), x, compile=compile)[0][0]
+
+    arguments = random(4, 3), random(3), random(3)
+    assert_like_plain(roll, loop, *arguments)
+    assert (
+        torch.autograd.grad(loop(*arguments, True).sum(), arguments, allow_unused=True)[2] is None
+    )
+
+
+def test_no_grad_keeps_the_history_of_a_carried_array(roll, random):
+    def loop(x, w, compile):
+        def step(ta, t):
+            with torch.no_grad():
+                scale = ta[t - 1].abs().max()
+                ta.write(t + 4, w * 2)
+            return ta.write(t, ta[t - 1] * w / scale), None
+
+        ta = TensorArray(size=8, contiguous=True).write(0, x * w)
+        with torch.no_grad():
+            scan(lambda ta, t: (ta.write(t, w), None), ta, torch.tensor([4]), compile=compile)
+        return scan(step, ta, torch.arange(1, 4), compile=compile)[0].stack()
+
+    assert_like_plain(roll, loop, random(3), random(3))
+
+
+def test_func_grad_checkpoint_and_setitem_in_a_step(random):
+    def loop(x, w, compile):
+        def step(carry, x):
+            t, h, buffer = carry
+            h = h - torch.func.grad(lambda q: (q * w).tanh().sum())(x)
+            buffer = buffer.clone()
+            buffer[t] = torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=False)
+            return (t + 1, h, buffer), None
+
+        return scan(step, (torch.tensor(0), w, torch.zeros_like(x)), x, compile=compile)[0]
+
+    assert_like_plain(rolled, loop, random(4, 3), random(3))
+
+
+def test_sums_over_steps_neither_overflow_nor_invent_nan(device):
+    w = torch.ones(1, dtype=torch.float16, device=device, requires_grad=True)
+    x = torch.full((100, 1), 1000, dtype=torch.float16, device=device)
+    ys = scan(lambda _, x: (None, x * (w * 1e-3)), None, x, compile=True)[1]
+    assert torch.autograd.grad(ys.sum(), w)[0].item() == pytest.approx(100, rel=1e-2)
+    b, zero = torch.ones((), device=device, requires_grad=True), torch.zeros((), device=device)
+    h = while_loop(lambda h: h > 0, lambda h: h + b / zero, zero, compile=True)
+    assert torch.autograd.grad(h, b)[0] == 0

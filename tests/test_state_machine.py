@@ -133,7 +133,8 @@ CALLS = {
 }
 FUNCTIONS = {
     call: define(
-        "def program(ta: TensorArray, i: int, slots: list[int], rows: list[int], mask: list[bool], x: torch.Tensor):\n"
+        "def program(ta: TensorArray, i: int, slots: list[int], rows: list[int],"
+        " mask: list[bool], x: torch.Tensor):\n"
         f"    out = torch.zeros(0)\n    {call}\n    return ta, out\n"
     )
     for call in CALLS

@@ -107,9 +107,10 @@ def test_failed_allocations_change_nothing():
 def test_ctrl_c_ends_a_long_or_endless_loop():
     stress("""
         x = torch.ones(4, requires_grad=True)
+        step = lambda h, _: (h.abs(), None)
         loops = [
             lambda steps: while_loop(lambda h: h[0] > 0, torch.abs, x, steps, compile=True),
-            lambda steps: scan(lambda h, _: (h.abs(), None), x.detach(), length=steps or 2**40, compile=True)[0],
+            lambda steps: scan(step, x.detach(), length=steps or 2**40, compile=True)[0],
         ]
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for loop in loops:

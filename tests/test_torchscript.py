@@ -116,7 +116,8 @@ def test_the_library_alone_runs_a_saved_model(tmp_path):
     source = """
         import sys, torch
         torch.ops.load_library(sys.argv[1])
-        print(torch.jit.load(sys.argv[2])(torch.ones(1)).tolist(), "torch_tensorarray" in sys.modules)
+        model = torch.jit.load(sys.argv[2])
+        print(model(torch.ones(1)).tolist(), "torch_tensorarray" in sys.modules)
     """
     assert "[[2.0]] False" in run_python(source, library_path(), tmp_path / "model.pt")
 

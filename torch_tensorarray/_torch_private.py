@@ -1,13 +1,22 @@
-"""Torch's private APIs that importing the package needs. tests/test_private_apis.py pins them."""
+"""Torch's private API for which frames Dynamo compiles. tests/test_private_apis.py pins them."""
 
 from typing import Any
 
 import torch
 
 
+def _set_frame_action(function: Any, name: str) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    action = getattr(frames._FrameAction, name)
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action, action))
+
+
 def never_compile_as_frame(function: Any) -> None:
     """Dynamo still inlines `function` into its callers, but runs a direct call of it eagerly."""
     if hasattr(function, "__code__"):
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        _set_frame_action(function, "SKIP")
+
+
+def compile_as_frame_again(function: Any) -> None:
+    """After some failures, Dynamo skips the function for good."""
+    _set_frame_action(function, "DEFAULT")

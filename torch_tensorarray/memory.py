@@ -33,7 +33,7 @@ class _Release:
         with contextlib.ExitStack() as stack:  # Runs them all, last first, even if one raises.
             for deallocator in self.deallocators:
                 stack.callback(deallocator)
-            if self.device.type == "cuda":  # Kernels may still be using the memory.
+            if self.deallocators and self.device.type == "cuda":  # Kernels may still be using it.
                 torch.cuda.synchronize(self.device)
 
 
@@ -176,7 +176,7 @@ def new_tensor(
             address = _count(call, "the address", data)
             if available is None or (address == 0 and needed > 0) or address + available >= 2**64:
                 raise ValueError(
-                    f"{call}: invalid argument: an address needs nbytes, and must be valid and not null"
+                    f"{call}: invalid argument: an address needs nbytes, and must not be null"
                 )
         else:
             if device.type != "cpu":
@@ -187,16 +187,18 @@ def new_tensor(
             address, length = release.pin.ctypes.data, release.pin.nbytes
             if available is not None and available > length:
                 raise ValueError(
-                    f"{call}: length mismatch: nbytes is {available}, but the buffer has {length}"
+                    f"{call}: length mismatch: nbytes is {available}, but there are {length}"
                 )
             available = length if available is None else available
         if available < needed:
             raise ValueError(
-                f"{call}: length mismatch: shape {shape} of {dtype} needs {needed} bytes, got {available}"
+                f"{call}: length mismatch: shape {shape} of {dtype} needs {needed} bytes, "
+                f"got {available}"
             )
         if needed > 0 and address % dtype.itemsize != 0:
             raise ValueError(
-                f"{call}: invalid argument: misaligned address {address:#x}; {dtype} needs memory aligned to {dtype.itemsize} bytes"
+                f"{call}: invalid argument: misaligned address {address:#x}; "
+                f"{dtype} needs memory aligned to {dtype.itemsize} bytes"
             )
         managed = _manage(address, shape, dtype, release)
     except BaseException:

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -47,9 +46,9 @@ Selection select(const Call& call, at::IntArrayRef slots, at::Device device) {
 // Zeros, with the states of the slots that were read before there was a block.
 Block new_block(const Request& request, int64_t capacity) {
   const at::TensorOptions options = request.spec.options();
-  Block block{at::zeros(stacked_shape(*request.spec.shape, capacity), options),
-              at::zeros({capacity, 1}, options.dtype(at::kInt)),
-              at::zeros({1}, options.dtype(at::kLong))};
+  Block block{zeros_of(stacked_shape(*request.spec.shape, capacity), options),
+              zeros_of({capacity, 1}, options.dtype(at::kInt)),
+              zeros_of({1}, options.dtype(at::kLong))};
   std::vector<int32_t> states(request.ledger.touched());
   for (size_t slot = 0; slot < states.size(); ++slot) {
     states[slot] = static_cast<int32_t>(request.ledger.state(slot));
@@ -61,7 +60,7 @@ Block new_block(const Request& request, int64_t capacity) {
 }
 
 at::Tensor padded(const at::Tensor& tensor, int64_t capacity) {
-  at::Tensor larger = at::zeros(stacked_shape(tensor.sizes().slice(1), capacity), tensor.options());
+  at::Tensor larger = zeros_of(stacked_shape(tensor.sizes().slice(1), capacity), tensor.options());
   larger.narrow(0, 0, tensor.size(0)).copy_(tensor);
   return larger;
 }
@@ -140,6 +139,8 @@ Block BlockStorage::prepared(const Request& request, int64_t size, bool per_row,
               "a CUDA graph; give the array a fixed size, a dtype, a device and an element_shape, ",
               "and call lengths() before capturing per-row operations");
   const c10::InferenceMode normal_mode(false);  // An inference tensor has no version counter.
+  // Selective checkpointing would hand the same "zeros" to the recomputation.
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   if (!fits) {
     block = new_block(request, std::max(size, is_allocated() ? block_.values.size(0) : 0));
     if (is_allocated()) {
@@ -167,12 +168,13 @@ void BlockStorage::allocate(const Request& request) {
   commit(prepared(request, request.ledger.size(), /*per_row=*/false, /*may_capture=*/true));
 }
 
-void BlockStorage::store(const Request& request, const Selection& selection, at::IntArrayRef slots,
+void BlockStorage::store(const Request& request, Selection selection, at::IntArrayRef slots,
                          const at::Tensor& rows, int64_t size) {
-  for (const at::Tensor* tensor : {&rows, &selection.index, &selection.mask}) {
-    check_plain(request.call, *tensor);
+  for (const at::Tensor& tensor : {rows, selection.index, selection.mask}) {
+    check_plain(request.call, tensor);
   }
   Block block = prepared(request, size, selection.is_per_row());
+  selection.move_to(block.values.device());
   const bool differentiable = rows.requires_grad() && c10::GradMode::is_enabled();
   const at::Tensor trail = new_trail(block, selection, differentiable);
   raise_if_faulty(request, selection,
@@ -183,11 +185,12 @@ void BlockStorage::store(const Request& request, const Selection& selection, at:
   }
 }
 
-at::Tensor BlockStorage::load(const Request& request, const Selection& selection,
-                              at::IntArrayRef slots, bool as_view) {
+at::Tensor BlockStorage::load(const Request& request, Selection selection, at::IntArrayRef slots,
+                              bool as_view) {
   check_plain(request.call, selection.index);
   const int64_t size = request.ledger.size();
   Block block = prepared(request, size, selection.is_per_row());
+  selection.move_to(block.values.device());
   // Detached, a view shares the block's version counter and has no history of its own.
   at::Tensor rows = as_view ? block.values.narrow(0, selection.first, selection.count).detach()
                             : at::empty(stacked_shape(*request.spec.shape, selection.count),
@@ -234,7 +237,7 @@ at::Tensor BlockStorage::read_stacked(const Request& request, at::IntArrayRef sl
   const at::IntArrayRef shape = empty_slot_shape(request, slots.front());
   dim = wrap_dim(request.call, dim, shape.size() + 1);
   if (!is_allocated()) {
-    return at::zeros(stacked_shape(shape, slots.size(), dim), request.spec.options());
+    return zeros_of(stacked_shape(shape, slots.size(), dim), request.spec.options());
   }
   const at::Tensor rows =
       load(request, select(request.call, slots, block_.values.device()), slots, as_view);
@@ -258,6 +261,13 @@ at::Tensor BlockStorage::row_lengths(const Request& request) {
   return block_.lengths.clone();
 }
 
+at::Tensor BlockStorage::counted_back(const at::Tensor& index) const {
+  if (!is_allocated() || block_.columns() == 0 || block_.lengths.device() != index.device()) {
+    return index;  // Nothing is written.
+  }
+  return at::where(index.lt(0), index.add(block_.lengths.max()), index);
+}
+
 int64_t BlockStorage::unlocated_length(const Call& call) const {
   if (!has_unlocated_writes_ || block_.columns() == 0) {
     return 0;
@@ -271,6 +281,7 @@ int64_t BlockStorage::unlocated_length(const Call& call) const {
 Block BlockStorage::contents(const Call& call, int64_t size) const {
   check_unedited(call);
   record_current_stream(block_);
+  is_in_cuda_graph_ = is_in_cuda_graph_ || is_being_captured(block_.values);
   at::Tensor values = block_.values.narrow(0, 0, size).detach();
   if (history_.is_recording()) {
     values =
@@ -283,7 +294,7 @@ void BlockStorage::assign(const Call& call, const Block& contents) {
   check_has_kernels(call, contents.values.device());
   check_plain(call, contents.values);
   TORCH_CHECK(!is_in_cuda_graph_, call,
-              "invalid state: a captured CUDA graph holds this array's memory");
+              "invalid state: a rolled loop replaces the array's memory, which a CUDA graph holds");
   const at::Tensor& values = contents.values;
   BlockHistory history;
   if (values.requires_grad() && c10::GradMode::is_enabled() && values.numel() > 0) {

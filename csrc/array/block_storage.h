@@ -42,7 +42,10 @@ class BlockStorage final : public Storage {
   // The part of len(ta) that the ledger does not know. Waits for the device.
   int64_t unlocated_length(const Call& call) const;
 
-  // Makes the block now, so that a CUDA graph can be captured later.
+  // `index` with its negative entries counted back from len(ta), without waiting.
+  at::Tensor counted_back(const at::Tensor& index) const;
+
+  // Makes the block, or refits it to the spec, now rather than at the next call.
   void allocate(const Request& request);
   bool is_allocated() const { return block_.values.defined(); }
 
@@ -60,10 +63,9 @@ class BlockStorage final : public Storage {
                  bool may_capture = false) const;
   void commit(Block block);
   void check_unedited(const Call& call) const;
-  void store(const Request& request, const Selection& selection, at::IntArrayRef slots,
+  void store(const Request& request, Selection selection, at::IntArrayRef slots,
              const at::Tensor& rows, int64_t size);
-  at::Tensor load(const Request& request, const Selection& selection, at::IntArrayRef slots,
-                  bool as_view);
+  at::Tensor load(const Request& request, Selection selection, at::IntArrayRef slots, bool as_view);
 
   Block block_;
   int64_t version_ = 0;

@@ -1,5 +1,7 @@
 #include "array/element_spec.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/safe_numerics.h>
 
@@ -91,6 +93,16 @@ at::TensorOptions ElementSpec::options() const {
 
 std::string dtype_name(at::ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+at::Tensor zeros_of(at::IntArrayRef shape, const at::TensorOptions& options) {
+  const at::ScalarType dtype = options.dtype().toScalarType();
+  if (!c10::isBitsType(dtype) && dtype != at::ScalarType::Float4_e2m1fn_x2) {
+    return at::zeros(shape, options);
+  }
+  at::Tensor zeros = at::empty(shape, options);
+  zeros.view(-1).view(at::kByte).zero_();
+  return zeros;
 }
 
 at::DimVector stacked_shape(at::IntArrayRef element_shape, int64_t count, int64_t dim) {

@@ -33,6 +33,9 @@ struct ElementSpec {
 // As Python prints it: "torch.float32".
 std::string dtype_name(at::ScalarType dtype);
 
+// at::zeros, which lacks the dtypes that are only bits.
+at::Tensor zeros_of(at::IntArrayRef shape, const at::TensorOptions& options);
+
 // The shape of `count` elements stacked along `dim`.
 at::DimVector stacked_shape(at::IntArrayRef element_shape, int64_t count, int64_t dim = 0);
 

@@ -46,7 +46,8 @@ void GradientTap::watch_concatenated(const at::Tensor& result, at::IntArrayRef l
 }
 
 void GradientTap::watch_unlocated(const at::Tensor& rows, const at::Tensor& index) {
-  watch(rows, [index = index.clone()](const at::Tensor& gradient) {
+  watch(rows, [index = index.to(rows.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true)](
+                  const at::Tensor& gradient) {
     std::vector<int64_t> slots = parse_integers({"retain_grad", ""}, "index", index.view(-1));
     if (index.dim() == 1) {
       return Pieces{slots, gradient.unbind(0)};

@@ -4,7 +4,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
 #include <c10/util/safe_numerics.h>
 
 #include "array/arguments.h"
@@ -191,7 +190,7 @@ Block unpack_block(const Call& call, const ElementSpec& spec, int64_t size,
           "layout");
   const bool has_data = spec.dtype && spec.device;
   require(data.numel() == (has_data ? c10::multiply_integers(shape) : 0), "data");
-  const Block block{has_data ? data.view(shape) : at::zeros(shape, spec.options()),
+  const Block block{has_data ? data.view(shape) : zeros_of(shape, spec.options()),
                     cells.to(at::kInt), lengths};
   require(is_consistent(block), "layout");
   return block;

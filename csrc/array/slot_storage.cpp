@@ -1,7 +1,6 @@
 #include "array/slot_storage.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "array/arguments.h"
 #include "autograd/join.h"
+#include "cuda/launchers.h"
 
 namespace tensorarray {
 namespace {
@@ -31,6 +31,18 @@ at::Tensor with_reliable_version(const at::Tensor& value) {
     return value.clone();
   }
   return hides_edits(value) ? stand_in(value) : value;
+}
+
+// Clearing frees the elements while the join may still be queued on a stream other than theirs,
+// and the user holds none of them to call record_stream on.
+void keep_until_joined(const Request& request, at::TensorList values) {
+  if (request.access != Access::ReadAndClear || !values.front().is_cuda() ||
+      at::areAnyTensorSubclassLike(values)) {
+    return;
+  }
+  if constexpr (cuda::kBuilt) {
+    cuda::record_current_stream(values);
+  }
 }
 
 }  // namespace
@@ -140,7 +152,7 @@ at::Tensor SlotStorage::value_or_zeros(const Request& request, int64_t slot) con
     return held;
   }
   const auto shape = written_shape(slot);
-  return at::zeros(shape ? *shape : empty_slot_shape(request, slot), request.spec.options());
+  return zeros_of(shape ? *shape : empty_slot_shape(request, slot), request.spec.options());
 }
 
 std::vector<at::Tensor> SlotStorage::values_or_zeros(const Request& request,
@@ -184,6 +196,7 @@ at::Tensor SlotStorage::read_stacked(const Request& request, at::IntArrayRef slo
   }
   dim = wrap_dim(request.call, dim, shape.size() + 1);
   at::Tensor result = results_are_discarded ? values.back() : stack_tensors(values, dim);
+  keep_until_joined(request, values);
   release_if_cleared(request, slots);
   return result;
 }
@@ -201,6 +214,7 @@ at::Tensor SlotStorage::read_concatenated(const Request& request, at::IntArrayRe
     lengths.push_back(shape[0]);
   }
   at::Tensor result = results_are_discarded ? values.back() : concatenate_tensors(values);
+  keep_until_joined(request, values);
   release_if_cleared(request, slots);
   return result;
 }

@@ -150,6 +150,8 @@ void TensorArray::write_stacked(const Call& call, at::IntArrayRef slots, const a
   spec.admit_shape(call, rows.sizes().slice(1));
   if (!slots.empty()) {
     storage_->write_stacked({call, Access::Write, spec, ledger_}, slots, rows);
+  } else {
+    refit_block(call, spec);
   }
   commit_write(slots, std::move(spec));
 }
@@ -203,7 +205,8 @@ void TensorArray::write_one(const Call& call, const c10::IValue& index, bool cou
                             const at::Tensor& value) {
   if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false, value);
       on_device.defined()) {
-    return write_unlocated(call, on_device, value.unsqueeze(0));
+    const at::Tensor slot = counts_back ? block_storage(call).counted_back(on_device) : on_device;
+    return write_unlocated(call, slot, value.unsqueeze(0));
   }
   const int64_t slot = parse_index(call, index);
   write_slot(call, counts_back ? from_end(call, slot) : slot, value);
@@ -213,7 +216,8 @@ at::Tensor TensorArray::read_one(const Call& call, Access access, const c10::IVa
                                  bool counts_back) {
   if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false);
       on_device.defined()) {
-    return read_unlocated(call, access, on_device).squeeze(0);
+    const at::Tensor slot = counts_back ? block_storage(call).counted_back(on_device) : on_device;
+    return read_unlocated(call, access, slot).squeeze(0);
   }
   const int64_t slot = parse_index(call, index);
   return read_slot(call, access, counts_back ? from_end(call, slot) : slot);
@@ -288,6 +292,8 @@ void TensorArray::split(const at::Tensor& value, const c10::IValue& lengths) {
   }
   if (!slots.empty()) {
     storage_->write_split({call, Access::Write, spec, ledger_}, slots, value, rows_per_slot);
+  } else {
+    refit_block(call, spec);
   }
   commit_write(slots, std::move(spec));
 }

@@ -129,6 +129,7 @@ class TensorArray final : public torch::CustomClassHolder {
   bool is_gradient() const { return ledger_.rewrite() == Rewrite::Sum; }
   SlotStorage& slot_storage();
   BlockStorage& block_storage(const Call& call);
+  void refit_block(const Call& call, const ElementSpec& spec);
   int64_t current_length(const Call& call);
   ElementSpec admitted_rows(const Call& call, int64_t count, const at::Tensor& rows) const;
 

@@ -26,14 +26,14 @@ void check_one_per_row(const Call& call, const char* what, const at::Tensor& ten
                     " rows");
 }
 
-// As [1, rows], on the array's device.
+// As [1, rows].
 at::Tensor row_index(const Call& call, const c10::IValue& index, const ElementSpec& spec) {
   check_has_element_rows(call, spec);
   const at::Tensor tensor =
       index.isTensor() ? index.toTensor() : at::tensor(parse_indices(call, index), at::kLong);
   check_index_tensor(call, "index", tensor, /*is_list=*/true);
   check_one_per_row(call, "index", tensor, spec);
-  return materialized(tensor.to(spec.options().device(), at::kLong)).unsqueeze(0);
+  return materialized(tensor.to(at::kLong)).unsqueeze(0);
 }
 
 at::Tensor row_mask(const Call& call, const std::optional<at::Tensor>& mask,
@@ -41,11 +41,11 @@ at::Tensor row_mask(const Call& call, const std::optional<at::Tensor>& mask,
   if (!mask) {
     return {};
   }
-  TORCH_CHECK_TYPE(mask->defined() && mask->scalar_type() == at::kBool &&
+  TORCH_CHECK_TYPE(mask->defined() && !mask->is_meta() && mask->scalar_type() == at::kBool &&
                        mask->layout() == at::kStrided && !mask->is_nested(),
                    call, "invalid argument: mask must be a dense bool tensor");
   check_one_per_row(call, "mask", *mask, spec);
-  return materialized(mask->to(*spec.device));
+  return materialized(*mask);
 }
 
 }  // namespace
@@ -54,6 +54,13 @@ BlockStorage& TensorArray::block_storage(const Call& call) {
   TORCH_CHECK_VALUE(contiguous_, call,
                     "invalid argument: this needs an array made with contiguous=True");
   return static_cast<BlockStorage&>(*storage_);
+}
+
+// A write of no elements may still fix a dtype or a device other than that of earlier zeros.
+void TensorArray::refit_block(const Call& call, const ElementSpec& spec) {
+  if (contiguous_ && block_storage(call).is_allocated()) {
+    block_storage(call).allocate({call, Access::Write, spec, ledger_});
+  }
 }
 
 int64_t TensorArray::current_length(const Call& call) {
@@ -108,7 +115,8 @@ void TensorArray::write_rows(const c10::IValue& index, const at::Tensor& value,
   const Selection selection = Selection::of(slots, row_mask(call, mask, spec));
   int64_t size = ledger_.size();
   if (ledger_.grows() && slots.numel() > 0) {
-    const at::Tensor highest = (mask ? at::where(selection.mask, slots, -1) : slots).max();
+    const at::Tensor highest =
+        (mask ? at::where(selection.mask.to(slots.device()), slots, -1) : slots).max();
     size = std::max(size, parse_index(call, highest) + 1);
   }
   storage.write_unlocated({call, Access::Write, spec, ledger_}, selection, value.unsqueeze(0),

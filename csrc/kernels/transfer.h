@@ -15,6 +15,14 @@ struct Selection {
 
   bool is_per_row() const { return index.defined() && index.dim() == 2; }
 
+  void move_to(at::Device device) {
+    for (at::Tensor* tensor : {&index, &mask}) {
+      if (tensor->defined() && tensor->device() != device) {
+        *tensor = tensor->to(device);
+      }
+    }
+  }
+
   static Selection range(int64_t first, int64_t count) { return {first, count, {}, {}}; }
   static Selection of(at::Tensor index, at::Tensor mask = {}) {
     const int64_t count = index.size(0);

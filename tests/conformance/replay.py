@@ -114,7 +114,8 @@ class Operators:
         call = f"{ops}.{op}({', '.join([handle, *arguments, 'flow'])})"
         if op != "concat":
             return [call]
-        check = f"assert torch.jit.annotate(list[int], lengths.tolist()) == {_integers(step.get('lengths'))}"
+        lengths = "torch.jit.annotate(list[int], lengths.tolist())"
+        check = f"assert {lengths} == {_integers(step.get('lengths'))}"
         return [f"joined, lengths = {call}", check, "joined"]
 
 
@@ -188,7 +189,7 @@ def replay(case, run, device, **more_options):
     writes = [step for step in steps if "value" in step]
     values = [decode(step["value"]).requires_grad_("value_grad" in step) for step in writes]
     with device:  # Zeros that are read before the first write are on the default device.
-        if "error" in steps[-1]:
+        if steps and "error" in steps[-1]:
             with raises(PHRASES[steps[-1]["error"]]):
                 run(options, steps, values)
             steps = steps[:-1]

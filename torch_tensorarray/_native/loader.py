@@ -64,7 +64,8 @@ def _compile_into_cache(name: str) -> None:
             errors = [line for line in run.stdout.splitlines() if "error" in line.lower()]
             raise recipe.BuildError(
                 f"torch_tensorarray did not compile for torch {torch.__version__}. It needs GCC 11 "
-                "or newer and Python's headers (on Debian and Ubuntu: apt install g++ python3-dev). "
+                "or newer and Python's headers (on Debian and Ubuntu: apt install g++ "
+                "python3-dev). "
                 f"To leave out the CUDA kernels, set TORCH_TENSORARRAY_CUDA=0. From {log}:\n"
                 + "\n".join(line[:300] for line in errors[:10])
             )

@@ -40,7 +40,8 @@ def block_of(core: Any) -> list[Tensor]:
     """Values, cells and lengths. While the element shape is unknown, the values are [size, 0]."""
     array = _recorder(core).open_array()
     if array.spec.knows_shape():
-        block = array.as_block("TensorArray.scan: ", array.spec)
+        with torch.set_grad_enabled(torch.is_grad_enabled() or array.has_history()):
+            block = array.as_block("TensorArray.scan: ", array.spec)
         return [block.values, block.cells, block.lengths]
     size = array.slot_count
     return [

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
 
 from .._native import binding
 from . import arguments, faults, tracer
@@ -27,10 +28,14 @@ Entry = tuple[str, tuple[Any, ...]]
 _OPERATION_NAMES = {"get": "__getitem__", "set": "__setitem__", "length": "__len__"}
 
 
+def public_name(operation: str) -> str:
+    return _OPERATION_NAMES.get(operation, operation)
+
+
 def call_prefix(operation: str, name: str) -> str:
     """The start of an error message."""
     label = f" on '{name}'" if name else ""
-    return f"TensorArray.{_OPERATION_NAMES.get(operation, operation)}{label}: "
+    return f"TensorArray.{public_name(operation)}{label}: "
 
 
 def _copy(value: Tensor) -> Tensor:
@@ -59,7 +64,7 @@ class Recorder:
         dtype, size, grows, clears, shape, identical, name, device, overwrite, contiguous = options
         if not isinstance(name, str) or not (dtype is None or isinstance(dtype, torch.dtype)):
             raise TypeError(
-                "TensorArray.__init__: invalid argument: name must be a str, and dtype a torch.dtype"
+                "TensorArray.__init__: invalid argument: name must be a str, dtype a torch.dtype"
             )
         call = call_prefix("__init__", name)
         size = arguments.known(call, "size", arguments.integer(call, "size", size))
@@ -112,6 +117,16 @@ class Recorder:
         call = call_prefix(operation, self.label)
         if self.is_closed:
             raise RuntimeError(f"{call}the array is closed; make a new one")
+        if torch.is_grad_enabled() or not self.array.has_history():
+            return self._apply(call, operation, values)
+        # The call may rebuild the block, and the other elements must keep their history.
+        with torch.enable_grad():
+            result = self._apply(call, operation, values)
+        if operation in ("read", "get") and not self.array.flags.contiguous:
+            return result
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach(), result)
+
+    def _apply(self, call: str, operation: str, values: tuple[Any, ...]) -> Any:
         method = getattr(self.array, operation)
         if self.array.spec.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(
             "cpu"
@@ -281,8 +296,8 @@ class Recorder:
         """A new array, made by repeating this one's calls with converted tensors."""
         if self.live_core is not None:
             tracer.refuse(
-                f"{call_prefix(operation, self.name())}a graph can copy only an array that it built; "
-                "make the copy outside, or allow a graph break (fullgraph=False)"
+                f"{call_prefix(operation, self.name())}a graph can copy only an array that "
+                "it built; make the copy outside, or allow a graph break (fullgraph=False)"
             )
         self.open_array()
         (_, options), *entries = self.journal
@@ -294,8 +309,8 @@ class Recorder:
 
     def _eager_only(self, operation: str) -> None:
         tracer.refuse(
-            f"{call_prefix(operation, self.label)}gradient arrays, retain_grad, handles and repr cannot "
-            "be in a graph; use them outside, or allow a graph break (torch.compile with "
+            f"{call_prefix(operation, self.label)}gradient arrays, retain_grad, handles and repr "
+            "cannot be in a graph; use them outside, or allow a graph break (torch.compile with "
             "fullgraph=False)"
         )
 

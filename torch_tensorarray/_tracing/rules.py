@@ -41,6 +41,12 @@ class TracedArray:
         # Looked up only now, so that a graph that does not use it has no guard on it.
         return larger(self.written_length, self.view.length.shape[0] - 2)
 
+    def has_history(self) -> bool:
+        """Whether an element may need a gradient."""
+        if isinstance(self.store, BlockStore):
+            return self.store.values.requires_grad
+        return self.store.has_history
+
     def takes_any_index(self) -> bool:
         """Whether one graph serves all indices. With a live block, a graph break is cheaper."""
         return isinstance(self.store, BlockStore) and (

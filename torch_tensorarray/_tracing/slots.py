@@ -1,4 +1,4 @@
-"""Elements kept one by one, for indices that are known while tracing. It compiles as a list does."""
+"""Elements kept one by one, for indices known while tracing. It compiles as a list does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +13,12 @@ Slot = tuple[str, Tensor | None]
 
 
 class SlotStore:
+    __slots__ = ("has_history", "slots", "view")
+
     def __init__(self, view: Any = None) -> None:
         self.view = view  # Of the real array, for the slots that this graph has not touched.
         self.slots: dict[int, Slot] = {}
+        self.has_history = view is not None
 
     def at(self, index: int) -> Slot:
         if index in self.slots:
@@ -27,7 +30,7 @@ class SlotStore:
     ) -> None:
         staged: dict[int, Slot] = {}
         for index, value in zip(indices, values):
-            index = guard_scalar(index)
+            index = int(guard_scalar(index))
             state = "empty" if overwrite else "written" if index in staged else self.at(index)[0]
             if state != "empty":
                 fault = (
@@ -36,14 +39,16 @@ class SlotStore:
                 raise RuntimeError(f"{call}index {index} {fault}")
             staged[index] = ("written", value)
         self.slots.update(staged)
+        self.has_history = self.has_history or any(value.requires_grad for value in values)
 
     def read(
         self, call: str, indices: list[int], clears: bool, spec: Spec
     ) -> tuple[list[Tensor], dict[int, Slot]]:
         """The elements, and the update to `slots` that the caller makes if all else succeeds."""
-        values, staged = [], {}  # type: ignore[var-annotated]
+        values = []
+        staged: dict[int, Slot] = {}
         for index in indices:
-            index = guard_scalar(index)
+            index = int(guard_scalar(index))
             state, value = staged[index] if index in staged else self.at(index)
             if state in ("cleared", "edited"):
                 fault = faults.CLEARED if state == "cleared" else faults.EDITED

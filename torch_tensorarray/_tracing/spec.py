@@ -38,7 +38,8 @@ class Spec:
             and all(m == -1 or m == n for m, n in zip(self.shape, shape))
         ):
             raise ValueError(
-                f"{call}shape mismatch: the element shape is {list(self.shape)} but got {list(shape)}"
+                f"{call}shape mismatch: the element shape is {list(self.shape)} "
+                f"but got {list(shape)}"
             )
         if not self.identical or self.knows_shape():
             return self

@@ -82,6 +82,7 @@ lengths_marker = _marker(
 )
 add_marker = _marker("add(Tensor flow, Tensor trail, Tensor rows, int array) -> Tensor", _new_flow)
 take_marker = _marker(
-    "take(Tensor flow, Tensor trail, SymInt[] shape, ScalarType dtype, int array) -> (Tensor, Tensor)",
+    "take(Tensor flow, Tensor trail, SymInt[] shape, ScalarType dtype, int array) "
+    "-> (Tensor, Tensor)",
     _rows_and_flow,
 )

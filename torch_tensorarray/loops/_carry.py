@@ -10,14 +10,18 @@ from torch.utils import _pytree as pytree
 from .._tracing import carried, tracer
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
+from ._errors import CANNOT_ROLL
 
 
 class Layout:
     """Where the tensors, the arrays and the Nones of a pytree go."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, allows_constants: bool = False) -> None:
         leaves, self.structure = pytree.tree_flatten(tree)
         self.kinds = [_kind(leaf) for leaf in leaves]
+        self.constants = [leaf for leaf, kind in zip(leaves, self.kinds) if kind == "constant"]
+        if self.constants and not allows_constants:
+            cannot_roll(f"the carry holds a {type(self.constants[0]).__name__}; make it a tensor")
 
     def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
         leaves, structure = pytree.tree_flatten(tree)
@@ -29,7 +33,11 @@ class Layout:
         )
 
     def put_together(self, tensors: Sequence[Any], arrays: Sequence[TensorArray] = ()) -> Any:
-        supplies = {"tensor": iter(tensors), "array": iter(arrays)}
+        supplies = {
+            "tensor": iter(tensors),
+            "array": iter(arrays),
+            "constant": iter(self.constants),
+        }
         leaves = [None if kind == "none" else next(supplies[kind]) for kind in self.kinds]
         return pytree.tree_unflatten(leaves, self.structure)
 
@@ -38,7 +46,7 @@ def _kind(leaf: Any) -> str:
     if leaf is None:
         return "none"
     if not isinstance(leaf, (Tensor, TensorArray)):
-        cannot_roll(f"the carry holds a {type(leaf).__name__}; make it a tensor")
+        return "constant"
     return "tensor" if isinstance(leaf, Tensor) else "array"
 
 
@@ -46,14 +54,12 @@ def cannot_roll(cause: str) -> None:
     tracer.refuse(f"{CANNOT_ROLL}{cause}")
 
 
-CANNOT_ROLL = "The loop cannot be rolled: "
-
-
 def can_roll(init: Any) -> bool:
     return all(
         carried.obstacle(leaf._core) is None
-        for leaf in pytree.tree_leaves(init)
         if isinstance(leaf, TensorArray)
+        else _kind(leaf) != "constant"
+        for leaf in pytree.tree_leaves(init)
     )
 
 

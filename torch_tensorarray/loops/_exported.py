@@ -10,9 +10,10 @@ from .._tracing import carried
 from .._tracing.block import BlockStore
 from ..tensor_array import TensorArray
 from . import _carry, _plain
+from ._capture.indexing import call_with_tensor_indexing
 
 # Earlier versions of torch's scan give wrong gradients when the first carry needs none.
-_SCAN_HAS_GRADIENTS = torch.__version__ >= (2, 13)
+_SCAN_HAS_GRADIENTS = torch.__version__ >= "2.13"
 
 
 def _fresh(tensors: Any) -> list[Tensor]:
@@ -23,7 +24,7 @@ def _fresh(tensors: Any) -> list[Tensor]:
 def _refusing_backward(tensors: list[Tensor]) -> list[Tensor]:
     """Adds a zero that ATen cannot differentiate, so that backward raises instead of being wrong.
 
-    The gradients of torch's while_loop are wrong if its first carry needs none, or it takes no step.
+    The gradients of torch's while_loop are wrong if its first carry needs none, or at no steps.
     """
     return [t + t.flatten()[:0].sum() // 1 if t.is_floating_point() else t for t in tensors]
 
@@ -93,7 +94,7 @@ def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any
 
     def run_step(carry: Any, x: Any) -> tuple[list[Tensor], Any]:
         carry_tree, x_tree = flat.unflatten(carry[1:]), x_layout.put_together(x[1:])
-        new_carry, y = _plain.step_result(step(carry_tree, x_tree))
+        new_carry, y = _plain.step_result(call_with_tensor_indexing(step, carry_tree, x_tree))
         return [carry[0].clone(), *flat.flatten(new_carry)], y
 
     def flat_step(carry: Any, x: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -120,7 +121,7 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
         return flag.clone() if max_steps is None else flag & (count < max_steps)
 
     def flat_body(_: Tensor, count: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        carry = body(flat.unflatten(tensors))
+        carry = call_with_tensor_indexing(body, flat.unflatten(tensors))
         flag = _carry.as_flag(_plain.condition(cond(carry)))
         return flag.cpu().clone(), count + 1, *flat.flatten(carry)
 

@@ -14,7 +14,8 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
-from .._carry import CANNOT_ROLL
+from ..._torch_private import compile_as_frame_again
+from .._errors import CANNOT_ROLL
 from .markers import Loop, one_step
 from .step import Step
 
@@ -36,6 +37,10 @@ def _traced(
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, clock, carries, xs, blocks)
 
 
+def _traced_eagerly(*arguments: Any) -> Any:
+    return _traced(*arguments)  # Dynamo keeps its cache on this function's code.
+
+
 class _EagerCapture:
     """Uses Dynamo outside torch.compile, for its cache and its guards alone.
 
@@ -46,7 +51,9 @@ class _EagerCapture:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Some versions of Dynamo share their config between threads.
         self.found: Any = None
-        self.compiled = torch.compile(_traced, backend=self._backend, fullgraph=True, dynamic=False)
+        self.compiled = torch.compile(
+            _traced_eagerly, backend=self._backend, fullgraph=True, dynamic=False
+        )
 
     def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
         (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
@@ -77,6 +84,7 @@ class _EagerCapture:
             "accumulated_recompile_limit": 2**20,
         }
         with self.lock, torch._dynamo.config.patch(settings):
+            compile_as_frame_again(_traced_eagerly)
             try:
                 _, outputs = self.compiled(loop, *blanks)
             except torch._dynamo.exc.TorchDynamoException as error:

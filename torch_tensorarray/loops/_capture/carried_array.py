@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..._tracing import arguments, rules, tracer
 from ..._tracing.carried import Description
-from ..._tracing.recorder import call_prefix
+from ..._tracing.recorder import call_prefix, public_name
 from ..._tracing.spec import Spec
 from .._array_markers import READ, READ_AND_CLEAR, lengths_marker, read_marker, write_marker
-from .._carry import CANNOT_ROLL
+from .._errors import CANNOT_ROLL
 
 
 class CarriedArray:
@@ -27,6 +27,9 @@ class CarriedArray:
 
     def _call(self, operation: str) -> str:
         return call_prefix(operation, self.description.name)
+
+    def _names(self, operation: str) -> tuple[str, str]:
+        return public_name(operation), self.description.name
 
     def _refuse(self, operation: str, cause: str) -> NoReturn:
         tracer.refuse(f"{CANNOT_ROLL}{self._call(operation)}{cause}")
@@ -66,9 +69,11 @@ class CarriedArray:
         self, operation: str, index: Tensor, rows: Tensor, mask: Tensor | None = None
     ) -> None:
         self.is_used = True
-        self.flow = write_marker(
-            self.flow, index, rows, mask, self.number, operation, self.description.name
-        )
+        rows = rows if torch.is_grad_enabled() else rows.detach()
+        with torch.enable_grad():  # Even under no_grad, the flow must keep its history.
+            self.flow = write_marker(
+                self.flow, index, rows, mask, self.number, *self._names(operation)
+            )
 
     def _read(self, operation: str, index: Tensor, clears: bool) -> Tensor:
         if not self.spec.knows_shape():
@@ -78,17 +83,17 @@ class CarriedArray:
         self.spec = self.spec.with_type_of(self._call(operation), example)
         self.is_used = True
         access = READ_AND_CLEAR if clears else READ
-        rows, self.flow = read_marker(
-            self.flow,
-            index.to(example.device),
-            list(example.shape),
-            example.dtype,
-            access,
-            self.number,
-            operation,
-            self.description.name,
-        )
-        return rows
+        element = list(example.shape), example.dtype
+        with torch.enable_grad():
+            rows, self.flow = read_marker(
+                self.flow,
+                index.to(example.device),
+                *element,
+                access,
+                self.number,
+                *self._names(operation),
+            )
+        return rows if torch.is_grad_enabled() else rows.detach()
 
     def _row_index(self, operation: str, index: Any, *others: Tensor) -> Tensor:
         call = self._call(operation)
@@ -148,9 +153,10 @@ class CarriedArray:
     def lengths(self) -> Tensor:
         rules.check_one_per_row(self._call("lengths"), self.spec)
         example = self.example_element()
-        lengths, self.flow = lengths_marker(
-            self.flow, example.shape[0], example.device, self.number
-        )
+        with torch.enable_grad():
+            lengths, self.flow = lengths_marker(
+                self.flow, example.shape[0], example.device, self.number
+            )
         return lengths
 
     def length(self) -> int:
@@ -180,5 +186,11 @@ class CarriedArray:
     def obstacle_to_rolling(self) -> str:
         return "an inner loop carries an array of the outer loop; use it in the outer step"
 
-    def __getattr__(self, operation: str) -> NoReturn:
-        self._refuse(operation, "this cannot be in a rolled step; do it before or after the loop")
+    def _outside_only(self, *_: Any) -> NoReturn:
+        tracer.refuse(
+            f"{CANNOT_ROLL}a step can only read and write the elements of a TensorArray; "
+            "do anything else with it before or after the loop"
+        )
+
+    unstack = split = jagged_parts = close = to = detach = repr = handle = _outside_only
+    grad = grad_with_shape = retain_grad = _outside_only

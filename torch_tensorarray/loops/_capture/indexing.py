@@ -36,11 +36,20 @@ class _IndexingMode(TorchFunctionMode):
     ) -> Any:
         if function is Tensor.__getitem__:
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        if (
+            function in (torch.select, Tensor.select)
+            and len(args) == 3
+            and _is_scalar_index(args[2])
+        ):
+            return _index(args[0], (*[slice(None)] * (args[1] % args[0].dim()), args[2]))
+        if function is Tensor.__setitem__ and _is_scalar_index(args[1]):
+            args = args[0], args[1].reshape(1), args[2]
         return function(*args, **(kwargs or {}))
 
 
 def _modes(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_torch_function_state
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    return frame.symbolic_torch_function_state
 
 
 def _push(context: Any) -> None:
@@ -53,8 +62,11 @@ def _pop(context: Any) -> None:
 
 
 def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
-    # Not a `with` block, which Dynamo would refuse here as a side effect.
-    mode = _IndexingMode()  # noqa: F841
+    mode = _IndexingMode()
+    if not torch.compiler.is_dynamo_compiling():
+        with mode:
+            return function(*arguments)
+    # Dynamo would refuse a `with` block here as a side effect.
     comptime(_push)
     result = function(*arguments)
     comptime(_pop)

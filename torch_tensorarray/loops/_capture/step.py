@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .._carry import CANNOT_ROLL
+from .._errors import CANNOT_ROLL
 from .._planning import Plan, Signature, Type, make_plan
 from .._running import run_loop
 from .markers import enter, leave
@@ -28,7 +28,7 @@ class _Replay(Interpreter):
         self.entered, self.extra_traceback = entered, False
         self.left: Any = None
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Any) -> Any:
         # An outer compile may make a tensor of a Python float. Pinning it adds a guard.
         if node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat):
             if not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(_example(node)):
@@ -39,8 +39,11 @@ class _Replay(Interpreter):
             self.left = self.fetch_args_kwargs_from_env(node)[0][:3]
         if node.target is leave or (
             node.target is operator.getitem and node.args[0].target is leave
-        ):  # type: ignore[union-attr]
+        ):
             return None
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            (region, *operands), _ = self.fetch_args_kwargs_from_env(node)
+            return region(*operands)  # The plan decides what is saved.
         return super().run_node(node)
 
 
@@ -59,7 +62,8 @@ class Step:
             for position, node in enumerate(self.inputs)
             if set(node.users) - {self.enter, self.leave} or node in (*carries, *ys)
         ]
-        self.result_order = [node.args[1] for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+        results: Any = graph.graph.output_node().args[0]
+        self.result_order = [node.args[1] for node in results]
         self.plans: dict[Any, Plan] = {}
         self.lock = threading.Lock()
 
@@ -76,8 +80,11 @@ class Step:
         return [operands[position] for position in self.closure_positions]
 
     def empty_output(self, position: int) -> Tensor:
-        example = _example(self.leave)[position]
-        return torch.empty((0, *example.shape[1:]), dtype=example.dtype, device=example.device)
+        carries, ys = self.leave.args[:2]
+        y = _example(ys[position - len(carries)])
+        return torch.empty(
+            (0, *y.shape), dtype=y.dtype, device=y.device, requires_grad=y.requires_grad
+        )
 
     def run_on_operands(self, *operands: Any) -> tuple[Tensor, ...]:
         given = dict(zip(self.inputs, operands))

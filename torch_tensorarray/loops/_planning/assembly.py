@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,7 +51,6 @@ class Pass:
     written: set[Buffer]
     chunk_steps: int
     phases: list[Phase]
-    runner_state: dict[Any, Any] = field(default_factory=dict)
 
 
 class Assembler:

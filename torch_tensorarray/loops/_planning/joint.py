@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._carry import CANNOT_ROLL
+from .._errors import CANNOT_ROLL
 
 aten = torch.ops.aten
 
@@ -77,11 +77,11 @@ def _fake_tracing() -> Iterator[None]:
     """Keeps the caller's grad mode and autocast, and none of its hooks or cached casts."""
     grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
+    skipped_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(grad_mode),
-            torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),
             torch._guards.tracing(None),
             fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         ):
@@ -96,6 +96,7 @@ def _fake_tracing() -> Iterator[None]:
         ) from None
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
+        torch._C._autograd._saved_tensors_hooks_set_tracing(skipped_hooks)
 
 
 def _examples(types: Any) -> list[Tensor]:
@@ -195,6 +196,10 @@ def _check(module: GraphModule) -> None:
         # These update their running statistics without saying so.
         if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
             raise RuntimeError(_MUTATES)
+        if getattr(node.meta.get("val"), "layout", torch.strided) != torch.strided:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the step has a sparse tensor or gradient; use dense ones"
+            )
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise RuntimeError(
                 f"{CANNOT_ROLL}the step uses {node.target.name()}, a branch or loop on data of "

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from .. import _array_markers as markers
-from .._carry import CANNOT_ROLL
+from .._errors import CANNOT_ROLL
 from .joint import Type, must_run
 from .tasks import Call, Ref, Task
 from .terms import NoKernel, Term, kernel_call, number, require
@@ -105,7 +105,9 @@ class Lowering:
             lambda n: None if n is node.args[0] and node.target in _SCATTERS else self.ref(n),
         )
         if node.target is aten.mm.default:
-            return self._add([self._matmul_call(total, *args, total)], [total], "matmul_sum")
+            return self._add(
+                [self._matmul_call(total, args[0], args[1], total)], [total], "matmul_sum"
+            )
         if node.target is aten.embedding_dense_backward.default:
             call = Call(aten.index_put_.default, [total, [args[1]], args[0], True])
         else:
@@ -294,7 +296,7 @@ _ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
 
 
 def adds_in_place(node: Node) -> bool:
-    """Whether a term can go straight into its sum. Otherwise it would be parameter-sized per step."""
+    """Whether a term can go straight into its sum. Otherwise each step makes a whole one."""
     if node.target is aten.mm.default:
         return True
     if node.meta["val"].dtype.itemsize < 4:  # Its sum has another dtype.

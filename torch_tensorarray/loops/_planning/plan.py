@@ -1,7 +1,10 @@
 """A loop's passes, and how its inputs, outputs and saved values map to their buffers."""
 
+import contextlib
 import hashlib
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from .sums import accumulator_dtype, find_sums
 from .tasks import Ref, Task, Value
 
 _plans: dict[str, "Plan"] = {}
+_lock = threading.RLock()
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Forward:
 
 @dataclass
 class Backward:
-    """It shares the buffers of saved values with the forward pass. None marks what is not needed."""
+    """It shares the saved values' buffers with the forward pass. None marks what is not needed."""
 
     program: Pass
     carried: list[int]  # Which carries have a gradient.
@@ -52,7 +56,23 @@ class Plan:
     is_random: bool
     without_saving: Forward
     saving: Forward | None
-    backward: Backward | None
+    _plan_backward: Callable[[tuple[bool, ...]], Backward]
+    _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
+
+    def backward(self, gradients: Sequence[Any] | None = None) -> Backward:
+        """For these gradients of the carries and `ys`, some of which may be None, or for all."""
+        count = len(self.signature.carries) + len(self.y_types)
+        present = tuple(gradients is None or gradients[n] is not None for n in range(count))
+        if present not in self._backwards:
+            with _planning():
+                self._backwards.setdefault(present, self._plan_backward(present))
+        return self._backwards[present]
+
+
+@contextlib.contextmanager
+def _planning() -> Iterator[None]:
+    with _lock, joint_graph.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def find_plan(key: str) -> Plan:
@@ -76,7 +96,7 @@ def make_plan(step: Any, signature: Signature) -> Plan:
         text = repr((joint.module.code, signature, contents, torch.get_default_dtype()))
         key = hashlib.sha256(text.encode()).hexdigest()[:32]
         if key not in _plans:
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            with _planning():
                 _plans.setdefault(key, _Planner(joint, signature).plan(key))
     return _plans[key]
 
@@ -118,16 +138,16 @@ class _Planner:
 
     def plan(self, key: str) -> Plan:
         joint = self.joint
-        saving = backward = None
+        saving = None
         if any(node is not None for node in (*joint.new_carry_gradients, *joint.y_gradients)):
-            saving, backward = self._training_passes()
+            saving = self._plan_training()
         y_types = [
             self._ref(y).type._replace(needs_grad=g is not None)
             for y, g in zip(joint.ys, joint.y_gradients)
         ]
         is_random = any(map(joint_graph.is_random, joint.module.graph.nodes))
         return Plan(
-            key, self.signature, y_types, is_random, self._forward(set())[0], saving, backward
+            key, self.signature, y_types, is_random, self._forward(set())[0], saving, self.backward
         )
 
     def _forward(self, needed: set[Value]) -> tuple[Forward, Assembler]:
@@ -189,27 +209,72 @@ class _Planner:
                 used.update(task.reads())
         return tasks, [total.value for total in totals]
 
-    def _training_passes(self) -> tuple[Forward, Backward]:
+    def _plan_training(self) -> Forward:
         joint = self.joint
-        sums = find_sums(joint, self.varying)
-        tasks, totals = self._backward_tasks(sums.terms)
-        varying = self._varying_values(self.lowering.tasks)
+        self.sums = find_sums(joint, self.varying)
+        self.backward_tasks, self.totals = self._backward_tasks(self.sums.terms)
+        self.varying_values = self._varying_values(self.lowering.tasks)
         results = [
-            self._ref(n) for n in (*joint.carry_gradients, *joint.x_gradients) if n is not None
+            self._ref(n).value
+            for n in (*joint.carry_gradients, *joint.x_gradients)
+            if n is not None
         ]
-        needed = varying & {
-            *(v for task in tasks for v in task.reads()),
-            *(r.value for r in results),
+        self.needed = self.varying_values & {
+            *(v for task in self.backward_tasks for v in task.reads()),
+            *results,
         }
-        forward, forward_assembler = self._forward(needed)
+        forward, assembler = self._forward(self.needed)
+        self.saved_homes = {
+            value: home
+            for value, home in assembler.homes.items()
+            if value in self.needed and home[0] in forward.saved
+        }
+        return forward
 
+    def _without_zeros(self, present: tuple[bool, ...]) -> tuple[list[Task], set[Value]]:
+        """The backward tasks that an output with a gradient reaches, and the values left zero.
+
+        Autograd skips what no gradient reaches. Running it on zeros would turn an infinite
+        derivative into NaN.
+        """
+        joint, count = self.joint, len(self.signature.carries)
+        cotangents = [*joint.new_carry_gradients[:count], *joint.y_gradients]
+        absent = {
+            self._ref(n).value for n, flag in zip(cotangents, present) if n is not None and not flag
+        }
+        while True:
+            zero, kept = set(absent), []
+            live = {self._ref(n).value for n in cotangents if n is not None} - zero
+            live |= {refs[3].value for refs in self.arrays}
+            for task in self.backward_tasks:
+                is_live = not live.isdisjoint(task.reads())
+                if is_live or zero.isdisjoint(task.reads()):
+                    kept.append(task)
+                    live.update(task.writes if is_live else ())
+                else:
+                    zero.update(task.writes)
+            # A carry that gets a gradient from its own step passes it to the step before.
+            carries = zip(joint.new_carry_gradients[:count], joint.carry_gradients)
+            revived = absent & {
+                self._ref(new).value
+                for new, old in carries
+                if old is not None and self._ref(old).value in live
+            }
+            if not revived:
+                return kept, zero
+            absent -= revived
+
+    def backward(self, present: tuple[bool, ...]) -> Backward:
+        joint, (tasks, zero) = self.joint, self._without_zeros(present)
+        varying = self.varying_values - zero
         assembler = Assembler(tasks, descends=True)
-        for value, (buffer, shift) in forward_assembler.homes.items():
-            if value in needed and buffer in forward.saved:
-                assembler.stepped_input(value, buffer, shift)
+        for value, home in self.saved_homes.items():
+            assembler.stepped_input(value, *home)
+        for value in (zero & self.needed).difference(self.totals):
+            assembler.fixed_input(value).constant = value.type.empty().zero_()
 
         def stepped(node: Node | None) -> Buffer | None:
-            is_needed = node is not None and self._ref(node).value in needed
+            is_needed = node is not None and self._ref(node).value in self.needed - zero
             return assembler.stepped_input(self._ref(node).value) if is_needed else None
 
         xs, y_gradients = list(map(stepped, joint.xs)), list(map(stepped, joint.y_gradients))
@@ -221,18 +286,23 @@ class _Planner:
             else None
             for refs, flow, e in zip(self.arrays, flows, self.signature.elements)
         ]
-        sum_buffers = [assembler.fixed_input(total, changes=True) for total in totals]
+        sums = [assembler.fixed_input(total, changes=True) for total in self.totals]
         carried = [
             n for n in range(len(self.signature.carries)) if joint.carry_gradients[n] is not None
         ]
         for n in carried:
+            old = self._ref(joint.new_carry_gradients[n]).value
             new = assembler.own_value(self._ref(joint.carry_gradients[n]), varying)
-            assembler.carry(self._ref(joint.new_carry_gradients[n]).value, new, Span.CHUNK)
+            assembler.carry(Value(old.type) if old in zero else old, new, Span.CHUNK)
         x_gradients = [
             None if n is None else self._output(assembler, self._ref(n), varying)
             for n in joint.x_gradients
         ]
-        return forward, Backward(
+        live_terms = {
+            term for term, total in zip(self.sums.terms, self.totals) if total not in zero
+        }
+        reaches = [not live_terms.isdisjoint(terms) for terms in self.sums.terms_of]
+        return Backward(
             assembler.finish(),
             carried,
             xs,
@@ -240,7 +310,7 @@ class _Planner:
             y_gradients,
             x_gradients,
             gradient_blocks,
-            sum_buffers,
-            sums.finish,
-            [n is not None for n in joint.captured_gradients],
+            sums,
+            self.sums.finish,
+            reaches,
         )

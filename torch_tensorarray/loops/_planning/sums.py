@@ -15,33 +15,41 @@ from .joint import Joint
 
 aten = torch.ops.aten
 
-_LINEAR_IN_FIRST = {
+_KEEP_MAGNITUDE = {
     aten._to_copy.default,
     aten._unsafe_view.default,
     aten.alias.default,
     aten.clone.default,
     aten.detach.default,
-    aten.div.Scalar,
-    aten.div.Tensor,
-    aten.mul.Scalar,
     aten.neg.default,
     aten.permute.default,
     aten.select_backward.default,
     aten.slice_backward.default,
     aten.squeeze.dim,
-    aten.sum.default,
-    aten.sum.dim_IntList,
     aten.t.default,
     aten.transpose.int,
     aten.unsqueeze.default,
     aten.view.default,
+}
+_LINEAR_IN_FIRST = {
+    *_KEEP_MAGNITUDE,
+    aten.div.Scalar,
+    aten.div.Tensor,
+    aten.mul.Scalar,
+    aten.sum.default,
+    aten.sum.dim_IntList,
 }
 
 
 @dataclass
 class Sums:
     terms: list[Node]  # Each is summed over the steps.
+    terms_of: list[set[Node]]  # For each captured tensor, those that its gradient comes from.
     finish: GraphModule  # (*sums, *captured) -> the captured tensors' gradients
+
+
+def _is_half(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 def _is_linear(node: Node, varying: set[Node]) -> bool:
@@ -54,6 +62,9 @@ def _is_linear(node: Node, varying: set[Node]) -> bool:
         for n in (node, *inputs)
         if isinstance(n.meta["val"], torch.Tensor)
     ):
+        return False
+    # In half precision, a sum may overflow before it is scaled down, or cancel badly.
+    if node.target not in _KEEP_MAGNITUDE and any(_is_half(n) for n in inputs):
         return False
     varies = [isinstance(arg, Node) and arg in varying for arg in node.args]
     if node.target in (aten.add.Tensor, aten.sub.Tensor):
@@ -96,4 +107,5 @@ def find_sums(joint: Joint, varying: set[Node]) -> Sums:
                     node
                 ].target = aten.reshape.default  # A sum need not have its term's strides.
     graph.output([None if node is None else copies[node] for node in joint.captured_gradients])
-    return Sums(list(terms), GraphModule(joint.module, graph))
+    terms_of = [ancestors([node], stop=terms) & set(terms) for node in joint.captured_gradients]
+    return Sums(list(terms), terms_of, GraphModule(joint.module, graph))

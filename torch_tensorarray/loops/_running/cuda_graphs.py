@@ -1,5 +1,7 @@
 """Replays a chunk of steps as one CUDA graph, which saves launching each of its kernels."""
 
+import functools
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +25,7 @@ _CAPTURABLE = set(
 
 
 def suits(program: Pass, steps: int) -> bool:
-    """A loop that stops waits for its flag at each step, and a graph cannot hold work on the CPU."""
+    """A loop that stops waits for its flag at each step, and a graph cannot hold CPU work."""
     if program.body.goes_on is not None or steps < 3 * program.chunk_steps:
         return False
     calls = [call for phase in program.phases for call in phase.calls]
@@ -34,6 +36,7 @@ def suits(program: Pass, steps: int) -> bool:
         len(devices) == 1
         and devices.pop().type == "cuda"
         and all(_is_capturable(call.target) for call in calls)
+        and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
         and not torch.cuda.is_current_stream_capturing()
     )
 
@@ -51,7 +54,6 @@ class StagedRunner(Runner):
 
     def __init__(self, program: Pass, given: Given) -> None:
         self.program = program
-        self.layout = _layout(given)
         with torch.inference_mode(False):
             twins = {b: torch.empty_like(t) for b, t in given.items() if b.span is Span.ONE}
             self.tensors = allocate(program, twins, program.chunk_steps)
@@ -96,6 +98,12 @@ class StagedRunner(Runner):
             self.given = {}
 
 
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class GraphRunner(StagedRunner):
     def __init__(self, program: Pass, given: Given) -> None:
         super().__init__(program, given)
@@ -109,17 +117,26 @@ class GraphRunner(StagedRunner):
             return
         super().run_staged(count)
         if is_full:  # That run also made the libraries set themselves up, which a capture cannot.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(
-                graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
+            graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+            # The outer context restores the caller's stream even if ending the capture fails.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 super().run_staged(count)
             self.graph = graph
 
+    def follow_last_call(self) -> None:
+        """That call may have been on another stream."""
+        self.finished.wait()
+        for tensor in self.tensors:
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream())
+
 
 def _layout(given: Given) -> Any:
     """What a graph is valid for: the arrays' sizes, and the settings that choose kernels."""
-    shapes = [tensor.shape for buffer, tensor in given.items() if buffer.span is Span.ONE]
+    shapes = tuple(tensor.shape for buffer, tensor in given.items() if buffer.span is Span.ONE)
     return (
         shapes,
         torch.backends.cuda.matmul.fp32_precision,
@@ -127,23 +144,27 @@ def _layout(given: Given) -> Any:
     )
 
 
-_lock = threading.RLock()  # Calls share a pass's buffers, and only one capture may run at a time.
+_lock = threading.RLock()  # Calls share a runner's buffers, and only one capture may run at a time.
+_MOST_RUNNERS = 16
+# In order of last use. None marks a pass and layout that has been seen once.
+_runners: dict[tuple[Pass, Any], GraphRunner | None] = {}
 
 
 def run(
     program: Pass, given: Given, carries: Sequence[Tensor], steps: int
 ) -> tuple[list[Tensor], int]:
+    """Captures on the second call with one layout, since a varying one would never repay it."""
     device = next(b.type.device for b in program.buffers if b.type.device.type == "cuda")
+    key = program, _layout(given)
     with _lock, torch.cuda.device(device):
-        runner = program.runner_state.get("graph")
+        runner = (_runners.pop(key) or GraphRunner(program, given)) if key in _runners else None
+        _runners[key] = runner
+        if len(_runners) > _MOST_RUNNERS:
+            del _runners[next(iter(_runners))]
         if runner is not None:
-            runner.finished.wait()  # The last call may have been on another stream.
-            for tensor in runner.tensors:
-                if tensor.is_cuda:
-                    tensor.record_stream(torch.cuda.current_stream())
-        if runner is None or runner.layout != _layout(given):
-            runner = program.runner_state["graph"] = GraphRunner(program, given)
-        try:
-            return runner.run_on(given, carries, steps)
-        finally:
-            runner.finished.record()
+            runner.follow_last_call()
+            try:
+                return runner.run_on(given, carries, steps)
+            finally:
+                runner.finished.record()
+    return Runner(program, given, steps).run(carries, steps)

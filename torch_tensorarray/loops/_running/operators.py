@@ -1,4 +1,4 @@
-"""The loop and its backward as two operators, so that autograd and an outer compile see one node."""
+"""The loop and its backward as operators, so that autograd and an outer compile see one node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,10 +48,9 @@ def _(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     return Outputs(carries, [], blocks, kept).flat()
 
 
-def _has_gradient(plan: Plan) -> list[bool]:
+def _has_gradient(plan: Plan, gradients: Sequence[Any]) -> list[bool]:
     """For each input, whether backward returns its gradient."""
-    assert plan.backward is not None
-    signature, backward = plan.signature, plan.backward
+    signature, backward = plan.signature, plan.backward(gradients)
     return Inputs(
         False,
         [type.needs_grad for type in signature.carries],
@@ -70,7 +69,7 @@ def _loop_backward(
 ) -> list[Tensor]:
     plan = find_plan(key)
     results = passes.backward(plan, Inputs.of(plan, inputs), kept, Outputs.of(plan, gradients))
-    return [result for result, flag in zip(results.flat(), _has_gradient(plan)) if flag]
+    return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
 @_loop_backward.register_fake
@@ -88,27 +87,28 @@ def _(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[T
             for t in (e.empty(cells.shape[0]), None, None)
         ],
     )
-    return [result for result, flag in zip(results.flat(), _has_gradient(plan)) if flag]
+    return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
 def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     plan = ctx.plan = find_plan(inputs[0])
-    if plan.backward is None:
+    if plan.saving is None:
         ctx.mark_non_differentiable(*output)
         return
+    backward = plan.backward()
     needed, outputs = Inputs.of(plan, inputs[1]), Outputs.of(plan, output)
     if not plan.signature.stops:
         needed = needed._replace(
             carries=[None] * len(needed.carries),
-            xs=[None if buffer is None else x for buffer, x in zip(plan.backward.xs, needed.xs)],
+            xs=[None if buffer is None else x for buffer, x in zip(backward.xs, needed.xs)],
             blocks=[t for cells in needed.blocks[1::3] for t in (None, cells, None)],
         )
     is_differentiable = Outputs(
-        [n in plan.backward.carried for n in range(len(outputs.carries))],
+        [n in backward.carried for n in range(len(outputs.carries))],
         [type.needs_grad for type in plan.y_types],
         [
             flag
-            for buffer in plan.backward.gradient_blocks
+            for buffer in backward.gradient_blocks
             for flag in (buffer is not None, False, False)
         ],
         [False] * len(outputs.kept),
@@ -125,7 +125,7 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> Any:
         raise RuntimeError(
             "A rolled loop has no double backward (create_graph=True); use compile=False"
         )
-    has_gradient = _has_gradient(ctx.plan)
+    has_gradient = _has_gradient(ctx.plan, gradients)
     inputs, kept = passes.split(ctx.saved_tensors, [len(has_gradient)])
     results = iter(_loop_backward(ctx.plan.key, list(inputs), list(kept), list(gradients)))
     return None, [next(results) if flag else None for flag in has_gradient], None

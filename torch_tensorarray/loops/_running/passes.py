@@ -172,8 +172,8 @@ def _saved_by_rerun(
 
 def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outputs) -> Inputs:
     """The gradients of the inputs, with None for those that have none."""
-    assert plan.saving is not None and plan.backward is not None
-    signature, backward = plan.signature, plan.backward
+    assert plan.saving is not None
+    signature, backward = plan.signature, plan.backward(gradients.flat())
     saved, steps = (
         _saved_by_rerun(plan, inputs, kept) if signature.stops else (kept, inputs.clock.shape[0])
     )
@@ -181,7 +181,7 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
     given = dict(zip([*plan.saving.saved, *backward.captured], [*map(_dense, saved), *captured]))
     for buffer, tensor in zip([*backward.xs, *backward.y_gradients], [*inputs.xs, *gradients.ys]):
         if buffer is not None:
-            given[buffer] = buffer.empty(steps).zero_() if tensor is None else _dense(tensor)
+            given[buffer] = _dense(tensor)
     for buffer in backward.x_gradients:
         if buffer is not None:
             given[buffer] = _to_fill(buffer.empty(steps))
@@ -202,8 +202,11 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
         for n in backward.carried
     ]
     carry_gradients = dict(zip(backward.carried, _run(backward.program, given, carries, steps)[0]))
-    with torch._C._DisableAutocast():
-        captured_gradients = backward.finish(*[given[b] for b in backward.sums], *captured)
+    if steps == 0:  # Zero times an infinite factor of `finish` would be NaN.
+        captured_gradients = [torch.zeros_like(tensor) for tensor in captured]
+    else:
+        with torch._C._DisableAutocast():
+            captured_gradients = backward.finish(*[given[b] for b in backward.sums], *captured)
     return Inputs(
         None,
         [carry_gradients.get(n) for n in range(len(signature.carries))],
