@@ -40,12 +40,18 @@ class Recording(Scanning):
             t, ta = carry
             return (
                 t + 1,
-                ta.write(t + 1, self.linear(ta[t // 2]) + x * self.linear.bias[t % 3]),
+                ta.write(t + 1, self.linear(ta[t // 2]) + x),
             ), None
 
         ta = TensorArray(size=x.shape[0] + 1, contiguous=True).write(0, x[0])
         scan(step, (torch.tensor(0), ta), x)
         return ta.stack()
+
+
+class Indexing(Scanning):
+    def forward(self, x):
+        body = lambda carry: (carry[0] + 1, carry[1] + x[carry[0]])  # noqa: E731
+        return while_loop(lambda carry: carry[0] < x.shape[0], body, (torch.tensor(0), x[0]))[1]
 
 
 def export(module, strict):
@@ -63,6 +69,11 @@ def test_another_length(model, strict):
     program = export(module, strict)
     assert "tensorarray" not in program.graph_module.code
     assert_close(program.module()(x), module(x))
+
+
+def test_a_counter_as_an_index():
+    x = torch.randn(9, 3)
+    assert_close(export(Indexing(), strict=False).module()(x), x[0] + x.sum(0))
 
 
 @pytest.mark.parametrize("model", [Scanning, Halving, Recording])

@@ -445,6 +445,13 @@ def test_calls_do_not_disturb_each_other(random):
     assert_close(in_turns, [[w] * 10 for w in wanted], rtol=1e-4, atol=1e-3)
 
 
+def test_strided_inputs_and_gradients_across_chunks(random):
+    def loop(x, w, compile):
+        return rnn(x.transpose(0, 1), w.t() * 0.3, compile)[1].sum(0)
+
+    assert_like_plain(rolled, loop, random(16, 1100, 8), random(8, 8), rtol=1e-3, atol=1e-2)
+
+
 def test_outputs_may_be_edited(random):
     def edited(x, w, compile):
         return rnn(x, w, compile)[1].mul_(2)

@@ -36,12 +36,6 @@ class _IndexingMode(TorchFunctionMode):
     ) -> Any:
         if function is Tensor.__getitem__:
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
-        if (
-            function in (torch.select, Tensor.select)
-            and len(args) == 3
-            and _is_scalar_index(args[2])
-        ):
-            return _index(args[0], (*[slice(None)] * (args[1] % args[0].dim()), args[2]))
         if function is Tensor.__setitem__ and _is_scalar_index(args[1]):
             args = args[0], args[1].reshape(1), args[2]
         return function(*args, **(kwargs or {}))

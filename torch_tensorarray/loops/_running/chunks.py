@@ -9,6 +9,14 @@ from .._planning.assembly import Buffer, Pass, Span
 Given = dict[Buffer, Tensor]
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if _is_dense(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
 def allocate(program: Pass, given: Given, steps: int) -> list[Tensor]:
     return [
         given[b] if b in given else b.constant if b.constant is not None else b.empty(steps)
@@ -22,13 +30,23 @@ class Runner:
     def __init__(self, program: Pass, given: Given, steps: int) -> None:
         self.program = program
         self.tensors = allocate(program, given, min(steps, program.chunk_steps))
+        self.is_dense = all(map(_is_dense, self.tensors))
 
     def carry_row(self, buffer: Buffer, start: int, row: int) -> Tensor:
         tensor = self.tensors[self.program.buffers.index(buffer)]
         return tensor[start + row if buffer.span is Span.LOOP else row]
 
     def run_chunk(self, start: int, count: int) -> int:
-        return self.program.body.run(self.tensors, start, count)
+        if self.is_dense:
+            return self.program.body.run(self.tensors, start, count)
+        # A transposed input or an expanded gradient is laid out a chunk at a time.
+        tensors = [
+            dense(tensor[start : start + count + buffer.is_carry])
+            if buffer.span is Span.LOOP
+            else tensor
+            for buffer, tensor in zip(self.program.buffers, self.tensors)
+        ]
+        return self.program.body.run(tensors, 0, count)
 
     def run(self, carries: Sequence[Tensor], steps: int) -> tuple[list[Tensor], int]:
         """Returns the last carries, and how many steps there were. `steps` is at least 1."""

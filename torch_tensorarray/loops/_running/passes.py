@@ -11,7 +11,7 @@ from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
 from . import cuda_graphs
-from .chunks import Given, Runner
+from .chunks import Given, Runner, dense
 
 _NO_LIMIT = 2**62
 
@@ -65,11 +65,6 @@ def _to_fill(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    is_dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return tensor if is_dense else _copy(tensor)
-
-
 def _copy(tensor: Tensor) -> Tensor:
     return _to_fill(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(
         tensor
@@ -107,7 +102,7 @@ def _run_forward(plan: Plan, forward: Forward, inputs: Inputs, steps: int) -> tu
     ys, saved = ([_to_fill(b.empty(steps)) for b in group] for group in (forward.ys, forward.saved))
     blocks = starting_blocks(plan, inputs.blocks)
     buffers = [*forward.xs, *forward.captured, *forward.blocks, *forward.ys, *forward.saved]
-    given = dict(zip(buffers, [*map(_dense, [*inputs.xs, *inputs.captured]), *blocks, *ys, *saved]))
+    given = dict(zip(buffers, [*inputs.xs, *map(dense, inputs.captured), *blocks, *ys, *saved]))
     carries, taken = _run(forward.program, given, inputs.carries, steps)
     return Outputs(carries, ys, blocks, saved), taken
 
@@ -177,11 +172,11 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
     saved, steps = (
         _saved_by_rerun(plan, inputs, kept) if signature.stops else (kept, inputs.clock.shape[0])
     )
-    captured = [_dense(tensor) for tensor in inputs.captured]
-    given = dict(zip([*plan.saving.saved, *backward.captured], [*map(_dense, saved), *captured]))
+    captured = [dense(tensor) for tensor in inputs.captured]
+    given = dict(zip([*plan.saving.saved, *backward.captured], [*saved, *captured]))
     for buffer, tensor in zip([*backward.xs, *backward.y_gradients], [*inputs.xs, *gradients.ys]):
         if buffer is not None:
-            given[buffer] = _dense(tensor)
+            given[buffer] = tensor
     for buffer in backward.x_gradients:
         if buffer is not None:
             given[buffer] = _to_fill(buffer.empty(steps))
