@@ -111,6 +111,8 @@ def main() -> None:
         parser.error(f"--save: there is no folder {args.save.parent}")
     warnings.filterwarnings("ignore", ".*torch.jit.* is deprecated")
 
+    sys.stdout.reconfigure(errors="replace")  # The terminal may lack some of the characters.
+
     text = read_text(args.text, args.encoding)
     alphabet = "".join(sorted(set(text)))
     code_of = {character: code for code, character in enumerate(alphabet)}

@@ -343,3 +343,32 @@ def test_a_tensor_index_under_no_grad_keeps_other_gradients(x, contiguous, is_pa
 
     function = (lambda x: whole(x, compiled(peek))) if is_passed_in else compiled(whole)
     assert_same(function, whole, x)
+
+
+def test_jagged_and_iteration(x):
+    def ragged(x):
+        ta = new(2).split(x, [1, 3])
+        return ta.to_jagged().sin().values() + sum(piece.sum() for piece in ta)
+
+    assert_same(compiled(ragged), lambda x: x.sin() + x.sum(), x)
+
+
+def test_an_error_about_dynamic_shapes_keeps_its_phrase(x):
+    with raises("shape mismatch"):
+        compiled(lambda x: new(element_shape=[9, 2]).write(0, x), dynamic=True)(x)
+
+
+def test_copies_of_a_passed_in_array(x, contiguous):
+    def copies(ta, x):
+        ta.write(3, x[3])
+        return ta.to("cpu"), ta.detach()
+
+    def whole(x, copies=copies):
+        ta = new(5, element_shape=[2], contiguous=contiguous).unstack(x[:3].sin())
+        ta.read(0)
+        moved, detached = copies(ta, x)
+        with raises("cleared"):
+            moved.read(0)
+        return moved.append(x[0].cpu())[1:] * detached[1].cpu() * len(ta)
+
+    assert_same(lambda x: whole(x, compiled(copies)), whole, x)

@@ -589,3 +589,17 @@ def test_sums_over_steps_neither_overflow_nor_invent_nan(device):
     b, zero = torch.ones((), device=device, requires_grad=True), torch.zeros((), device=device)
     h = while_loop(lambda h: h > 0, lambda h: h + b / zero, zero, compile=True)
     assert torch.autograd.grad(h, b)[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", [None, False])
+def test_no_steps_inside_compile(random, compile):
+    assert compiled(rnn)(random(0, 3, 2), random(2, 2), compile)[1].shape == (0, 3, 2)
+
+
+@pytest.mark.slow
+def test_where_breaks_are_allowed_a_step_that_cannot_roll_runs_plain(random):
+    def loop(x, compile):
+        return scan(lambda h, x: (h + x if x.sum() > 0 else h, h), x[0], x, compile=compile)
+
+    assert_like_plain(functools.partial(in_a_graph, fullgraph=False), loop, random(5, 2))

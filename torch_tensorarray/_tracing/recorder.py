@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from .._native import binding
 from . import arguments, faults, tracer
 from .block import BlockStore
+from .rebuild import calls_that_rebuild
 from .rules import Flags, TracedArray
 from .spec import Spec
 
@@ -128,12 +129,9 @@ class Recorder:
 
     def _apply(self, call: str, operation: str, values: tuple[Any, ...]) -> Any:
         method = getattr(self.array, operation)
-        if self.array.spec.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(
-            "cpu"
-        ):
-            with torch.autocast(
-                "cpu", enabled=False
-            ):  # Its rule for joins takes only its own dtype.
+        is_half = self.array.spec.dtype in (torch.float16, torch.bfloat16)
+        if is_half and torch.is_autocast_enabled("cpu"):  # Its joins refuse the other half dtype.
+            with torch.autocast("cpu", enabled=False):
                 return method(call, *values)
         return method(call, *values)
 
@@ -293,14 +291,12 @@ class Recorder:
         return self._converted("detach", lambda value: value.detach(), None)
 
     def _converted(self, operation: str, convert: Any, device: Any) -> Any:
-        """A new array, made by repeating this one's calls with converted tensors."""
-        if self.live_core is not None:
-            tracer.refuse(
-                f"{call_prefix(operation, self.name())}a graph can copy only an array that "
-                "it built; make the copy outside, or allow a graph break (fullgraph=False)"
-            )
-        self.open_array()
-        (_, options), *entries = self.journal
+        """A new array, made by calls that give this one's state, with converted tensors."""
+        array, call = self.open_array(), call_prefix(operation, self.name())
+        is_live = self.live_core is not None
+        (_, options), *entries = (
+            calls_that_rebuild(call, self.label, array) if is_live else self.journal
+        )
         core = new_core(options if device is None else (*options[:7], device, *options[8:]))
         copy = recorder_of(core)
         for name, values in entries:

@@ -62,6 +62,8 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
 
 def empty_outputs(step: Any, init: Any, xs: Any) -> Any:
     """The `ys` of a plain scan of no steps, whose carry need not be fit to roll."""
+    if is_dynamo_compiling():
+        return scan(step, init, xs, 0, reverse=False)[1]
     carry_layout, x_layout = _carry.Layout(init, allows_constants=True), _carry.Layout(xs)
     carries, arrays = carry_layout.take_apart(init)
     descriptions = [carried.describe(array._core) for array in arrays]

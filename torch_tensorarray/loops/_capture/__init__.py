@@ -134,8 +134,6 @@ def roll(
 
 
 def capture_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> Any:
-    """The `ys` of no steps."""
-    if is_dynamo_compiling():
-        raise RuntimeError("scan: in a graph, a scan of no steps must be rolled")
+    """The `ys` of no steps, outside torch.compile."""
     step, _, (y_positions, _) = _capture_eagerly(loop, carries, xs)
     return pytree.tree_map(lambda at: None if at is None else step.empty_output(at), y_positions)
