@@ -10,6 +10,8 @@ NATIVE_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
+# Leaves out what spends its time in Python's tracers, and adds no C++ paths.
+SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or unary or cannot or private)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
@@ -24,7 +26,7 @@ test: library
 # Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
 sanitize: $(INSTALLED)
 	$(SANITIZED) $(PRELOAD) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -n 2 --capture=sys \
-		-m 'not slow and not cuda' -k 'not compile and not script- and not operators-' $(PYTEST_ARGS)
+		-m 'not slow and not cuda' -k '$(SANITIZED_TESTS)' $(PYTEST_ARGS)
 
 sanitize-cuda: library
 	for tool in memcheck racecheck; do \

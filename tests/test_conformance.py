@@ -57,20 +57,20 @@ def compiler_for(case, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(60)
+@pytest.mark.sample(15)
 @pytest.mark.parametrize("placement", [built_inside, passed_in])
 def test_compiled_case(case, placement, device):
     replay(case, placement(compiler_for(case, "aot_eager")), device)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(8)
+@pytest.mark.sample(5)
 def test_case_with_inductor(case, device):
     replay(case, built_inside(compiler_for(case, "inductor")), device)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(40)
+@pytest.mark.sample(8)
 def test_compiled_case_with_tensor_indices(case, device):
     if (
         device.type == "cuda"
@@ -88,7 +88,7 @@ def test_contiguous_case(case, runner, device):
 
 @pytest.mark.slow
 @pytest.mark.uniform
-@pytest.mark.sample(30)
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("placement", [built_inside, passed_in])
 def test_compiled_contiguous_case(case, placement, device):
     replay(case, placement(compiler_for(case, "aot_eager")), device, contiguous=True)

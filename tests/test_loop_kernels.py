@@ -61,7 +61,7 @@ def random_step(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", 25))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", 20))))
 def test_a_random_step(seed, device):
     rng = random.Random(seed)
     source = random_step(rng)

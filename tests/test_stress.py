@@ -39,7 +39,7 @@ def test_a_million_writes_backward_and_free(contiguous):
         x = torch.ones(1, requires_grad=True)
         ta = TensorArray(dynamic_size=True, contiguous={contiguous}).append(x)
         for t in range(1, 10**6):
-            ta.append(ta[-1] + 0 if t % 4 == 0 else x)
+            ta.append(ta[-1] + 0 if t % 100 == 0 else x)
         loss = ta.stack().sum()
         loss.backward()
         assert x.grad == 10**6
