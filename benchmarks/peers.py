@@ -91,7 +91,7 @@ def torchscript(workload, x, parents, parameters):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         step = torch.jit.trace(
-            flat_step, (list(first_states(workload, x)), x[0], list(parameters)), strict=False
+            flat_step, (list(first_states(workload, x)), x[0].detach(), list(parameters)), strict=False
         )
 
     @torch.jit.script
@@ -112,15 +112,21 @@ def torch_scan(workload, x, parents, parameters):
 
     def forward(x, *parameters):
         def step(states, row):
-            states = workload.step(TorchMath, states, row, *parameters)
-            return states, states[0].clone()
+            states = workload.step(TorchMath, states, row * 1, *parameters)  # It refuses aliases.
+            return tuple(state.clone() for state in states), states[0].clone()
 
         # Before torch 2.13, its gradients are right only if the first carry needs one.
         init = tuple(state + 0 * x[0] for state in first_states(workload, x))
         return higher_order_scan(step, init, x)[1]
 
     torch.compiler.reset()
-    return training(torch.compile(forward, fullgraph=True), x, *parameters)
+    run = training(torch.compile(forward, fullgraph=True), x, *parameters)
+    try:
+        run()
+    except torch._dynamo.exc.TorchDynamoException as error:  # It is a prototype.
+        print("torch's scan does not compile this:", str(error).splitlines()[1])
+        return None
+    return run
 
 
 def cudnn(workload, x, parents, parameters):
@@ -215,14 +221,18 @@ def tensorflow(workload, x, parents, parameters):
     def function(x, *parameters):
         with tf.GradientTape() as tape:
             tape.watch([x, *parameters])
-            inputs = tf.TensorArray(x.dtype, len(x)).unstack(x)
+            inputs = tf.TensorArray(x.dtype, x.shape[0]).unstack(x)
 
             def body(t, states, outputs):
                 states = workload.step(m, states, inputs.read(t), *parameters)
                 return t + 1, states, outputs.write(t, states[0])
 
-            init = 0, (tf.zeros(x.shape[1:]),) * workload.states, tf.TensorArray(x.dtype, len(x))
-            ys = tf.while_loop(lambda t, *_: t < len(x), body, init)[2].stack()
+            init = (
+                0,
+                (tf.zeros(x.shape[1:]),) * workload.states,
+                tf.TensorArray(x.dtype, x.shape[0]),
+            )
+            ys = tf.while_loop(lambda t, *_: t < x.shape[0], body, init)[2].stack()
         return ys, *tape.gradient(ys, [x, *parameters])
 
     def run():
