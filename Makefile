@@ -23,8 +23,11 @@ demo: library
 test: library
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
 
+# It builds first, since the preload slows the compiler too.
 # Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
 sanitize: $(INSTALLED)
+	$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 \
+		$(BIN)/python -c 'import torch_tensorarray'
 	$(SANITIZED) $(PRELOAD) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -n 2 --capture=sys \
 		-m 'not slow and not cuda' -k '$(SANITIZED_TESTS)' $(PYTEST_ARGS)
 

@@ -91,7 +91,9 @@ def torchscript(workload, x, parents, parameters):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         step = torch.jit.trace(
-            flat_step, (list(first_states(workload, x)), x[0].detach(), list(parameters)), strict=False
+            flat_step,
+            (list(first_states(workload, x)), x[0].detach(), list(parameters)),
+            strict=False,
         )
 
     @torch.jit.script

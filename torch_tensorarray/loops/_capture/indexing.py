@@ -30,14 +30,18 @@ def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
     return tensor[key]
 
 
+def setitem_arguments(tensor: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
+    return tensor, key.reshape(1) if _is_scalar_index(key) else key, value
+
+
 class _IndexingMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.__getitem__:
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
-        if function is Tensor.__setitem__ and _is_scalar_index(args[1]):
-            args = args[0], args[1].reshape(1), args[2]
+        if function is Tensor.__setitem__:
+            args = setitem_arguments(*args)
         return function(*args, **(kwargs or {}))
 
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .._errors import CANNOT_ROLL
 from .._planning import Plan, Signature, Type, make_plan
 from .._running import run_loop
+from .indexing import setitem_arguments
 from .markers import enter, leave
 
 
@@ -44,6 +45,8 @@ class _Replay(Interpreter):
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             (region, *operands), _ = self.fetch_args_kwargs_from_env(node)
             return region(*operands)  # The plan decides what is saved.
+        if node.target is operator.setitem:  # From torch 2.14 on, Dynamo hides these from the mode.
+            return operator.setitem(*setitem_arguments(*self.fetch_args_kwargs_from_env(node)[0]))
         return super().run_node(node)
 
 
