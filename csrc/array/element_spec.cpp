@@ -97,7 +97,10 @@ std::string dtype_name(at::ScalarType dtype) {
 
 at::Tensor zeros_of(at::IntArrayRef shape, const at::TensorOptions& options) {
   const at::ScalarType dtype = options.dtype().toScalarType();
-  if (!c10::isBitsType(dtype) && dtype != at::ScalarType::Float4_e2m1fn_x2) {
+  constexpr at::ScalarType kCommon[] = {at::kFloat,    at::kDouble,       at::kHalf,
+                                        at::kBFloat16, at::kComplexFloat, at::kComplexDouble};
+  if (at::isIntegralType(dtype, /*includeBool=*/true) ||
+      std::count(std::begin(kCommon), std::end(kCommon), dtype) > 0) {
     return at::zeros(shape, options);
   }
   at::Tensor zeros = at::empty(shape, options);

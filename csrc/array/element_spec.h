@@ -33,7 +33,7 @@ struct ElementSpec {
 // As Python prints it: "torch.float32".
 std::string dtype_name(at::ScalarType dtype);
 
-// at::zeros, which lacks the dtypes that are only bits.
+// at::zeros, which lacks several of the rarer dtypes.
 at::Tensor zeros_of(at::IntArrayRef shape, const at::TensorOptions& options);
 
 // The shape of `count` elements stacked along `dim`.
