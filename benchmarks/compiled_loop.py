@@ -1,5 +1,6 @@
 """An unrolled RNN under torch.compile, through TensorArrays and through a list."""
 
+import argparse
 import os
 import tempfile
 
@@ -7,12 +8,12 @@ import torch
 from against_list import operands, with_arrays, with_list
 from measure import check_agreement, median_seconds, report, seconds, setup, training
 
-STEPS = 24
-
 
 def main() -> None:
-    device = setup(__doc__).device
-    x, w = operands(STEPS, device)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=64)
+    args = setup(__doc__, parser)
+    x, w = operands(args.steps, args.device)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         training(torch.compile(lambda x: x.cos()), x)()  # Starts the compiler.
