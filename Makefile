@@ -26,8 +26,9 @@ test: library
 # It builds first, since the preload slows the compiler too.
 # Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
 sanitize: $(INSTALLED)
-	$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 \
-		$(BIN)/python -c 'import torch_tensorarray'
+	rm -rf torch_tensorarray/_native/lib
+	$(SANITIZED) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python torch_tensorarray/_native/recipe.py \
+		csrc torch_tensorarray/_native/lib > $(VENV)/sanitize-build.log
 	$(SANITIZED) $(PRELOAD) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -n 2 --capture=sys \
 		-m 'not slow and not cuda' -k '$(SANITIZED_TESTS)' $(PYTEST_ARGS)
 
