@@ -54,6 +54,36 @@ void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
+#define TENSORARRAY_CAN_LOAD_KERNELS (CUDART_VERSION >= 12080)
+
+bool can_load_kernels() {
+  return TENSORARRAY_CAN_LOAD_KERNELS;
+}
+
+const void* load(const std::string& binary, const std::string& name, unsigned shared_bytes,
+                 c10::Device device) {
+#if TENSORARRAY_CAN_LOAD_KERNELS
+  const c10::cuda::CUDAGuard guard(device);
+  cudaLibrary_t library;
+  cudaKernel_t kernel;
+  C10_CUDA_CHECK(
+      cudaLibraryLoadData(&library, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+  C10_CUDA_CHECK(cudaLibraryGetKernel(&kernel, library, name.c_str()));
+  C10_CUDA_CHECK(cudaKernelSetAttributeForDevice(
+      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes, device.index()));
+  return kernel;
+#else
+  TORCH_INTERNAL_ASSERT(false);
+#endif
+}
+
+void launch(const LoadedKernel& kernel, unsigned layers, void** arguments) {
+  const c10::cuda::CUDAGuard guard(kernel.device);
+  C10_CUDA_CHECK(cudaLaunchKernel(kernel.handle, dim3(kernel.blocks, layers), kernel.threads,
+                                  arguments, kernel.shared_bytes,
+                                  c10::cuda::getCurrentCUDAStream()));
+}
+
 void record_current_stream(at::TensorList tensors) {
   for (const at::Tensor& tensor : tensors) {
     c10::cuda::CUDACachingAllocator::recordStream(

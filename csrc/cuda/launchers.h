@@ -13,9 +13,14 @@ namespace tensorarray::cuda {
 constexpr bool kBuilt = true;
 // Whether the current stream is being captured into a CUDA graph.
 bool is_capturing();
+// Whether the CUDA runtime is new enough for `load`.
+bool can_load_kernels();
 #else
 constexpr bool kBuilt = false;
 inline bool is_capturing() {
+  return false;
+}
+inline bool can_load_kernels() {
   return false;
 }
 #endif
@@ -24,6 +29,20 @@ inline bool is_capturing() {
 void join(const JoinPlan& plan, int64_t layout_count, c10::Device device);
 void transfer(const TransferPlan& plan, c10::Device device);
 void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device);
+
+// A kernel that was compiled at run time. It stays loaded until the process ends.
+struct LoadedKernel {
+  const void* handle;
+  c10::Device device;
+  unsigned blocks;
+  unsigned threads;
+  unsigned shared_bytes;
+};
+
+const void* load(const std::string& binary, const std::string& name, unsigned shared_bytes,
+                 c10::Device device);
+// `layers` is the grid's second dimension.
+void launch(const LoadedKernel& kernel, unsigned layers, void** arguments);
 
 void record_current_stream(at::TensorList tensors);
 

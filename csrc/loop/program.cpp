@@ -35,6 +35,10 @@ struct Place {
       sizes[operand.stretched] *= run.count;
     }
   }
+
+  char* address() const {
+    return static_cast<char*>(buffer.data_ptr()) + offset * buffer.element_size();
+  }
 };
 
 class BoundKernels {
@@ -47,9 +51,7 @@ class BoundKernels {
         const Operand& operand = call.operands[k];
         const Place place(operand, run);
         const int64_t item = place.buffer.element_size();
-        bound.arguments.operands[k] = {
-            static_cast<char*>(place.buffer.data_ptr()) + place.offset * item, operand.strides[0],
-            operand.strides[1]};
+        bound.arguments.operands[k] = {place.address(), operand.strides[0], operand.strides[1]};
         bound.step_bytes[k] = operand.step_stride * item;
         bound.row_bytes[k] = call.is_matmul && k == 2 ? 0 : operand.strides[0] * item;
         if (k == 0) {
@@ -104,6 +106,39 @@ class BoundKernels {
   int64_t tile_rows_;
   int64_t rows_ = 0;
   int64_t rows_per_thread_ = INT64_MAX;
+};
+
+class BoundLaunch {
+ public:
+  BoundLaunch(const GeneratedKernel& kernel, const Run& run, int64_t count)
+      : kernel_(kernel.loaded),
+        layers_(kernel.has_independent_steps ? count : 1),
+        words_{0, count} {
+    for (const Operand& operand : kernel.operands) {
+      const Place place(operand, run);
+      TORCH_INTERNAL_ASSERT(place.buffer.device() == kernel_.device);
+      words_.push_back(reinterpret_cast<int64_t>(place.address()));
+      if (operand.is_whole_buffer) {
+        words_.push_back(place.buffer.size(0));
+      }
+    }
+  }
+
+  void operator()(int64_t step) const {
+    words_[0] = step;
+    c10::SmallVector<void*, 64> arguments;
+    for (int64_t& word : words_) {
+      arguments.push_back(&word);
+    }
+    if constexpr (cuda::kBuilt) {
+      cuda::launch(kernel_, layers_, arguments.data());
+    }
+  }
+
+ private:
+  cuda::LoadedKernel kernel_;
+  unsigned layers_;
+  mutable std::vector<int64_t> words_;
 };
 
 // One tensor that slides along its buffer, since making a view at each step costs as much as a
@@ -188,11 +223,13 @@ int64_t Program::run(const std::vector<at::Tensor>& buffers, int64_t start, int6
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Run run{buffers, start, count};
   for (const Phase& phase : phases) {
-    std::vector<std::variant<BoundKernels, BoundOperator>> calls;
+    std::vector<std::variant<BoundKernels, BoundLaunch, BoundOperator>> calls;
     calls.reserve(phase.instructions.size());
     for (const Instruction& instruction : phase.instructions) {
       if (const auto* fused = std::get_if<FusedKernels>(&instruction)) {
         calls.emplace_back(BoundKernels(*fused, run));
+      } else if (const auto* kernel = std::get_if<GeneratedKernel>(&instruction)) {
+        calls.emplace_back(BoundLaunch(*kernel, run, phase.per_step ? 1 : run.count));
       } else {
         calls.emplace_back(BoundOperator(std::get<OperatorCall>(instruction), run));
       }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/vector_kernels.h"
+#include "cuda/launchers.h"
 
 namespace tensorarray::loop {
 
@@ -20,7 +21,7 @@ struct Operand {
   std::vector<int64_t> strides;
   // In a phase that covers all steps at once: the dimension that is as many times as long, or -1.
   int64_t stretched;
-  bool is_whole_buffer;  // Then it has the buffer's own sizes. Only for operators.
+  bool is_whole_buffer;  // Then it has the buffer's own sizes.
 };
 
 struct KernelCall {
@@ -36,6 +37,15 @@ struct FusedKernels {
   int64_t tile_rows;
 };
 
+// The same on a GPU, as one kernel. In a phase that is not per step, it loops over the steps
+// itself. It takes the first step, the number of steps, and each operand's address, which for a
+// whole buffer is followed by its length.
+struct GeneratedKernel {
+  cuda::LoadedKernel loaded;
+  std::vector<Operand> operands;
+  bool has_independent_steps;  // Then each step gets blocks of its own.
+};
+
 struct OperatorCall {
   struct Input {
     Operand operand;
@@ -48,7 +58,7 @@ struct OperatorCall {
   std::vector<std::optional<Operand>> results;  // Where to copy the tensors that it returns.
 };
 
-using Instruction = std::variant<FusedKernels, OperatorCall>;
+using Instruction = std::variant<FusedKernels, GeneratedKernel, OperatorCall>;
 
 struct Phase {
   bool per_step;

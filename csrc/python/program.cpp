@@ -24,6 +24,19 @@ void add_kernels(Program& program, const std::vector<NamedKernel>& kernels, int6
   program.phases.back().instructions.emplace_back(std::move(fused));
 }
 
+void add_generated_kernel(Program& program, const std::string& binary, const std::string& name,
+                          c10::Device device, unsigned blocks, unsigned threads,
+                          unsigned shared_bytes, std::vector<Operand> operands,
+                          bool has_independent_steps) {
+  TORCH_INTERNAL_ASSERT(cuda::can_load_kernels());
+  if constexpr (cuda::kBuilt) {
+    program.phases.back().instructions.emplace_back(loop::GeneratedKernel{
+        {cuda::load(binary, name, shared_bytes, device), device, blocks, threads, shared_bytes},
+        std::move(operands),
+        has_independent_steps});
+  }
+}
+
 // `inputs` pairs each operand with the tensor that stands for it among the arguments.
 void add_operator(Program& program, const std::string& name, const std::string& overload,
                   const py::tuple& arguments, const py::dict& keywords,
@@ -73,8 +86,10 @@ void add_program_type(py::module_& module) {
       .def("add_phase",
            [](Program& program, bool per_step) { program.phases.push_back({per_step, {}}); })
       .def("add_kernels", torch::wrap_pybind_function(&add_kernels))
+      .def("add_generated_kernel", torch::wrap_pybind_function(&add_generated_kernel))
       .def("add_operator", torch::wrap_pybind_function(&add_operator))
       .def("run", torch::wrap_pybind_function(&run));
+  module.attr("can_load_kernels") = cuda::can_load_kernels();
   module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("has_kernel",
              [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });

@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 _INSTALLED_BUILDS = _PACKAGE / "_native" / "lib"
 
 
-def _sources() -> Path:
+def sources() -> Path:
     installed = _PACKAGE / "csrc"
     return installed if installed.is_dir() else _PACKAGE.parent / "csrc"
 
@@ -48,7 +48,7 @@ def _compile_into_cache(name: str) -> None:
             file=sys.stderr,
         )
         run = subprocess.run(
-            [sys.executable, recipe.__file__, _sources(), _cache()],
+            [sys.executable, recipe.__file__, sources(), _cache()],
             env={
                 **os.environ,
                 "PATH": os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()]),
@@ -72,7 +72,7 @@ def _compile_into_cache(name: str) -> None:
 
 
 def find_or_build() -> Path:
-    name = recipe.build_name(_sources())
+    name = recipe.build_name(sources())
     if installed := _installed_build(name):
         return installed
     if not (_cache() / name).is_dir():

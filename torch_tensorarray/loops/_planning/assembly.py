@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,20 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..._native import binding
+from ..._native import binding, nvrtc
+from .cuda_launch import find_launch
+from .cuda_source import Home, write_kernel
+from .fusion import fused_runs, has_independent_rows, tile_rows
 from .hoisting import Phase, schedule
 from .joint import Type
 from .lowering import copy_call
 from .tasks import Call, Ref, Task, Value
 
-# A chunk's temporaries should stay in a core's cache. On a GPU, a chunk is one CUDA graph.
-_CHUNK_BYTES = {"cpu": 2**19, "cuda": 2**28}
-_MOST_CHUNK_STEPS = {"cpu": 1024, "cuda": 32}
-_TILE_BYTES = 2**15
+# The most bytes and steps in a chunk, whose temporaries should stay in the cache. Where a GPU needs
+# launches for each step, a chunk is one CUDA graph.
+_CPU_CHUNK = 2**19, 1024
+_GPU_CHUNK = 2**25, 1024
+_GRAPH_CHUNK = 2**28, 32
 
 
 class Span(enum.Enum):
@@ -51,6 +56,7 @@ class Pass:
     written: set[Buffer]
     chunk_steps: int
     phases: list[Phase]
+    has_calls_per_step: bool
 
 
 class Assembler:
@@ -102,9 +108,11 @@ class Assembler:
     def finish(self, goes_on: Ref | None = None) -> Pass:
         plan = schedule(self.tasks, self.given, self.stepped, self.sums, self.recurrent)
         phases_of: dict[Value, set[int]] = {}
+        self.uses: Counter[Value] = Counter()  # Of the values that no caller sees.
         for number, phase in enumerate([Phase(False, plan.setup), *plan.phases]):
             for ref in (ref for call in phase.calls for ref in call.refs()):
                 phases_of.setdefault(ref.value, set()).add(number)
+                self.uses[ref.value] += ref.value not in self.homes
         for value, numbers in phases_of.items():
             if value not in self.homes:
                 stays_in_a_step = (
@@ -121,37 +129,42 @@ class Assembler:
             b: n for n, b in enumerate(dict.fromkeys(b for b, _ in self.homes.values()))
         }
 
-        body = self._program(plan.phases)
+        body, has_calls_per_step = self._program(plan.phases, stops=goes_on is not None)
         body.descends = self.descends
         if goes_on is not None:
             body.goes_on = self._operand(goes_on)
         changed = [*self.sums, *(value for task in self.tasks for value in task.writes)]
         written = {self.homes[value][0] for value in changed if value in self.homes}
-        setup = self._program([Phase(False, plan.setup)])
+        setup, _ = self._program([Phase(False, plan.setup)])
         return Pass(
             setup,
             body,
             list(self.numbers),
             self.carries,
             written,
-            self._chunk_steps(plan.fixed),
+            self._chunk_steps(plan.fixed, has_calls_per_step),
             plan.phases,
+            has_calls_per_step,
         )
 
-    def _chunk_steps(self, fixed: set[Value]) -> int:
+    def _chunk_steps(self, fixed: set[Value], has_calls_per_step: bool) -> int:
         def size(buffers: Any) -> int:
             return sum(math.prod(b.type.shape) * b.type.dtype.itemsize for b in buffers)
 
-        device = "cuda" if any(b.type.device.type != "cpu" for b in self.numbers) else "cpu"
+        most_bytes, most_steps = _CPU_CHUNK
+        if any(b.type.device.type != "cpu" for b in self.numbers):
+            most_bytes, most_steps = _GRAPH_CHUNK if has_calls_per_step else _GPU_CHUNK
         kept = size(b for b in self.numbers if b.span is Span.CHUNK)
         # Python sees Ctrl-C between chunks, so the other work of a step counts for something too.
         touched = size({b for v, (b, _) in self.homes.items() if v not in fixed})
-        steps = _CHUNK_BYTES[device] // max(kept, touched // 64, 1)
-        return max(4, min(steps, _MOST_CHUNK_STEPS[device]))
+        return max(4, min(most_bytes // max(kept, touched // 64, 1), most_steps))
+
+    def _step_stride(self, value: Value) -> int:
+        return 0 if self.homes[value][0].span is Span.ONE else value.numel
 
     def _operand(self, ref: Ref) -> Any:
         buffer, shift = self.homes[ref.value]
-        stride = 0 if buffer.span is Span.ONE else ref.value.numel
+        stride = self._step_stride(ref.value)
         return binding.Operand(
             self.numbers[buffer],
             ref.offset + shift * stride,
@@ -163,17 +176,50 @@ class Assembler:
             ref.is_any_size,
         )
 
-    def _program(self, phases: list[Phase]) -> Any:
-        program = binding.Program()
+    def _program(self, phases: list[Phase], stops: bool = False) -> tuple[Any, bool]:
+        """Also returns whether it makes calls for each step."""
+        program, has_calls_per_step = binding.Program(), False
         for phase in phases:
-            program.add_phase(phase.per_step)
-            for run in fused_runs(phase.calls):
-                if isinstance(run[0].target, str):
-                    kernels = [(call.target, [self._operand(r) for r in call.args]) for call in run]
-                    program.add_kernels(kernels, _tile_rows(run))
-                else:
+            runs = fused_runs(phase.calls)
+            per_step = phase.per_step and (stops or not self._takes_all_steps(runs))
+            has_calls_per_step |= per_step and bool(runs)
+            program.add_phase(per_step)
+            for run in runs:
+                if not run[0].is_kernel:
                     self._add_operator(program, run[0])
-        return program
+                elif run[0].device.type == "cpu":
+                    kernels = [(call.target, [self._operand(r) for r in call.args]) for call in run]
+                    program.add_kernels(kernels, tile_rows(run))
+                else:
+                    self._add_generated_kernel(program, run)
+        return program, has_calls_per_step
+
+    def _takes_all_steps(self, runs: list[list[Call]]) -> bool:
+        """Whether one launch can, since no row waits for another row of the step before."""
+        return (
+            len(runs) == 1
+            and runs[0][0].is_kernel
+            and runs[0][0].device.type != "cpu"
+            and has_independent_rows(runs[0], lambda value: self.homes[value][0])
+        )
+
+    def _add_generated_kernel(self, program: Any, run: list[Call]) -> None:
+        def home_of(value: Value) -> Home:
+            return Home(self.homes[value][0], self._step_stride(value), self.uses[value])
+
+        launch = find_launch(run)
+        assert launch is not None
+        kernel = write_kernel(run, launch, home_of, self.descends)
+        program.add_generated_kernel(
+            nvrtc.compile_source(kernel.source, launch.gpu.architecture),
+            nvrtc.KERNEL_NAME,
+            run[0].device,
+            launch.blocks,
+            launch.threads,
+            launch.shared_bytes,
+            [self._operand(ref) for ref in kernel.arguments],
+            kernel.has_independent_steps,
+        )
 
     def _add_operator(self, program: Any, call: Any) -> None:
         inputs = []
@@ -186,49 +232,3 @@ class Assembler:
         results = [None if ref is None else self._operand(ref) for ref in call.results]
         schema = call.target._schema
         program.add_operator(schema.name, schema.overload_name, args, kwargs, inputs, results)
-
-
-def _is_elementwise_by_rows(call: Call) -> bool:
-    return isinstance(call.target, str) and not call.target.startswith("matmul")
-
-
-def _keeps_to_its_rows(ref: Ref) -> bool:
-    """Whether row r of `ref` lies within the r-th of equal parts of its value."""
-    (rows, columns), (row_stride, column_stride) = ref.shape, ref.strides
-    return (
-        rows * row_stride == ref.value.numel
-        and ref.offset + (columns - 1) * column_stride < row_stride
-    )
-
-
-def fused_runs(calls: list[Call]) -> list[list[Call]]:
-    """Groups neighbours that can run tile by tile, as `FusedKernels` in csrc/loop/program.h."""
-
-    def extends(run: list[Call], call: Call) -> bool:
-        if not (_is_elementwise_by_rows(run[0]) and _is_elementwise_by_rows(call)):
-            return False
-        shared = [
-            (ref, other.args[0])
-            for ref in call.args
-            for other in run
-            if other.args[0].value is ref.value
-        ]
-        rows = call.args[0].shape[0]
-        return rows == run[0].args[0].shape[0] and (
-            rows == 1 or all(_keeps_to_its_rows(r) for pair in shared for r in pair)
-        )
-
-    runs: list[list[Call]] = []
-    for call in calls:
-        if runs and extends(runs[-1], call):
-            runs[-1].append(call)
-        else:
-            runs.append([call])
-    return runs
-
-
-def _tile_rows(run: list[Call]) -> int:
-    if len(run) == 1:
-        return 2**62
-    # A result is mostly used by the next few calls, so a few rows of the widest must fit.
-    return max(1, _TILE_BYTES // (16 * max(ref.shape[1] for call in run for ref in call.args)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from .matmul_calls import aten_matmul_call
 from .tasks import Call, Ref, Task, Value
 from .terms import NoKernel, require
 
@@ -53,7 +54,9 @@ def _mapped(call: Call, change: Callable[[Ref], Ref]) -> Call:
 
 def _batched_matmul(task: Task, is_fixed: IsFixed) -> list[Call]:
     (call,) = task.calls
-    at = 1 if isinstance(call.target, str) else len(call.args) - 2
+    if call.is_kernel and call.device.type != "cpu":  # For many rows, cuBLAS is the faster.
+        call = aten_matmul_call(*call.args)
+    at = 1 if call.is_kernel else len(call.args) - 2
     a, b = call.args[at : at + 2]
     if task.kind == "matmul_sum":
         require(not is_fixed(a) and not is_fixed(b))
@@ -82,7 +85,7 @@ def _batched(task: Task, is_fixed: IsFixed, fixed: set[Value]) -> list[Call] | N
     try:
         if task.kind in ("matmul", "matmul_sum"):
             return _batched_matmul(task, is_fixed)
-        require(not isinstance(call.target, str))  # A vector kernel has no overhead to save.
+        require(not call.is_kernel)  # It has no overhead to save.
         if task.kind == "sum":
             total, addend = call.args
             require(not is_fixed(addend))

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import CANNOT_ROLL
+from .decompositions import BACKWARD_DECOMPOSITIONS, PlainCells
 
 aten = torch.ops.aten
 
@@ -119,7 +120,8 @@ def trace(step: Any, signature: Signature) -> Joint:
         # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
         versions = [t._version for t in (*carries, *xs, *captured)]
-        new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
+        with PlainCells():
+            new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
         if versions != [t._version for t in (*carries, *xs, *captured)]:
             raise RuntimeError(_MUTATES)
         return [*new_carries, *new_flows], list(ys)
@@ -153,7 +155,7 @@ def trace(step: Any, signature: Signature) -> Joint:
             carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
-        module = make_fx(joint)(carries, xs, captured, cotangents)
+        module = make_fx(joint, BACKWARD_DECOMPOSITIONS)(carries, xs, captured, cotangents)
         _check(module)
         with torch.no_grad(), torch._C._DisableAutocast():
             inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -15,15 +14,15 @@ from torch.utils import _pytree as pytree
 
 from .. import _array_markers as markers
 from .._errors import CANNOT_ROLL
+from .array_calls import Array, add_call, take_call, transfer_call
 from .joint import Type, must_run
+from .matmul_calls import matmul_call
 from .tasks import Call, Ref, Task
 from .terms import NoKernel, Term, kernel_call, number, require
 from .vector_rules import RULES
 
-aten, internal = torch.ops.aten, torch.ops._tensorarray_internal
+aten = torch.ops.aten
 
-# Beyond this many multiply-adds, ATen's faster matmul makes up for the cost of calling it.
-_LARGEST_SMALL_MATMUL = 2**19
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
 
 
@@ -67,9 +66,7 @@ def copy_call(target: Ref, source: Ref) -> Call:
 
 
 class Lowering:
-    """`arrays` has the values, cells, lengths and gradient block of each array in the carry."""
-
-    def __init__(self, module: GraphModule, varying: set[Node], arrays: list[list[Ref]]) -> None:
+    def __init__(self, module: GraphModule, varying: set[Node], arrays: list[Array]) -> None:
         self.module, self.varying, self.arrays = module, varying, arrays
         self.refs: dict[Node, Any] = {}
         self.tasks: list[Task] = []
@@ -105,9 +102,7 @@ class Lowering:
             lambda n: None if n is node.args[0] and node.target in _SCATTERS else self.ref(n),
         )
         if node.target is aten.mm.default:
-            return self._add(
-                [self._matmul_call(total, args[0], args[1], total)], [total], "matmul_sum"
-            )
+            return self._add([matmul_call(total, args[0], args[1], total)], [total], "matmul_sum")
         if node.target is aten.embedding_dense_backward.default:
             call = Call(aten.index_put_.default, [total, [args[1]], args[0], True])
         else:
@@ -214,23 +209,12 @@ class Lowering:
     def _by_matmul(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Ref:
         require(node.target in (aten.mm.default, aten.addmm.default) and not kwargs)
         *addend, a, b = args
-        if node.args[-1] not in self.varying and b.type.device.type == "cpu":
+        addend = [ref.expand(out.shape) for ref in addend]
+        cublas_runs_it = b.type.device.type != "cpu" and not matmul_call(out, a, b).is_kernel
+        if node.args[-1] not in self.varying and not cublas_runs_it:
             b = self._contiguous(b)  # Once for the whole loop.
-        self._add(
-            [self._matmul_call(out, a, b, *(r.expand(out.shape) for r in addend))], [out], "matmul"
-        )
+        self._add([matmul_call(out, a, b, *addend)], [out], "matmul")
         return out
-
-    @staticmethod
-    def _matmul_call(out: Ref, a: Ref, b: Ref, addend: Ref | None = None) -> Call:
-        addends = [] if addend is None else [addend]
-        with contextlib.suppress(NoKernel):
-            require(a.shape[0] * math.prod(b.shape) <= _LARGEST_SMALL_MATMUL)
-            require(addend is None or addend.strides[1] == 1 or out.shape[1] == 1)
-            return kernel_call("matmul", out, a, b, *addends, column_strides=None)
-        if addend is out:
-            return Call(aten.addmm_.default, [out, a, b])
-        return Call(aten.addmm.out if addends else aten.mm.out, [*addends, a, b], {"out": out})
 
     def _by_rule(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Any:
         require(node.target in RULES)
@@ -243,6 +227,7 @@ class Lowering:
                 return None
             require(term.ref.is_whole() and term.ref.value.numel == wanted.value.numel)
             require(term.ref.type.dtype == wanted.type.dtype)
+            require(term.ref.type.device == wanted.type.device)
             return term.ref.like(wanted.meta())
 
         result = shaped(terms, out) if isinstance(out, Ref) else list(map(shaped, terms, out))
@@ -250,34 +235,20 @@ class Lowering:
         return result
 
     def _array_access(self, marker: Any, args: list[Any], out: Any) -> None:
-        written = []
+        dense = self._contiguous
         if marker is markers.lengths_marker:
-            written, call = [out[0]], Call(aten.copy_.default, [out[0], self.arrays[args[3]][2]])
+            call = Call(aten.copy_.default, [out[0], self.arrays[args[3]].lengths])
         elif marker is markers.read_marker:
             _, index, _, _, access, array, *names = args
-            written = [out[0]]
-            call = Call(
-                internal.transfer_cells.default,
-                [*self.arrays[array][:3], self._contiguous(index), None, out[0], access, *names],
-            )
+            call = transfer_call(self.arrays[array], access, dense(index), None, out[0], names)
         elif marker is markers.write_marker:
-            index, rows, mask = map(self._contiguous, args[1:4])
-            call = Call(
-                internal.transfer_cells.default,
-                [*self.arrays[args[4]][:3], index, mask, rows, markers.WRITE, *args[5:]],
-            )
+            index, rows, mask = map(dense, args[1:4])
+            call = transfer_call(self.arrays[args[4]], markers.WRITE, index, mask, rows, args[5:])
         elif marker is markers.take_marker:
-            written = [out[0]]
-            call = Call(
-                internal.take_gradient.default,
-                [self.arrays[args[4]][3], self._contiguous(args[1]), out[0]],
-            )
+            call = take_call(self.arrays[args[4]], dense(args[1]), out[0])
         else:
-            call = Call(
-                internal.add_gradient.default,
-                [self.arrays[args[3]][3], *map(self._contiguous, args[1:3])],
-            )
-        self._add([call], [*written, out if isinstance(out, Ref) else out[1]], "effect")
+            call = add_call(self.arrays[args[3]], dense(args[1]), dense(args[2]))
+        self._add([call], [out] if isinstance(out, Ref) else out, "effect")
 
 
 _MARKERS = (

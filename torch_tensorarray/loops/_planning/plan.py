@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from . import joint as joint_graph
+from .array_calls import Array
 from .assembly import Assembler, Buffer, Pass, Span
 from .graphs import ancestors, descendants
 from .joint import Joint, Signature, Type
@@ -111,18 +112,13 @@ class _Planner:
         self.varying = descendants(graph, [*joint.carries, *joint.xs, *cotangents, *effects])
         self.backward_effects = [node for node in effects if node in derived]
 
-        self.arrays = [self._block_refs(element) for element in signature.elements]
+        self.arrays = [Array.of(element) for element in signature.elements]
         self.lowering = Lowering(joint.module, self.varying, self.arrays)
         self.lowering.lower(graph.find_nodes(op="placeholder"))
         self.lowering.lower(
             ancestors([*joint.new_carries, *joint.ys, *(n for n in effects if n not in derived)])
         )
         self.forward_tasks = list(self.lowering.tasks)
-
-    @staticmethod
-    def _block_refs(element: Type) -> list[Ref]:
-        dtypes = (element.dtype, torch.int32, torch.int64, element.dtype)
-        return [Ref.any_size(element._replace(dtype=dtype)) for dtype in dtypes]
 
     def _ref(self, node: Any) -> Ref:
         return self.lowering.ref(node)
@@ -245,7 +241,7 @@ class _Planner:
         while True:
             zero, kept = set(absent), []
             live = {self._ref(n).value for n in cotangents if n is not None} - zero
-            live |= {refs[3].value for refs in self.arrays}
+            live |= {array.gradients.value for array in self.arrays}
             for task in self.backward_tasks:
                 is_live = not live.isdisjoint(task.reads())
                 if is_live or zero.isdisjoint(task.reads()):
@@ -281,10 +277,10 @@ class _Planner:
         captured = [assembler.fixed_input(self._ref(node).value) for node in joint.captured]
         flows = joint.carry_gradients[len(self.signature.carries) :]
         gradient_blocks = [
-            assembler.fixed_input(refs[3].value, changes=True)
+            assembler.fixed_input(array.gradients.value, changes=True)
             if flow is not None and (e.dtype.is_floating_point or e.dtype.is_complex)
             else None
-            for refs, flow, e in zip(self.arrays, flows, self.signature.elements)
+            for array, flow, e in zip(self.arrays, flows, self.signature.elements)
         ]
         sums = [assembler.fixed_input(total, changes=True) for total in self.totals]
         carried = [

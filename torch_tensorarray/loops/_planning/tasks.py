@@ -24,6 +24,12 @@ class Value:
     def numel(self) -> int:
         return math.prod(self.type.shape)
 
+    @property
+    def number(self) -> float | None:
+        """Its one element, if that is known now."""
+        is_known = self.constant is not None and self.constant.is_cpu and self.numel == 1
+        return self.constant.item() if is_known else None  # type: ignore[union-attr]
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -85,12 +91,30 @@ class Ref:
 
 @dataclass(eq=False)
 class Call:
-    """A vector kernel by name, with its result first, or an ATen operator."""
+    """One of our kernels by name, with its result first, or an ATen operator."""
 
     target: str | OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: Sequence[Ref | None] = ()  # Where to copy what an operator returns.
+
+    @property
+    def is_kernel(self) -> bool:
+        return isinstance(self.target, str)
+
+    @property
+    def kernel(self) -> str:
+        """The kernel's name without its types. Empty for an operator."""
+        return str(self.target).partition(":")[0] if self.is_kernel else ""
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.kernel == "matmul"
+
+    @property
+    def device(self) -> torch.device:
+        """Where a kernel runs."""
+        return self.args[0].type.device
 
     def refs(self) -> list[Ref]:
         leaves = pytree.tree_leaves((list(self.args), self.kwargs, list(self.results)))

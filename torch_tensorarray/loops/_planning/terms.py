@@ -1,4 +1,4 @@
-"""Arithmetic on references that writes vector kernel calls instead of computing."""
+"""Arithmetic on references that writes kernel calls instead of computing."""
 
 import math
 from dataclasses import replace
@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from ..._native import binding
+from .cuda_launch import find_launch
 from .joint import Type
 from .tasks import Call, Ref
 
 _CPU = torch.device("cpu")
 _CODES = {torch.float32: "f", torch.bool: "b"}
+_ONLY_ON_A_GPU = ("sin:ff", "cos:ff")
 
 
 class NoKernel(Exception):
-    """The vector kernels cannot do this."""
+    """Our kernels cannot do this."""
 
 
 def require(condition: Any) -> None:
@@ -34,15 +36,24 @@ def number(value: Any) -> Ref:
 
 
 def kernel_call(name: str, *refs: Ref, column_strides: Any = (0, 1)) -> Call:
-    """A call on `refs` as matrices. The first is the result. None allows any column stride."""
+    """A call on `refs` as matrices. The first is the result.
+
+    `column_strides` are those that the CPU's kernel takes. None allows any.
+    """
     name += ":" + "".join(_CODES.get(ref.type.dtype, "?") for ref in refs)
-    require(
-        binding.has_kernel(name) and all(r.type.device == _CPU and 0 not in r.shape for r in refs)
-    )
+    require(all(0 not in ref.shape for ref in refs))
     matrices: Any = [ref.as_matrix() for ref in refs]
     require(None not in matrices and matrices[0].strides[1] == 1)
-    require(column_strides is None or all(m.strides[1] in column_strides for m in matrices))
-    return Call(name, matrices)
+    call = Call(name, matrices)
+    elsewhere = [ref for ref in refs if ref.type.device != call.device]
+    if call.device == _CPU:
+        require(binding.has_kernel(name) and not elsewhere)
+        require(column_strides is None or all(m.strides[1] in column_strides for m in matrices))
+    else:
+        require(binding.has_kernel(name) or name in _ONLY_ON_A_GPU)
+        require(all(ref.value.number is not None and not call.is_matmul for ref in elsewhere))
+        require(find_launch([call]))
+    return call
 
 
 class Term:
@@ -89,6 +100,7 @@ def kernel(name: str, *operands: Any, result: torch.dtype = torch.float32) -> Te
     calls = next(operand.calls for operand in operands if isinstance(operand, Term))
     refs = [operand.ref if isinstance(operand, Term) else number(operand) for operand in operands]
     shape = tuple(torch.broadcast_shapes(*(ref.shape for ref in refs)))
-    out = Ref.new(Type(shape, result, _CPU))
+    device = next((ref.type.device for ref in refs if ref.type.device != _CPU), _CPU)
+    out = Ref.new(Type(shape, result, device))
     calls.append(kernel_call(name, out, *(ref.expand(shape) for ref in refs)))
     return Term(out, calls)

@@ -1,4 +1,4 @@
-"""ATen's operators in terms of the CPU's vector kernels, which csrc/cpu/kernel_table.inc.h lists.
+"""ATen's operators in terms of our kernels, which csrc/cpu/kernel_table.inc.h lists.
 
 A rule takes the operator's arguments, with a `Term` for each tensor. It raises `NoKernel` for what
 it cannot do, and the operator then goes through ATen.
@@ -35,7 +35,7 @@ less, at_most = _named("lt", torch.bool), _named("le", torch.bool)
 
 for _name in "neg abs sign sqrt rsqrt exp expm1 log log1p tanh sigmoid erf maximum minimum".split():
     rule(getattr(aten, _name).default)(_named(_name))
-for _name in ("tanh_backward", "sigmoid_backward", "threshold_backward"):
+for _name in ("sin", "cos", "tanh_backward", "sigmoid_backward", "threshold_backward"):
     rule(getattr(aten, _name).default)(_named(_name))
 for _name in ("mul", "div"):
     rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_named(_name))
@@ -237,13 +237,7 @@ def _layer_norm_backward(
     bias: Any,
     wanted: Any,
 ) -> tuple[Term | None, ...]:
-    require(len(shape) == 1)
+    require(len(shape) == 1 and not any(wanted[1:]))  # decompositions.py takes those out.
     normalized = (x - mean) * scale
     g = gradient if weight is None else gradient * weight
-    return (
-        (g - _mean(g, [-1]) - normalized * _mean(g * normalized, [-1])) * scale
-        if wanted[0]
-        else None,
-        (gradient * normalized).sum_of_rows() if wanted[1] and weight is not None else None,
-        gradient.sum_of_rows() if wanted[2] and bias is not None else None,
-    )
+    return (g - _mean(g, [-1]) - normalized * _mean(g * normalized, [-1])) * scale, None, None

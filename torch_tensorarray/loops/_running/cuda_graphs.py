@@ -28,6 +28,8 @@ def suits(program: Pass, steps: int) -> bool:
     """A loop that stops waits for its flag at each step, and a graph cannot hold CPU work."""
     if program.body.goes_on is not None or steps < 3 * program.chunk_steps:
         return False
+    if not program.has_calls_per_step:
+        return False
     calls = [call for phase in program.phases for call in phase.calls]
     devices = {
         ref.type.device for call in calls for ref in call.refs() if ref.value.constant is None
@@ -42,7 +44,7 @@ def suits(program: Pass, steps: int) -> bool:
 
 
 def _is_capturable(op: Any) -> bool:
-    return not isinstance(op, str) and (torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE)
+    return isinstance(op, str) or torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE
 
 
 class StagedRunner(Runner):

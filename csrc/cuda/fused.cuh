@@ -1,0 +1,202 @@
+#pragma once
+
+// The parts of the kernels that loops/_planning/cuda_source.py writes, and NVRTC compiles.
+//
+// Each block owns `kTile` rows of every matrix, so only a matmul needs other blocks. For that they
+// form teams: each block keeps some columns of the weights, and makes those for all the team's
+// rows.
+
+#include "cuda/cells.cuh"
+
+namespace tensorarray::cuda {
+
+// Strides count elements.
+template <typename T>
+struct Matrix {
+  T* data;
+  int row_stride;
+  int column_stride;
+
+  __device__ T& operator()(int row, int column) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+using Input = Matrix<const float>;
+using Output = Matrix<float>;
+
+__device__ inline float add(float a, float b) {
+  return a + b;
+}
+__device__ inline float maximum(float a, float b) {
+  return a > b || a != a ? a : b;
+}
+__device__ inline float minimum(float a, float b) {
+  return a < b || a != a ? a : b;
+}
+
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Also makes what the team has written visible to all of it.
+__device__ inline void wait_for_team() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A contiguous float32 array with a cell for each row, or its gradient block, which has no books.
+struct Array {
+  float* block;
+  int64_t size;
+  int rows;
+  int columns;
+  int32_t* cells;
+  int64_t* lengths;
+
+  // The thread of a row's first column keeps the books.
+  __device__ void check(Access access, int64_t slot, int row, int column) const {
+    if (column == 0) {
+      TransferPlan plan{};
+      plan.access = access;
+      plan.cells = cells;
+      plan.lengths = lengths;
+      plan.size = size;
+      plan.columns = rows;
+      check_and_mark(plan, slot, row);
+    }
+  }
+
+  __device__ bool has(int64_t slot) const { return 0 <= slot && slot < size; }
+
+  __device__ float read(int64_t slot, int row, int column) const {
+    return has(slot) ? block[(slot * rows + row) * columns + column] : 0;
+  }
+
+  __device__ void write(int64_t slot, int row, int column, float value) const {
+    if (has(slot)) {
+      block[(slot * rows + row) * columns + column] = value;
+    }
+  }
+};
+
+template <int kRows, int kTile, int kTeam, int kThreads>
+struct Block {
+  static constexpr int kWarp = 32;
+
+  // Calls `visit(row, column)` for rows `first` to `first + kCount - 1`, in a block's threads.
+  template <int kCount, int kColumns, typename Visit>
+  static __device__ void spread(int first, Visit visit) {
+#pragma unroll 8
+    for (int start = 0; start < kCount * kColumns; start += kThreads) {
+      if (const int at = start + threadIdx.x; at < kCount * kColumns) {
+        visit(first + at / kColumns, at % kColumns);
+      }
+    }
+  }
+
+  template <int kColumns, typename Visit>
+  static __device__ void for_each_element(Visit visit) {
+    spread<kTile, kColumns>(blockIdx.x * kTile, [&](int row, int column) {
+      if (row < kRows) {
+        visit(row, column);
+      }
+    });
+  }
+
+  // One warp for each row.
+  template <int kColumns, float (*kCombine)(float, float)>
+  static __device__ void reduce(Output result, Input in, float start) {
+    const int lane = threadIdx.x % kWarp;
+    const int end = min(static_cast<int>(blockIdx.x + 1) * kTile, kRows);
+    for (int row = blockIdx.x * kTile + threadIdx.x / kWarp; row < end; row += kThreads / kWarp) {
+      float total = start;
+#pragma unroll 32
+      for (int first = 0; first < kColumns; first += kWarp) {
+        total = kCombine(total, first + lane < kColumns ? in(row, first + lane) : start);
+      }
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+        total = kCombine(total, __shfl_xor_sync(~0u, total, distance));
+      }
+      if (lane == 0) {
+        result(row, 0) = total;
+      }
+    }
+  }
+
+  // A block's share of a [kRows, kInner] by [kInner, kColumns] product, in full float32. The other
+  // parameters are those of `MatmulShare` in loops/_planning/cuda_launch.py.
+  template <int kInner, int kColumns, int kDepth, int kWidth, int kGroup, int kSplits>
+  struct Matmul {
+    static constexpr int kQuads = kWidth / 4;
+
+    float* weights;  // [kDepth, kWidth], in shared memory as is `scratch`.
+    float* scratch;  // [kGroup, kDepth] of `a`, and then [kSplits, kGroup, kWidth] partial sums.
+
+    static __device__ int first_column() { return blockIdx.x % kTeam * kWidth; }
+
+    __device__ void load_weights(Input b) const {
+      spread<kDepth, kWidth>(0, [&](int k, int at) {
+        const int column = first_column() + at;
+        weights[k * kWidth + at] = k < kInner && column < kColumns ? b(k, column) : 0;
+      });
+    }
+
+    // result = a @ weights + addend. The addend may be the result itself.
+    template <bool kAdds>
+    __device__ void multiply(Output result, Input a, Input addend) const {
+      float* sums = scratch + kGroup * kDepth;
+      const int start = blockIdx.x / kTeam * kTeam * kTile;
+      const int end = min(start + kTeam * kTile, kRows);
+      for (int first = start; first < end; first += kGroup) {
+        spread<kGroup, kDepth>(0, [&](int g, int k) {
+          scratch[g * kDepth + k] = first + g < end && k < kInner ? a(first + g, k) : 0;
+        });
+        __syncthreads();
+        spread<kSplits, kQuads>(0, [&](int split, int quad) { sum_part(sums, split, quad); });
+        __syncthreads();
+        spread<kGroup, kWidth>(0, [&](int g, int at) {
+          if (const int column = first_column() + at; first + g < end && column < kColumns) {
+            const float added = kAdds ? addend(first + g, column) : 0;
+            float total = 0;
+#pragma unroll
+            for (int split = 0; split < kSplits; ++split) {
+              total += sums[(split * kGroup + g) * kWidth + at];
+            }
+            result(first + g, column) = total + added;
+          }
+        });
+      }
+    }
+
+    // Four columns of a group's rows, over every kSplits-th four of the inner dimension.
+    __device__ void sum_part(float* sums, int split, int quad) const {
+      float4 totals[kGroup] = {};
+#pragma unroll 2
+      for (int k = 4 * split; k < kDepth; k += 4 * kSplits) {
+        float4 w[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          w[j] = reinterpret_cast<const float4*>(weights + (k + j) * kWidth)[quad];
+        }
+#pragma unroll
+        for (int g = 0; g < kGroup; ++g) {
+          const float4 a = *reinterpret_cast<const float4*>(scratch + g * kDepth + k);
+          add_product(totals[g], a.x, w[0]);
+          add_product(totals[g], a.y, w[1]);
+          add_product(totals[g], a.z, w[2]);
+          add_product(totals[g], a.w, w[3]);
+        }
+      }
+#pragma unroll
+      for (int g = 0; g < kGroup; ++g) {
+        reinterpret_cast<float4*>(sums + (split * kGroup + g) * kWidth)[quad] = totals[g];
+      }
+    }
+
+    static __device__ void add_product(float4& total, float a, float4 w) {
+      total = {fmaf(a, w.x, total.x), fmaf(a, w.y, total.y), fmaf(a, w.z, total.z),
+               fmaf(a, w.w, total.w)};
+    }
+  };
+};
+
+}  // namespace tensorarray::cuda
