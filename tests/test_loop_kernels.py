@@ -1,4 +1,4 @@
-"""Random steps, and each vector kernel, against the plain loop."""
+"""Random steps, and each kernel, against the plain loop."""
 
 import math
 import os
@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 from torch_tensorarray import scan
 from torch_tensorarray.loops._planning import Signature, Type, make_plan
-from torch_tensorarray.loops._running import cuda_graphs
 
 # Each keeps the shape [batch, width], and values of moderate size.
 EXPRESSIONS = [
@@ -96,6 +95,7 @@ UNARY = {
     name: getattr(torch, name)
     for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p tanh sigmoid erf square".split()
 } | {name: getattr(F, name) for name in "relu leaky_relu elu softplus silu gelu hardtanh".split()}
+UNARY |= {"sin": torch.sin, "cos": torch.cos}
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum]
 COMPARISONS = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
 
@@ -106,17 +106,19 @@ def one_step(function, *operands):
     )[1][0]
 
 
-def hard_numbers():
-    special = torch.tensor([*SPECIAL, math.nan])
+def hard_numbers(device):
+    special = torch.tensor([*SPECIAL, math.nan], device=device)
     return torch.cat([special, -special])
 
 
 @pytest.mark.parametrize("name", UNARY)
-def test_unary_kernels_and_their_derivatives(name):
-    x = torch.cat([hard_numbers(), torch.linspace(-30, 30, 6001), torch.logspace(-37, 38, 999)])
+def test_unary_kernels_and_their_derivatives(name, device):
+    x = torch.cat(
+        [hard_numbers("cpu"), torch.linspace(-30, 30, 6001), torch.logspace(-37, 38, 999)]
+    )
     if name == "gelu":  # At the largest inputs, ATen's own paths disagree with each other.
         x = x[~(x.abs() > 1e38)]
-    x.requires_grad_()
+    x = x.to(device)[:, None].repeat(1, 9).requires_grad_()  # A GPU kernel takes no wide rows.
     got, wanted = one_step(UNARY[name], x), UNARY[name](x)
     assert_close(got, wanted, equal_nan=True)
     got, wanted = (torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (got, wanted))
@@ -127,26 +129,27 @@ def test_unary_kernels_and_their_derivatives(name):
 @pytest.mark.parametrize(
     "function", [torch.tanh, torch.sigmoid, torch.expm1, torch.log1p, torch.erf, torch.exp]
 )
-def test_relative_accuracy_of_small_results(function):
-    x = torch.logspace(-30, 1.9, 2000)
+def test_relative_accuracy_of_small_results(function, device):
+    x = torch.logspace(-30, 1.9, 2000, device=device)
     x = x if function is torch.log1p else torch.cat([x, -x])
     assert_close(one_step(function, x), function(x.double()).float(), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("function", BINARY + COMPARISONS)
-def test_binary_kernels(function):
-    x = hard_numbers()
+def test_binary_kernels(function, device):
+    x = hard_numbers(device)
     assert_close(one_step(function, x[:, None], x), function(x[:, None], x), equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (7, 300, 17), (30, 9, 140), (13, 33, 24)])
-def test_matmul_and_reductions_at_any_width(shape):
+def test_matmul_and_reductions_at_any_width(shape, device):
     def function(a, b):
         product = a @ b
         return product + product.amax(1, keepdim=True) + product.log_softmax(1) + product.sum(0)
 
     rows, inner, columns = shape
     a, b = torch.randn(rows, inner), torch.randn(inner, columns) / inner
+    a, b = a.to(device), b.to(device)
     assert_close(one_step(function, a, b), function(a, b))
 
 
@@ -162,10 +165,14 @@ def test_threads_and_tiles():
 
 @pytest.mark.slow
 def test_the_kernels_for_processors_without_avx2():
-    source = (
-        "import sys, pytest; sys.exit(pytest.main(['-q', sys.argv[1], '-k', 'unary or matmul']))"
+    source = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    run_python(
+        source,
+        __file__,
+        "-k",
+        "cpu and (unary or matmul)",
+        env={**os.environ, "ATEN_CPU_CAPABILITY": "default"},
     )
-    run_python(source, __file__, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -188,30 +195,3 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
             if "mm" in str(call.target) or "matmul" in str(call.target)
         ]
         assert sorted(matmuls) == [False] * hoisted + [True]
-
-
-def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
-    from test_loops import tree, tree_arguments
-
-    runners = {}
-
-    def run_staged(program, given, carries, steps):
-        program.chunk_steps = 4
-        runner = runners.setdefault(program, cuda_graphs.StagedRunner(program, given))
-        return runner.run_on(given, carries, steps)
-
-    monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
-    monkeypatch.setattr(cuda_graphs, "run", run_staged)
-    for _ in range(2):
-        arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
-        assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
-
-
-@pytest.mark.cuda
-def test_a_long_loop_replays_a_cuda_graph(monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    for steps in (100, 200, 333):
-        x, w = torch.randn(steps, 4, 8, device="cuda"), torch.randn(8, 8, device="cuda") / 4
-        assert_like_plain(rolled, rnn, x.requires_grad_(), w.requires_grad_(), rtol=1e-3, atol=1e-3)
-    assert len(replays) == 2 * (5 + 10)

@@ -238,6 +238,12 @@ def test_a_changed_constant_or_shape_or_hook_traces_again(random):
     assert_like_plain(rolled, loop, x, scale)
 
 
+def test_a_changed_default_argument_traces_again(device):
+    one = torch.ones((), device=device)
+    for scale in (2, 3):
+        assert scan(lambda h, _, k=scale: (h * k, None), one, length=2, compile=True)[0] == scale**2
+
+
 def test_autocast_and_no_grad(roll, random):
     def under(context):
         def loop(x, w, compile):

@@ -319,7 +319,8 @@ def refuse_live_read(call: str) -> None:
 def larger(a: Any, b: Any) -> Any:
     if isinstance(a, Tensor):
         return a.clamp(min=b)
-    return b.clamp(min=a) if isinstance(b, Tensor) else torch.sym_max(a, b)
+    # Both tracers make this a sym_max, which the Dynamo of torch 2.11 refuses on two constants.
+    return b.clamp(min=a) if isinstance(b, Tensor) else max(a, b)
 
 
 def count(slots: Slots) -> int:

@@ -80,6 +80,9 @@ class _EagerCapture:
         settings = {
             "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
             "skip_nnmodule_hook_guards": False,
+            # Shortcuts of torch 2.11, which miss that a new step has other values.
+            "skip_guards_on_constant_func_defaults": False,
+            "use_recursive_dict_tags_for_guards": False,
             "recompile_limit": 2**20,  # All loops share the cache of one function.
             "accumulated_recompile_limit": 2**20,
         }

@@ -42,9 +42,8 @@ class Buffer:
     constant: Tensor | None = None
 
     def empty(self, steps: int) -> Tensor:
-        return (
-            self.type.empty() if self.span is Span.ONE else self.type.empty(steps + self.is_carry)
-        )
+        rows = steps + 1 if self.is_carry else steps
+        return self.type.empty() if self.span is Span.ONE else self.type.empty(rows)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,252 @@
+"""How rolled loops run on a GPU: generated kernels, and CUDA graphs."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from modes import run_python
+from test_loops import assert_like_plain, rnn, rolled, tree, tree_arguments
+from torch import nn
+from torch.testing import assert_close
+
+from torch_tensorarray import TensorArray, scan
+from torch_tensorarray._native import binding, nvrtc
+from torch_tensorarray.loops._planning import Type, cuda_launch, cuda_source, plan
+from torch_tensorarray.loops._planning.array_calls import Array, add_call, transfer_call
+from torch_tensorarray.loops._planning.tasks import Call, Ref
+from torch_tensorarray.loops._planning.terms import kernel_call
+from torch_tensorarray.loops._running import cuda_graphs
+
+TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
+
+
+def leaf(*shape, device, scale=0.5):
+    return (scale * torch.randn(shape, device=device)).requires_grad_()
+
+
+def weights(rows, columns, device):
+    return leaf(rows, columns, device=device, scale=0.7 / rows**0.5)
+
+
+def launches(run):
+    """The names of the kernels of a second call."""
+    run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def two_layers(x, up, down, compile):
+    def step(h, x):
+        wide = F.layer_norm(h @ up, up.shape[1:], eps=0.1).tanh()
+        return (x + wide @ down).tanh(), wide.softmax(1)
+
+    return scan(step, x[0].tanh(), x, compile=compile)
+
+
+@pytest.mark.parametrize(
+    ("batch", "narrow", "wide"),
+    [
+        (1, 1, 2),
+        (3, 5, 7),
+        (1, 130, 131),  # A team, of which one block has a row.
+        (13, 37, 301),  # Its last blocks have fewer rows and columns.
+        (301, 70, 150),  # Several rows for each block.
+        (1500, 3, 9),
+        (9, 256, 1024),  # Too many weights for one launch.
+        (2, 3, 4100),  # Too wide for a block.
+    ],
+)
+def test_matmuls_and_reductions_of_any_size(device, batch, narrow, wide):
+    x = leaf(3, batch, narrow, device=device)
+    up, down = weights(narrow, wide, device), weights(wide, narrow, device)
+    assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda h, w: h[:1] + h @ w,
+        lambda h, w: h.t() @ w,
+        lambda h, w: w @ h,
+        lambda h, w: h @ h / 9,
+        lambda h, w: torch.cat([h[5:], h[:5]]) @ w,
+        lambda h, w: torch.cat([h[:, 5:], h[:, :5]], 1) * w,
+        lambda h, w: (h.view(-1, 2) * w[0, :2]).view_as(h),
+    ],
+)
+def test_steps_that_move_data_between_rows_or_columns(device, mix):
+    def loop(x, w, compile):
+        return scan(lambda h, x: ((x + mix(h, w)).tanh(), h), x[0], x, compile=compile)
+
+    x, w = leaf(4, 132, 132, device=device), weights(132, 132, device)
+    assert_like_plain(rolled, loop, x, w, **TOLERANCES)
+
+
+def test_weights_that_change_at_each_step(device):
+    def loop(h, w, compile):
+        return scan(lambda h, w: ((h @ w).tanh(), h), h, w, compile=compile)
+
+    w = leaf(4, 140, 140, device=device, scale=0.1)
+    assert_like_plain(rolled, loop, leaf(11, 140, device=device), w, **TOLERANCES)
+
+
+def with_cell(cell, x, compile):
+    def step(state, x):
+        state = cell(x, state)
+        return state, state
+
+    h = x.new_zeros(x.shape[1], cell.hidden_size)
+    return scan(step, (h, h) if isinstance(cell, nn.LSTMCell) else h, x, compile=compile)[1]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.LSTMCell, nn.GRUCell])
+def test_torchs_cells_take_no_launch_for_each_step(kind):
+    cell, x = kind(20, 48, device="cuda"), leaf(300, 6, 20, device="cuda")
+    loop = functools.partial(with_cell, cell)
+    assert_like_plain(rolled, loop, x, parameters=cell.parameters(), **TOLERANCES)
+    names = launches(lambda: loop(x, True)[0].sum().backward())
+    assert nvrtc.KERNEL_NAME in names and len(names) < 100
+
+
+def by_parents(x, w, parents, compile):
+    def step(states, inputs):
+        t, parent, row = inputs
+        h = torch.tanh(row + states.read_rows(parent) @ w)
+        return states.write_rows(t.expand(len(h)), h, h.sum(1) > -1), None
+
+    states = TensorArray(size=len(x), contiguous=True).write(0, x[0])
+    slots = torch.arange(1, len(x), device=x.device)
+    return scan(step, states, (slots, parents[1:], x[1:]), compile=compile)[0].stack()
+
+
+def test_an_array_beside_a_teams_matmul(device):
+    x, w = leaf(7, 11, 140, device=device), weights(140, 140, device)
+    parents = (torch.rand(7, 11) * torch.arange(7)[:, None]).long().to(device)
+    assert_like_plain(rolled, by_parents, x, w, parents, **TOLERANCES)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize(("index", "phrase"), [(0, "already written"), (2, "out of range")])
+def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(index, phrase):
+    source = """
+        import os, sys, torch
+        from torch_tensorarray import TensorArray, scan
+        x, ta = torch.ones(3, 4, device="cuda"), TensorArray(size=2, contiguous=True)
+        slots = torch.tensor([0, int(sys.argv[1])], device="cuda")
+        try:
+            scan(lambda ta, t: (ta.write(t, x), None), ta, slots, compile=True)
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(0)
+        os._exit(1)
+    """
+    assert phrase in run_python(source, index)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shared_bytes", [None, 64 * 1024, 163 * 1024])
+def test_without_nvrtc_and_on_gpus_without_clusters(monkeypatch, shared_bytes):
+    gpu = nvrtc.find_gpu(torch.device("cuda", 0))
+    smaller = shared_bytes and gpu._replace(shared_bytes=min(shared_bytes, gpu.shared_bytes))
+    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: smaller)
+    monkeypatch.setattr(cuda_launch, "_FIRST_WITH_CLUSTERS", 10**6)
+    monkeypatch.setattr(plan, "_plans", {})
+    width = 170 + (shared_bytes or 0) // 2**16  # A plan of its own.
+    x, w = leaf(5, 9, width, device="cuda"), weights(width, width, "cuda")
+    assert_like_plain(rolled, rnn, x, w, **TOLERANCES)
+
+
+@pytest.mark.cuda
+def test_the_tf32_setting_is_followed(monkeypatch):
+    x, u, w = (torch.randn(shape, device="cuda") for shape in [(64, 64, 128), *[(128, 128)] * 2])
+    exact = x.double() @ u.double() + (x[0].double() @ w.double())
+
+    def error():
+        ys = scan(lambda h, x: (h + 0, x @ u + h @ w), x[0], x, compile=True)[1]
+        return (ys - exact).abs().max()
+
+    assert error() < 1e-3
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert (error() > 1e-3) == torch.cuda.is_tf32_supported()
+
+
+@pytest.mark.cuda
+def test_on_another_stream_and_inside_a_users_graph():
+    x, w = torch.randn(50, 4, 8, device="cuda"), torch.randn(8, 8, device="cuda") / 4
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    rnn(x, w, True)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        x.mul_(2)  # The loop sees this only if it is queued behind it.
+        assert_close(rnn(x, w, True), rnn(x, w, False), **TOLERANCES)
+    with torch.cuda.graph(graph):
+        results = rnn(x, w, True)
+    x.add_(1)
+    graph.replay()
+    assert_close(results, rnn(x, w, False), **TOLERANCES)
+
+
+@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
+@pytest.mark.parametrize("gpu", [nvrtc.Gpu(75, 40, 65536), nvrtc.Gpu(90, 132, 232448)])
+def test_every_kind_of_stage_compiles(monkeypatch, gpu):
+    """It needs no GPU."""
+    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: gpu)
+
+    def new(*shape, dtype=torch.float32):
+        return Ref.new(Type(shape, dtype, torch.device("cuda", 0)))
+
+    width = 100 if gpu.architecture < 90 else 200
+    h, dense, index = new(5, width), new(1, 5, width), new(1, 5, dtype=torch.int64)
+    array, mask = Array.of(h.type), new(5, dtype=torch.bool)
+    run = [
+        transfer_call(array, 1, index, None, dense, []),
+        kernel_call("matmul", new(5, width), h, new(width, width), h),
+        kernel_call("amax", new(5, 1), h),
+        *(Call(name, [new(5, width), *[h] * 3]) for name in cuda_source.EXPRESSIONS),
+        transfer_call(array, 0, index, mask, dense, []),
+        add_call(array, index, dense),
+    ]
+    launch = cuda_launch.find_launch(run)
+    kernel = cuda_source.write_kernel(
+        run, launch, lambda value: cuda_source.Home(value, value.numel, 0), descends=False
+    )
+    assert (launch.team > 1) == (gpu.architecture >= 90)
+    assert nvrtc.compile_source(kernel.source, gpu.architecture).startswith(b"\x7fELF")
+
+
+def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
+    runners = {}
+
+    def run_staged(program, given, carries, steps):
+        program.chunk_steps = 4
+        runner = runners.setdefault(program, cuda_graphs.StagedRunner(program, given))
+        return runner.run_on(given, carries, steps)
+
+    monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
+    monkeypatch.setattr(cuda_graphs, "run", run_staged)
+    for _ in range(2):
+        arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
+        assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
+
+
+@pytest.mark.cuda
+def test_a_long_loop_with_launches_for_each_step_replays_a_cuda_graph(monkeypatch):
+    def loop(x, w, compile):
+        def step(h, x):
+            h = torch.tanh(x + h.atan() @ w)  # There is no kernel for atan.
+            return h, h
+
+        return scan(step, x[0], x, compile=compile)
+
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    for steps in (100, 200, 333):
+        x, w = leaf(steps, 4, 160, device="cuda"), weights(160, 160, "cuda")
+        assert_like_plain(rolled, loop, x, w, **TOLERANCES)
+    assert len(replays) == 2 * (5 + 10)
