@@ -82,23 +82,57 @@ template <int kRows, int kTile, int kTeam, int kThreads>
 struct Block {
   static constexpr int kWarp = 32;
 
-  // Calls `visit(row, column)` for rows `first` to `first + kCount - 1`, in a block's threads.
-  template <int kCount, int kColumns, typename Visit>
-  static __device__ void spread(int first, Visit visit) {
-#pragma unroll 8
-    for (int start = 0; start < kCount * kColumns; start += kThreads) {
-      if (const int at = start + threadIdx.x; at < kCount * kColumns) {
-        visit(first + at / kColumns, at % kColumns);
-      }
+  // Spreads [kCount, kColumns] items over the block's threads. `begin(row, column)` loads what an
+  // item needs, and returns a function that does the rest. A thread begins up to kBatch items
+  // before it finishes one, so that their loads wait for memory together.
+  template <int kCount, int kColumns, int kBatch, typename Begin>
+  static __device__ void spread(Begin begin) {
+    constexpr int kTurns = (kCount * kColumns + kThreads - 1) / kThreads;
+    constexpr int kBatches = (kTurns + kBatch - 1) / kBatch;
+    constexpr int kEvenBatch = (kTurns + kBatches - 1) / kBatches;
+    __builtin_assume(threadIdx.x < kThreads);
+#pragma unroll 1
+    for (unsigned batch = 0; batch < kBatches; ++batch) {
+      in_turns<kCount * kColumns, kColumns, kEvenBatch>(batch * kEvenBatch * kThreads + threadIdx.x,
+                                                        begin);
     }
   }
 
-  template <int kColumns, typename Visit>
-  static __device__ void for_each_element(Visit visit) {
-    spread<kTile, kColumns>(blockIdx.x * kTile, [&](int row, int column) {
-      if (row < kRows) {
-        visit(row, column);
-      }
+  // A thread with no item loads the last one, since a branch would keep the loads apart.
+  template <unsigned kItems, unsigned kColumns, int kTurns, typename Begin>
+  static __device__ __forceinline__ void in_turns(unsigned item, Begin begin) {
+    const unsigned loaded = min(item, kItems - 1);
+    const auto finish = begin(loaded / kColumns, loaded % kColumns);
+    if constexpr (kTurns > 1) {
+      in_turns<kItems, kColumns, kTurns - 1>(item + kThreads, begin);
+    }
+    if (item < kItems) {
+      finish();
+    }
+  }
+
+  // `spread` over the block's own rows.
+  template <int kColumns, typename Begin>
+  static __device__ void for_each_element(Begin begin) {
+    spread<kTile, kColumns, 2>([&](int own_row, int column) {
+      const int row = blockIdx.x * kTile + own_row;
+      return [row, finish = begin(min(row, kRows - 1), column)] {
+        if (row < kRows) {
+          finish();
+        }
+      };
+    });
+  }
+
+  // Copies [kCount, kColumns] from a corner of `from`, with zeros beyond its `rows` and `columns`.
+  template <int kCount, int kColumns>
+  static __device__ void copy_padded(float* to, Input from, int first_row, int rows,
+                                     int first_column, int columns) {
+    spread<kCount, kColumns, 16>([&](int r, int c) {
+      const int row = first_row + r;
+      const int column = first_column + c;
+      const float value = from(min(row, rows - 1), min(column, columns - 1));
+      return [=] { to[r * kColumns + c] = row < rows && column < columns ? value : 0; };
     });
   }
 
@@ -111,7 +145,8 @@ struct Block {
       float total = start;
 #pragma unroll 32
       for (int first = 0; first < kColumns; first += kWarp) {
-        total = kCombine(total, first + lane < kColumns ? in(row, first + lane) : start);
+        const float value = in(row, min(first + lane, kColumns - 1));
+        total = kCombine(total, first + lane < kColumns ? value : start);
       }
       for (int distance = kWarp / 2; distance > 0; distance /= 2) {
         total = kCombine(total, __shfl_xor_sync(~0u, total, distance));
@@ -134,10 +169,7 @@ struct Block {
     static __device__ int first_column() { return blockIdx.x % kTeam * kWidth; }
 
     __device__ void load_weights(Input b) const {
-      spread<kDepth, kWidth>(0, [&](int k, int at) {
-        const int column = first_column() + at;
-        weights[k * kWidth + at] = k < kInner && column < kColumns ? b(k, column) : 0;
-      });
+      copy_padded<kDepth, kWidth>(weights, b, 0, kInner, first_column(), kColumns);
     }
 
     // result = a @ weights + addend. The addend may be the result itself.
@@ -147,22 +179,26 @@ struct Block {
       const int start = blockIdx.x / kTeam * kTeam * kTile;
       const int end = min(start + kTeam * kTile, kRows);
       for (int first = start; first < end; first += kGroup) {
-        spread<kGroup, kDepth>(0, [&](int g, int k) {
-          scratch[g * kDepth + k] = first + g < end && k < kInner ? a(first + g, k) : 0;
-        });
+        copy_padded<kGroup, kDepth>(scratch, a, first, end, 0, kInner);
         __syncthreads();
-        spread<kSplits, kQuads>(0, [&](int split, int quad) { sum_part(sums, split, quad); });
+        for (unsigned part = threadIdx.x; part < kSplits * kQuads; part += kThreads) {
+          sum_part(sums, part / kQuads, part % kQuads);
+        }
         __syncthreads();
-        spread<kGroup, kWidth>(0, [&](int g, int at) {
-          if (const int column = first_column() + at; first + g < end && column < kColumns) {
-            const float added = kAdds ? addend(first + g, column) : 0;
-            float total = 0;
+        spread<kGroup, kWidth, 4>([&](int g, int c) {
+          const int row = first + g;
+          const int column = first_column() + c;
+          const float added = kAdds ? addend(min(row, end - 1), min(column, kColumns - 1)) : 0;
+          float total = 0;
 #pragma unroll
-            for (int split = 0; split < kSplits; ++split) {
-              total += sums[(split * kGroup + g) * kWidth + at];
-            }
-            result(first + g, column) = total + added;
+          for (int split = 0; split < kSplits; ++split) {
+            total += sums[(split * kGroup + g) * kWidth + c];
           }
+          return [=] {
+            if (row < end && column < kColumns) {
+              result(row, column) = total + added;
+            }
+          };
         });
       }
     }
@@ -171,7 +207,11 @@ struct Block {
     __device__ void sum_part(float* sums, int split, int quad) const {
       float4 totals[kGroup] = {};
 #pragma unroll 2
-      for (int k = 4 * split; k < kDepth; k += 4 * kSplits) {
+      for (int first = 0; first < kDepth; first += 4 * kSplits) {
+        const int k = first + 4 * split;
+        if (kDepth % (4 * kSplits) != 0 && k >= kDepth) {
+          break;
+        }
         float4 w[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) {

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 
-def _holds_tensor(value: Any) -> bool:
+def holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (
-        isinstance(value, (list, tuple)) and any(map(_holds_tensor, value))
+        isinstance(value, (list, tuple)) and any(holds_tensor(item) for item in value)
     )
 
 
@@ -17,7 +17,7 @@ def to_element(
     context: str, value: Any, dtype: torch.dtype | None, device: torch.device | None
 ) -> Tensor:
     """Copies `value` in the array's dtype. `context` starts each error message."""
-    if _holds_tensor(value):
+    if holds_tensor(value):
         raise TypeError(
             f"{context}invalid argument: copying a list of tensors would drop their gradients; "
             "join them with torch.stack"

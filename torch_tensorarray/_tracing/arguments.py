@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._native.values import holds_tensor
 from . import tracer
 
 MAX_SLOTS = 2**26
@@ -100,14 +101,8 @@ def wrap_dim(call: str, dim: Any, rank: int) -> int:
     return dim + rank if dim < 0 else dim
 
 
-def _holds_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or (
-        isinstance(value, (list, tuple)) and any(_holds_tensor(item) for item in value)
-    )
-
-
 def from_python(call: str, value: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
-    if _holds_tensor(value) or value is None or isinstance(value, str):
+    if holds_tensor(value) or value is None or isinstance(value, str):
         raise TypeError(
             f"{call}invalid argument: the value must be a tensor, a number, a list of numbers or "
             "a NumPy array"

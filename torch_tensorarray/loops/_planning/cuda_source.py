@@ -145,7 +145,6 @@ class _Writer:
         return [f"if ({mask[0]}) {line}" if mask else line for line in lines], None
 
     def elementwise(self, stage: list[Call]) -> list[str]:
-        """All loads come first, so that they wait for memory together."""
         uses = Counter(ref.value for call in stage for ref in call.args)
         names: dict[Ref, str] = {}
         loads: list[str] = []
@@ -178,7 +177,10 @@ class _Writer:
                     work.append(f"{self._element(result)} = {names[result]};")
         return [
             f"This::for_each_element<{stage[0].args[0].shape[1]}>([&](int r, int c) {{",
-            *(f"  {line}" for line in loads + work),
+            *(f"  {line}" for line in loads),
+            "  return [=] {",
+            *(f"    {line}" for line in work),
+            "  };",
             "});",
         ]
 
