@@ -12,6 +12,8 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-reco
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
 # Leaves out what spends its time in Python's tracers, and adds no C++ paths.
 SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or unary or cannot or private)
+# The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
+SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to_the_32)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
@@ -35,8 +37,10 @@ sanitize: $(INSTALLED)
 sanitize-cuda: library
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/pytest -q --require-cuda -m 'cuda and not slow' -k 'not compile and not graph' \
-			tests/test_join.py tests/test_contiguous.py || exit 1; \
+			--kernel-name kns=tensorarray --kernel-name kns=fused_steps \
+			$(BIN)/pytest -q --require-cuda -m 'cuda and not slow' -k '$(SANITIZED_CUDA_TESTS)' \
+			tests/test_join.py tests/test_contiguous.py tests/test_loop_launches.py $(PYTEST_ARGS) \
+			|| exit 1; \
 	done
 
 benchmark: library

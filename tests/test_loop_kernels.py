@@ -179,7 +179,8 @@ def test_the_kernels_for_processors_without_avx2():
 def test_only_the_recurrence_stays_in_the_step(dtype):
     def step(carries, flows, xs, captured):
         (h,), (x,), (u, w) = carries, xs, captured
-        return [torch.tanh(x @ u.t() + h @ w)], flows, []
+        h = torch.tanh(x @ u.t() + h @ w)
+        return [h], flows, [(h @ u).softmax(1)]
 
     def type(*shape):
         return Type(shape, dtype, torch.device("cpu"), needs_grad=True)
@@ -187,7 +188,7 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
     plan = make_plan(
         step, Signature((type(4, 8),), (type(4, 5),), (type(8, 5), type(8, 8)), (), False)
     )
-    for program, hoisted in [(plan.saving.program, 1), (plan.backward().program, 3)]:
+    for program, hoisted in [(plan.saving.program, 2), (plan.backward().program, 5)]:
         matmuls = [
             phase.per_step
             for phase in program.phases

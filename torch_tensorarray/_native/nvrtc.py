@@ -36,7 +36,7 @@ def find_gpu(device: torch.device) -> Gpu | None:
         return None
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
         return None  # A torch built from source need not have it.
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     architecture = 10 * found.major + found.minor
     if architecture not in _call("nvrtcGetSupportedArchs"):
         return None

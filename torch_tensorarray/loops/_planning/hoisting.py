@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -164,21 +165,28 @@ def schedule(
             before.insert(0, task)
             wanted.update(task.reads())
 
-    # After the steps: what can be batched, and no step needs.
-    after: list[Task] = []
-    during: list[Task] = []
-    needed = set(recurrent)
+    # After the steps: what can be batched and no step needs, with all that uses it.
+    rest = [task for task in rest if task not in before]
+    optional, needed = set(), set(recurrent)
     for task in reversed(rest):
-        if task in before:
-            continue
-        if batches[task] and needed.isdisjoint(task.writes):
-            after.insert(0, task)
+        if task.kind != "effect" and needed.isdisjoint(task.writes):
+            optional.add(task)
         else:
-            during.insert(0, task)
             needed.update(task.reads())
+    after: list[Task] = []
+    during: list[Call] = []
+    late: set[Value] = set()
+    for task in rest:
+        if task in optional and (batches[task] or not late.isdisjoint(task.reads())):
+            after.append(task)
+            late.update(task.writes)
+        else:
+            during += task.calls
 
-    def hoisted(task: Task) -> Phase:
-        return Phase(batches[task] is None, batches[task] or task.calls)
+    def hoisted(tasks: list[Task]) -> list[Phase]:
+        return [
+            Phase(per_step, [call for task in group for call in batches[task] or task.calls])
+            for per_step, group in groupby(tasks, lambda task: batches[task] is None)
+        ]
 
-    steps = Phase(True, [call for task in during for call in task.calls])
-    return Schedule(setup, [*map(hoisted, before), steps, *map(hoisted, after)], fixed)
+    return Schedule(setup, [*hoisted(before), Phase(True, during), *hoisted(after)], fixed)
