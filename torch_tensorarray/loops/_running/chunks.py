@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._native import binding
 from .._planning.assembly import Buffer, Pass, Span
 
 Given = dict[Buffer, Tensor]
@@ -13,8 +14,17 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def to_fill(tensor: Tensor) -> Tensor:
+    binding.prefer_huge_pages(tensor)
+    return tensor
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    return to_fill(tensor.new_empty(tensor.shape)).copy_(tensor)
+
+
 def dense(tensor: Tensor) -> Tensor:
-    return tensor if _is_dense(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+    return tensor if _is_dense(tensor) else dense_copy(tensor)
 
 
 def allocate(program: Pass, given: Given, steps: int) -> list[Tensor]:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._native import binding
 from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
 from . import cuda_graphs
-from .chunks import Given, Runner, dense
+from .chunks import Given, Runner, dense, dense_copy, to_fill
 
 _NO_LIMIT = 2**62
 
@@ -60,22 +59,11 @@ def split(items: Sequence[Any], counts: list[int]) -> list[Sequence[Any]]:
     return [*groups, items]
 
 
-def _to_fill(tensor: Tensor) -> Tensor:
-    binding.prefer_huge_pages(tensor)
-    return tensor
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return _to_fill(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)).copy_(
-        tensor
-    )
-
-
 def _run(
     program: Pass, given: Given, carries: Sequence[Tensor], steps: int
 ) -> tuple[list[Tensor], int]:
     if steps == 0:
-        return [_copy(carry) for carry in carries], 0
+        return [dense_copy(carry) for carry in carries], 0
     if cuda_graphs.suits(program, steps):
         return cuda_graphs.run(program, given, carries, steps)
     return Runner(program, given, steps).run(carries, steps)
@@ -99,7 +87,7 @@ def starting_blocks(plan: Plan, blocks: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _run_forward(plan: Plan, forward: Forward, inputs: Inputs, steps: int) -> tuple[Outputs, int]:
-    ys, saved = ([_to_fill(b.empty(steps)) for b in group] for group in (forward.ys, forward.saved))
+    ys, saved = ([to_fill(b.empty(steps)) for b in group] for group in (forward.ys, forward.saved))
     blocks = starting_blocks(plan, inputs.blocks)
     buffers = [*forward.xs, *forward.captured, *forward.blocks, *forward.ys, *forward.saved]
     given = dict(zip(buffers, [*inputs.xs, *map(dense, inputs.captured), *blocks, *ys, *saved]))
@@ -136,7 +124,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     outputs, taken = _run_forward(
         plan, plan.without_saving, inputs, limit if inputs.carries[0] else 0
     )
-    last_carries = [_copy(carry) for carry in outputs.carries] if plan.is_random else []
+    last_carries = [dense_copy(carry) for carry in outputs.carries] if plan.is_random else []
     return outputs._replace(kept=[torch.tensor(taken, device="cpu"), *states, *last_carries])
 
 
@@ -179,7 +167,7 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
             given[buffer] = tensor
     for buffer in backward.x_gradients:
         if buffer is not None:
-            given[buffer] = _to_fill(buffer.empty(steps))
+            given[buffer] = to_fill(buffer.empty(steps))
     for buffer in backward.sums:
         given[buffer] = buffer.empty(steps).zero_()
     for n, (buffer, element) in enumerate(zip(backward.gradient_blocks, signature.elements)):
@@ -206,6 +194,6 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
         None,
         [carry_gradients.get(n) for n in range(len(signature.carries))],
         [given.get(buffer) for buffer in backward.x_gradients],  # type: ignore[arg-type]
-        [None if gradient is None else _copy(gradient) for gradient in captured_gradients],
+        [None if gradient is None else dense_copy(gradient) for gradient in captured_gradients],
         [t for buffer in backward.gradient_blocks for t in (given.get(buffer), None, None)],  # type: ignore[arg-type]
     )
