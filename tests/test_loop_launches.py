@@ -55,6 +55,7 @@ def two_layers(x, up, down, compile):
         (13, 37, 301),  # Its last blocks have fewer rows and columns.
         (301, 70, 150),  # Several rows for each block.
         (1500, 3, 9),
+        (9000, 2, 3),  # Too many rows for our matmul.
         (9, 256, 1024),  # Too many weights for one launch.
         (2, 3, 4100),  # Too wide for a block.
     ],
@@ -110,6 +111,31 @@ def test_torchs_cells_take_no_launch_for_each_step(kind):
     assert_like_plain(rolled, loop, x, parameters=cell.parameters(), **TOLERANCES)
     names = launches(lambda: loop(x, True)[0].sum().backward())
     assert nvrtc.KERNEL_NAME in names and len(names) < 100
+
+
+def masked(x, w, mask, time, compile):
+    def step(h, inputs):
+        x, mask, time = inputs
+        new = torch.tanh(x + h @ w) * (time * 0.1).cos()
+        h = mask[:, None] * new + (1 - mask)[:, None] * h
+        return h, (h, h[0].exp())
+
+    return scan(step, x[0], (x, mask, time), compile=compile)[1]
+
+
+def masked_arguments(steps, device):
+    mask, time = torch.rand(steps, 4, device=device).round(), torch.randn(steps, device=device)
+    return leaf(steps, 4, 8, device=device), weights(8, 8, device), mask, time
+
+
+def test_inputs_and_outputs_with_other_rows(device):
+    assert_like_plain(rolled, masked, *masked_arguments(5, device), **TOLERANCES)
+
+
+@pytest.mark.cuda
+def test_other_rows_take_no_launch_for_each_step():
+    arguments = masked_arguments(300, "cuda")
+    assert len(launches(lambda: masked(*arguments, True)[0].sum().backward())) < 100
 
 
 def by_parents(x, w, parents, compile):
@@ -239,7 +265,7 @@ def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
 def test_a_long_loop_with_launches_for_each_step_replays_a_cuda_graph(monkeypatch):
     def loop(x, w, compile):
         def step(h, x):
-            h = torch.tanh(x + h.atan() @ w)  # There is no kernel for atan.
+            h = torch.tanh(x + h.double().sin().float() @ w)  # There are no kernels for float64.
             return h, h
 
         return scan(step, x[0], x, compile=compile)

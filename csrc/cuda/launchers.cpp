@@ -54,7 +54,8 @@ void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
-#define TENSORARRAY_CAN_LOAD_KERNELS (CUDART_VERSION >= 12080)
+// The toolkit gives the headers, but the library is the one that torch has loaded.
+#define TENSORARRAY_CAN_LOAD_KERNELS (CUDART_VERSION >= 12080 && TORCHS_CUDART_VERSION >= 12080)
 
 bool can_load_kernels() {
   return TENSORARRAY_CAN_LOAD_KERNELS;

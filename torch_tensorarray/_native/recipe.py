@@ -100,7 +100,8 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
     flags = [*COMPILE_FLAGS, *_extra_flags()]
     if toolkit:
         sources += map(str, sorted(csrc.glob("cuda/*.cu")))
-        flags.append("-DTENSORARRAY_WITH_CUDA")
+        major, minor = map(int, str(torch.version.cuda).split(".")[:2])
+        flags += ["-DTENSORARRAY_WITH_CUDA", f"-DTORCHS_CUDART_VERSION={major * 1000 + minor * 10}"]
     core = (cpp_extension.CUDAExtension if toolkit else cpp_extension.CppExtension)(
         Path(CORE_LIBRARY).stem,
         sources,

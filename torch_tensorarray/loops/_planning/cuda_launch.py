@@ -10,6 +10,7 @@ from .tasks import Call
 # One block takes a whole row, so ATen is faster on wider ones, and cuBLAS on larger matmuls.
 _WIDEST_ROW = 4096
 _LARGEST_MATMUL = 2**26  # In multiply-adds.
+_MOST_MATMUL_ROWS = 64  # For one team, which takes them a few at a time.
 _MOST_CALLS = 80  # Their addresses must fit in a launch's 4 KiB of arguments.
 
 _MOST_THREADS = 512
@@ -92,6 +93,8 @@ def find_launch(calls: list[Call]) -> Launch | None:
     if matmuls:
         # All blocks should run at once, and teams cannot fill every multiprocessor.
         tile = math.ceil(rows / (gpu.multiprocessors * (0.75 if team > 1 else 1)))
+        if tile * team > _MOST_MATMUL_ROWS:
+            return None
     else:
         tile = min(math.ceil(rows / gpu.multiprocessors), math.ceil(_MOST_THREADS / widest))
     threads = max(_rounded_up(tile * widest, 32), _MATMUL_THREADS if matmuls else 0)

@@ -116,6 +116,36 @@ def _batched(task: Task, is_fixed: IsFixed, fixed: set[Value]) -> list[Call] | N
         return None
 
 
+def _gpu_rows(task: Task) -> int | None:
+    """The rows of its kernels, since only equally many fuse. 0 for an operator; None on the CPU."""
+    call = task.calls[0]
+    if all(ref.type.device.type == "cpu" for ref in call.refs()):
+        return None
+    return call.args[0].shape[0] if call.is_kernel else 0
+
+
+def _with_inputs(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those whose results they use."""
+    found: list[Task] = []
+    wanted: set[Value] = set()
+    for task in reversed(tasks):
+        if is_chosen(task) or not wanted.isdisjoint(task.writes):
+            found.insert(0, task)
+            wanted.update(task.reads())
+    return found
+
+
+def _with_users(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those that use their results."""
+    found: list[Task] = []
+    made: set[Value] = set()
+    for task in tasks:
+        if is_chosen(task) or not made.isdisjoint(task.reads()):
+            found.append(task)
+            made.update(task.writes)
+    return found
+
+
 def schedule(
     tasks: list[Task],
     given: set[Value],
@@ -152,41 +182,33 @@ def schedule(
     fixed |= sums
     batches = {task: _batched(task, is_fixed, fixed) for task in rest}
 
-    # Before the steps: what can be batched and needs no carry, with all that it uses.
-    independent, known = [], set(stepped)
+    independent, known = set(), set(stepped)  # They need no carry.
     for task in rest:
         if has_only(task, known) and recurrent.isdisjoint(task.writes):
-            independent.append(task)
+            independent.add(task)
             known.update(task.writes)
-    before: list[Task] = []
-    wanted: set[Value] = set()
-    for task in reversed(independent):
-        if batches[task] or not wanted.isdisjoint(task.writes):
-            before.insert(0, task)
-            wanted.update(task.reads())
-
-    # After the steps: what can be batched and no step needs, with all that uses it.
-    rest = [task for task in rest if task not in before]
-    optional, needed = set(), set(recurrent)
+    optional, needed = set(), set(recurrent)  # No step needs them.
     for task in reversed(rest):
         if task.kind != "effect" and needed.isdisjoint(task.writes):
             optional.add(task)
         else:
             needed.update(task.reads())
-    after: list[Task] = []
-    during: list[Call] = []
-    late: set[Value] = set()
-    for task in rest:
-        if task in optional and (batches[task] or not late.isdisjoint(task.reads())):
-            after.append(task)
-            late.update(task.writes)
-        else:
-            during += task.calls
+    recurrence = {_gpu_rows(t) for t in rest if t not in independent and t not in optional}
+
+    def gains_by_moving(task: Task) -> bool:
+        """On a GPU, also what would split the recurrence's launch."""
+        return batches[task] is not None or _gpu_rows(task) not in {None, *recurrence}
+
+    before = _with_inputs([task for task in rest if task in independent], gains_by_moving)
+    after = _with_users([t for t in rest if t in optional and t not in before], gains_by_moving)
+    during = [task for task in rest if task not in before and task not in after]
 
     def hoisted(tasks: list[Task]) -> list[Phase]:
+        groups = groupby(tasks, lambda task: (batches[task] is None, _gpu_rows(task)))
         return [
             Phase(per_step, [call for task in group for call in batches[task] or task.calls])
-            for per_step, group in groupby(tasks, lambda task: batches[task] is None)
+            for (per_step, _), group in groups
         ]
 
-    return Schedule(setup, [*hoisted(before), Phase(True, during), *hoisted(after)], fixed)
+    steps = Phase(True, [call for task in during for call in task.calls])
+    return Schedule(setup, [*hoisted(before), steps, *hoisted(after)], fixed)
