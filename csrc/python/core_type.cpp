@@ -5,6 +5,7 @@
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/api/object.h>
+#include <torch/version.h>
 
 #include "python/conversions.h"
 #include "python/dynamo.h"
@@ -287,7 +288,10 @@ PyGetSetDef attributes[] = {
     {"recorder", get_none, set_recorder},
     {"journal", get_none, set_journal},
     {"view", get_view},
-
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 12
+    // Its Dynamo assigns to a descriptor like these only if the object has a __dict__.
+    {"__dict__", [](PyObject*, void*) { return PyDict_New(); }},
+#endif
     {},
 };
 
