@@ -44,7 +44,7 @@ def measure(case, steps, device, peers):
     ]
     runs = {peer: run for peer in peers if (run := PEERS[peer](workload, x, parents, parameters))}
     check_agreement(runs)
-    times = median_seconds(runs, rounds=11 if x.numel() < 2**20 else 3, warmups=2)
+    times = median_seconds(runs, rounds=11 if x.numel() < 2**20 else 7, warmups=2)
     return times, {
         p: peak_bytes(run, device) for p, run in runs.items() if p not in OTHER_FRAMEWORKS
     }

@@ -11,8 +11,8 @@
 
 #include "array/element_spec.h"
 #include "cuda/launchers.h"
-#include "kernels/huge_pages.h"
 #include "kernels/join_plan.h"
+#include "kernels/page_faults.h"
 
 namespace tensorarray {
 namespace {
@@ -137,7 +137,7 @@ at::Tensor join_kernel(at::TensorList values, Join join) {
     return result;
   }
 
-  prefer_huge_pages(result);
+  prepare_to_fill(result);
   at::DimVector to_strides(result.strides());
   const int64_t step_bytes = to_strides[join.dim] * result.element_size();
   if (join.stacks) {

@@ -3,7 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "kernels/huge_pages.h"
+#include "kernels/page_faults.h"
 #include "loop/program.h"
 
 namespace tensorarray::python {
@@ -90,7 +90,7 @@ void add_program_type(py::module_& module) {
       .def("add_operator", torch::wrap_pybind_function(&add_operator))
       .def("run", torch::wrap_pybind_function(&run));
   module.attr("can_load_kernels") = cuda::can_load_kernels();
-  module.def("prefer_huge_pages", &prefer_huge_pages);
+  module.def("prepare_to_fill", &prepare_to_fill);
   module.def("has_kernel",
              [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });
 }

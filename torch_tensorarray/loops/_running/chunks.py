@@ -15,7 +15,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def to_fill(tensor: Tensor) -> Tensor:
-    binding.prefer_huge_pages(tensor)
+    binding.prepare_to_fill(tensor)
     return tensor
 
 

@@ -7,30 +7,40 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._torch_private import never_compile_as_frame
 from .._planning import Plan, find_plan
 from . import passes
 from .passes import Inputs, Outputs
 
-# They run Python, which may wait for the device or capture a graph of its own.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
+
+
+def _operator(schema: str) -> Any:
+    """As torch.library.custom_op, whose handling of lists would cost as much as a short loop."""
+
+    def define(function: Any) -> Any:
+        # It runs Python, which may wait for the device or capture a graph of its own.
+        name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe])
+        never_compile_as_frame(function)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops._tensorarray_internal, name).default
+
+    return define
 
 
 def run_loop(plan: Plan, *inputs: Any) -> list[Tensor]:
     """Takes the fields of `Inputs`. Returns the carries, the `ys` and the blocks."""
-    # An empty tensor is never merged with another, so neither are two loops that draw numbers.
-    unique = torch.empty(0, device="cpu")
-    return (
-        Outputs.of(plan, _loop(plan.key, Inputs(*inputs).flat(), unique))._replace(kept=[]).flat()
-    )
+    outputs = Outputs.of(plan, _Loop.apply(plan, *Inputs(*inputs).flat()))
+    return outputs._replace(kept=[]).flat()
 
 
-@torch.library.custom_op("_tensorarray_internal::loop", mutates_args=(), tags=_TAGS)
+@_operator("loop(str key, Tensor[] inputs, Tensor unique) -> Tensor[]")
 def _loop(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     plan = find_plan(key)
     return passes.forward(plan, Inputs.of(plan, inputs)).flat()
 
 
-@_loop.register_fake
+@torch.library.register_fake(_loop, lib=_library)
 def _(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     plan = find_plan(key)
     inputs = Inputs.of(plan, flat_inputs)
@@ -60,7 +70,9 @@ def _has_gradient(plan: Plan, gradients: Sequence[Any]) -> list[bool]:
     ).flat()
 
 
-@torch.library.custom_op("_tensorarray_internal::loop_backward", mutates_args=(), tags=_TAGS)
+@_operator(
+    "loop_backward(str key, Tensor?[] inputs, Tensor[] kept, Tensor?[] gradients) -> Tensor[]"
+)
 def _loop_backward(
     key: str,
     inputs: Sequence[Tensor | None],
@@ -72,7 +84,7 @@ def _loop_backward(
     return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
-@_loop_backward.register_fake
+@torch.library.register_fake(_loop_backward, lib=_library)
 def _(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[Tensor]:
     plan = find_plan(key)
     signature, inputs = plan.signature, Inputs.of(plan, flat_inputs)
@@ -90,13 +102,15 @@ def _(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[T
     return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
-def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-    plan = ctx.plan = find_plan(inputs[0])
+def _keep_for_backward(
+    ctx: Any, plan: Plan, inputs: Sequence[Tensor], output: list[Tensor]
+) -> None:
+    ctx.plan = plan
     if plan.saving is None:
         ctx.mark_non_differentiable(*output)
         return
     backward = plan.backward()
-    needed, outputs = Inputs.of(plan, inputs[1]), Outputs.of(plan, output)
+    needed, outputs = Inputs.of(plan, inputs), Outputs.of(plan, output)
     if not plan.signature.stops:
         needed = needed._replace(
             carries=[None] * len(needed.carries),
@@ -120,15 +134,24 @@ def _setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.save_for_backward(*needed.flat(), *outputs.kept)
 
 
-def _backward(ctx: Any, gradients: list[Tensor | None]) -> Any:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "A rolled loop has no double backward (create_graph=True); use compile=False"
-        )
-    has_gradient = _has_gradient(ctx.plan, gradients)
-    inputs, kept = passes.split(ctx.saved_tensors, [len(has_gradient)])
-    results = iter(_loop_backward(ctx.plan.key, list(inputs), list(kept), list(gradients)))
-    return None, [next(results) if flag else None for flag in has_gradient], None
+class _Loop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # An empty tensor is never merged with another, so neither are two loops that draw numbers.
+        outputs = _loop(plan.key, inputs, torch.empty(0, device="cpu"))
+        _keep_for_backward(ctx, plan, inputs, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A rolled loop has no double backward (create_graph=True); use compile=False"
+            )
+        has_gradient = _has_gradient(ctx.plan, gradients)
+        inputs, kept = passes.split(ctx.saved_tensors, [len(has_gradient)])
+        results = iter(_loop_backward(ctx.plan.key, inputs, kept, gradients))
+        return None, *(next(results) if flag else None for flag in has_gradient)
 
 
-_loop.register_autograd(_backward, setup_context=_setup_context)
+never_compile_as_frame(_Loop.backward)

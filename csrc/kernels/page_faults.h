@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace tensorarray {
+
+// For a new tensor that is about to be filled. On the CPU, faulting it in 4 KiB at a time can take
+// longer than computing its contents. A large one gets huge pages, from the same size on as in
+// NumPy, and a smaller one gets all its pages in one call. Both are only advice.
+inline void prepare_to_fill(const at::Tensor& tensor) {
+#ifdef __linux__
+  constexpr uintptr_t kPage = 4096;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+  if (tensor.is_cpu() && tensor.nbytes() >= (1 << 20)) {
+    const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    madvise(reinterpret_cast<void*>(start - start % kPage), tensor.nbytes(),
+            tensor.nbytes() >= (4 << 20) ? MADV_HUGEPAGE : kPopulateWrite);
+  }
+#endif
+}
+
+}  // namespace tensorarray
