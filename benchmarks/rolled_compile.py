@@ -1,5 +1,6 @@
 """How long a rolled loop takes to compile, each length in a new process."""
 
+import statistics
 import subprocess
 import sys
 
@@ -37,7 +38,8 @@ def in_new_process(steps: int, device: torch.device) -> tuple[float, float]:
 
 def main() -> None:
     device = setup(__doc__).device
-    short, long = in_new_process(10, device), in_new_process(10_000, device)
+    rounds = [[in_new_process(steps, device) for steps in (10, 10_000)] for _ in range(3)]
+    short, long = ([statistics.median(part) for part in zip(*runs)] for runs in zip(*rounds))
     report("T=10,000 / T=10", long[0] / short[0], at_most=1.2)
     report("seconds cold", max(short[0], long[0]), at_most=20)
     report("seconds for a new length", max(short[1], long[1]), at_most=0.2)
