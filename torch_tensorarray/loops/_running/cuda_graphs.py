@@ -37,14 +37,14 @@ def suits(program: Pass, steps: int) -> bool:
     return (
         len(devices) == 1
         and devices.pop().type == "cuda"
-        and all(_is_capturable(call.target) for call in calls)
+        and all(call.is_kernel or _is_capturable(call.target) for call in calls)
         and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
         and not torch.cuda.is_current_stream_capturing()
     )
 
 
 def _is_capturable(op: Any) -> bool:
-    return isinstance(op, str) or torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE
+    return torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE
 
 
 class StagedRunner(Runner):
