@@ -250,9 +250,9 @@ def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
     runners = {}
 
     def run_staged(program, given, carries, steps):
-        program.chunk_steps = 4
+        program.chunks.steps = 4
         runner = runners.setdefault(program, cuda_graphs.StagedRunner(program, given))
-        return runner.run_on(given, carries, steps)
+        return runner.run(given, carries, steps)
 
     monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
     monkeypatch.setattr(cuda_graphs, "run", run_staged)

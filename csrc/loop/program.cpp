@@ -9,8 +9,7 @@ namespace tensorarray::loop {
 namespace {
 
 struct Run {
-  const std::vector<at::Tensor>& buffers;
-  int64_t start;
+  const std::vector<Window>& windows;
   int64_t count;
 };
 
@@ -21,9 +20,9 @@ struct Place {
   int64_t offset;
 
   Place(const Operand& operand, const Run& run)
-      : buffer(run.buffers.at(operand.buffer)),
+      : buffer(run.windows.at(operand.buffer).buffer),
         sizes(at::IntArrayRef(operand.sizes)),
-        offset(operand.offset + (operand.spans_loop ? run.start * operand.step_stride : 0)) {
+        offset(operand.offset + run.windows[operand.buffer].first_step * operand.step_stride) {
     int64_t last = offset + (run.count - 1) * operand.step_stride;
     for (size_t d = 0; d < sizes.size(); ++d) {
       last += (sizes[d] - 1) * operand.strides[d];
@@ -217,11 +216,12 @@ bool is_true(const at::Tensor& flag) {
 
 }  // namespace
 
-int64_t Program::run(const std::vector<at::Tensor>& buffers, int64_t start, int64_t count) const {
+std::optional<int64_t> Program::run(const std::vector<Window>& windows, int64_t count) const {
   // The program already holds its casts and its derivative.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Run run{buffers, start, count};
+  Run run{windows, count};
+  std::optional<int64_t> last_count;
   for (const Phase& phase : phases) {
     std::vector<std::variant<BoundKernels, BoundLaunch, BoundOperator>> calls;
     calls.reserve(phase.instructions.size());
@@ -242,11 +242,11 @@ int64_t Program::run(const std::vector<at::Tensor>& buffers, int64_t start, int6
         std::visit([step](const auto& bound) { bound(step); }, call);
       }
       if (flag && !is_true(flag->at(step))) {
-        run.count = done + 1;
+        last_count = run.count = done + 1;
       }
     }
   }
-  return run.count;
+  return last_count;
 }
 
 }  // namespace tensorarray::loop

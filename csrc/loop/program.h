@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/functional.h>
 
 #include <optional>
 #include <variant>
@@ -11,12 +12,21 @@
 
 namespace tensorarray::loop {
 
+// A contiguous buffer, and which of the steps that it holds is the first of a run.
+struct Window {
+  at::Tensor buffer;
+  int64_t first_step = 0;
+};
+
+inline std::vector<Window> windows_of(const std::vector<at::Tensor>& buffers) {
+  return c10::fmap(buffers, [](const at::Tensor& buffer) { return Window{buffer}; });
+}
+
 // A strided tensor inside one of the buffers that a run is given. All counts are in elements.
 struct Operand {
   int64_t buffer;
   int64_t offset;
   int64_t step_stride;  // How far it moves from one step to the next.
-  bool spans_loop;      // Whether the buffer holds all steps, or only those of this run.
   std::vector<int64_t> sizes;
   std::vector<int64_t> strides;
   // In a phase that covers all steps at once: the dimension that is as many times as long, or -1.
@@ -72,8 +82,8 @@ struct Program {
   bool descends = false;
   std::optional<Operand> goes_on;  // A bool. The run ends after the step that makes it false.
 
-  // Runs steps `start` to `start + count - 1` of the loop, and returns how many it ran.
-  int64_t run(const std::vector<at::Tensor>& buffers, int64_t start, int64_t count) const;
+  // Runs `count` steps. If `goes_on` ends the loop, it returns after how many.
+  std::optional<int64_t> run(const std::vector<Window>& windows, int64_t count) const;
 };
 
 }  // namespace tensorarray::loop

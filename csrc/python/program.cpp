@@ -4,7 +4,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "kernels/page_faults.h"
-#include "loop/program.h"
+#include "loop/chunks.h"
 
 namespace tensorarray::python {
 namespace {
@@ -67,10 +67,26 @@ void add_operator(Program& program, const std::string& name, const std::string& 
   program.phases.back().instructions.emplace_back(std::move(call));
 }
 
-int64_t run(const Program& program, const std::vector<at::Tensor>& buffers, int64_t start,
-            int64_t count) {
+void run_once(const Program& program, const std::vector<at::Tensor>& buffers) {
   const py::gil_scoped_release release;
-  return program.run(buffers, start, count);
+  program.run(loop::windows_of(buffers), 1);
+}
+
+void raise_if_interrupted() {
+  const py::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) {
+    throw py::error_already_set();
+  }
+}
+
+std::pair<std::vector<at::Tensor>, int64_t> run_in_chunks(const Program& program,
+                                                          const loop::Chunks& chunks,
+                                                          const std::vector<at::Tensor>& buffers,
+                                                          const std::vector<at::Tensor>& carries,
+                                                          int64_t steps) {
+  const py::gil_scoped_release release;
+  return loop::run_in_chunks(program, chunks, buffers, carries, steps,
+                             [] { raise_if_interrupted(); });
 }
 
 }  // namespace
@@ -78,7 +94,7 @@ int64_t run(const Program& program, const std::vector<at::Tensor>& buffers, int6
 void add_program_type(py::module_& module) {
   using Sizes = std::vector<int64_t>;
   py::class_<Operand>(module, "Operand", py::module_local())
-      .def(py::init<int64_t, int64_t, int64_t, bool, Sizes, Sizes, int64_t, bool>());
+      .def(py::init<int64_t, int64_t, int64_t, Sizes, Sizes, int64_t, bool>());
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init<>())
       .def_readwrite("descends", &Program::descends)
@@ -88,7 +104,11 @@ void add_program_type(py::module_& module) {
       .def("add_kernels", torch::wrap_pybind_function(&add_kernels))
       .def("add_generated_kernel", torch::wrap_pybind_function(&add_generated_kernel))
       .def("add_operator", torch::wrap_pybind_function(&add_operator))
-      .def("run", torch::wrap_pybind_function(&run));
+      .def("run_once", torch::wrap_pybind_function(&run_once))
+      .def("run_in_chunks", torch::wrap_pybind_function(&python::run_in_chunks));
+  py::class_<loop::Chunks>(module, "Chunks", py::module_local())
+      .def(py::init<int64_t, std::vector<size_t>, std::vector<size_t>>())
+      .def_readwrite("steps", &loop::Chunks::steps);
   module.attr("can_load_kernels") = cuda::can_load_kernels();
   module.def("prepare_to_fill", &prepare_to_fill);
   module.def("has_kernel",

@@ -53,7 +53,7 @@ class Pass:
     buffers: list[Buffer]
     carries: list[Buffer]
     written: set[Buffer]
-    chunk_steps: int
+    chunks: Any  # Chunks, in csrc/loop/chunks.h.
     phases: list[Phase]
     has_calls_per_step: bool
 
@@ -135,13 +135,18 @@ class Assembler:
         changed = [*self.sums, *(value for task in self.tasks for value in task.writes)]
         written = {self.homes[value][0] for value in changed if value in self.homes}
         setup, _ = self._program([Phase(False, plan.setup)])
+        chunks = binding.Chunks(
+            self._chunk_steps(plan.fixed, has_calls_per_step),
+            [number for buffer, number in self.numbers.items() if buffer.span is Span.LOOP],
+            [self.numbers[buffer] for buffer in self.carries],
+        )
         return Pass(
             setup,
             body,
             list(self.numbers),
             self.carries,
             written,
-            self._chunk_steps(plan.fixed, has_calls_per_step),
+            chunks,
             plan.phases,
             has_calls_per_step,
         )
@@ -168,7 +173,6 @@ class Assembler:
             self.numbers[buffer],
             ref.offset + shift * stride,
             stride,
-            buffer.span is Span.LOOP,
             ref.shape,
             ref.strides,
             ref.stretched,

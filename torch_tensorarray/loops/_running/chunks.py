@@ -1,17 +1,13 @@
-"""Runs a pass over the steps, a chunk at a time. Within a chunk there is no Python."""
+"""Runs a pass over the steps, on the caller's tensors and on temporaries of its own."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..._native import binding
-from .._planning.assembly import Buffer, Pass, Span
+from .._planning.assembly import Buffer, Pass
 
 Given = dict[Buffer, Tensor]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def to_fill(tensor: Tensor) -> Tensor:
@@ -24,7 +20,8 @@ def dense_copy(tensor: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return tensor if _is_dense(tensor) else dense_copy(tensor)
+    is_dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if is_dense else dense_copy(tensor)
 
 
 def allocate(program: Pass, given: Given, steps: int) -> list[Tensor]:
@@ -34,42 +31,10 @@ def allocate(program: Pass, given: Given, steps: int) -> list[Tensor]:
     ]
 
 
-class Runner:
-    """Runs chunks directly on the caller's tensors, and on temporaries of its own."""
-
-    def __init__(self, program: Pass, given: Given, steps: int) -> None:
-        self.program = program
-        self.tensors = allocate(program, given, min(steps, program.chunk_steps))
-        self.is_dense = all(map(_is_dense, self.tensors))
-
-    def carry_row(self, buffer: Buffer, start: int, row: int) -> Tensor:
-        tensor = self.tensors[self.program.buffers.index(buffer)]
-        return tensor[start + row if buffer.span is Span.LOOP else row]
-
-    def run_chunk(self, start: int, count: int) -> int:
-        if self.is_dense:
-            return self.program.body.run(self.tensors, start, count)
-        # A transposed input or an expanded gradient is laid out a chunk at a time.
-        tensors = [
-            dense(tensor[start : start + count + buffer.is_carry])
-            if buffer.span is Span.LOOP
-            else tensor
-            for buffer, tensor in zip(self.program.buffers, self.tensors)
-        ]
-        return self.program.body.run(tensors, 0, count)
-
-    def run(self, carries: Sequence[Tensor], steps: int) -> tuple[list[Tensor], int]:
-        """Returns the last carries, and how many steps there were. `steps` is at least 1."""
-        program, descends = self.program, self.program.body.descends
-        program.setup.run(self.tensors, 0, 1)
-        starts, taken = range(0, steps, program.chunk_steps), 0
-        for start in reversed(starts) if descends else starts:
-            count = min(program.chunk_steps, steps - start)
-            for buffer, carry in zip(program.carries, carries):
-                self.carry_row(buffer, start, count if descends else 0).copy_(carry)
-            count = self.run_chunk(start, count)
-            taken += count
-            carries = [self.carry_row(b, start, 0 if descends else count) for b in program.carries]
-            if program.body.goes_on is not None and not carries[0]:
-                break
-        return [carry.clone() for carry in carries], taken
+def run(
+    program: Pass, given: Given, carries: Sequence[Tensor], steps: int
+) -> tuple[list[Tensor], int]:
+    """Returns the last carries, and how many steps there were."""
+    tensors = allocate(program, given, min(steps, program.chunks.steps))
+    program.setup.run_once(tensors)
+    return program.body.run_in_chunks(program.chunks, tensors, carries, steps)

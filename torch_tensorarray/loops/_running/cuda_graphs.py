@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._planning.assembly import Buffer, Pass, Span
-from .chunks import Given, Runner, allocate
+from .._planning.assembly import Pass, Span
+from . import chunks
+from .chunks import Given, allocate
 
 # Besides the pointwise operators: those known never to wait for the host, which ends a capture.
 _CAPTURABLE = set(
@@ -25,21 +26,27 @@ _CAPTURABLE = set(
 
 
 def suits(program: Pass, steps: int) -> bool:
+    return (
+        _gains_from_a_graph(program)
+        and steps >= 3 * program.chunks.steps
+        and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+@functools.cache
+def _gains_from_a_graph(program: Pass) -> bool:
     """A loop that stops waits for its flag at each step, and a graph cannot hold CPU work."""
-    if program.body.goes_on is not None or steps < 3 * program.chunk_steps:
-        return False
-    if not program.has_calls_per_step:
-        return False
     calls = [call for phase in program.phases for call in phase.calls]
     devices = {
         ref.type.device for call in calls for ref in call.refs() if ref.value.constant is None
     }
     return (
-        len(devices) == 1
+        program.has_calls_per_step
+        and program.body.goes_on is None
+        and len(devices) == 1
         and devices.pop().type == "cuda"
         and all(call.is_kernel or _is_capturable(call.target) for call in calls)
-        and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
-        and not torch.cuda.is_current_stream_capturing()
     )
 
 
@@ -47,7 +54,7 @@ def _is_capturable(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE
 
 
-class StagedRunner(Runner):
+class StagedRunner:
     """Runs chunks on buffers of its own, whose addresses never change.
 
     The caller's tensors are copied in and out, so calls leave nothing in it that a later call, or a
@@ -58,20 +65,23 @@ class StagedRunner(Runner):
         self.program = program
         with torch.inference_mode(False):
             twins = {b: torch.empty_like(t) for b, t in given.items() if b.span is Span.ONE}
-            self.tensors = allocate(program, twins, program.chunk_steps)
+            self.tensors = allocate(program, twins, program.chunks.steps)
+            self.carries = [buffer.type.empty() for buffer in program.carries]
         self.staged = dict(zip(program.buffers, self.tensors))
-        self.given: Given = {}
 
-    def carry_row(self, buffer: Buffer, start: int, row: int) -> Tensor:
-        return self.staged[buffer][row]
+    def _set_carries(self, carries: Sequence[Tensor]) -> None:
+        for own, carry in zip(self.carries, carries):
+            own.copy_(carry)
 
     def run_staged(self, count: int) -> None:
-        self.program.body.run(self.tensors, 0, count)
+        program = self.program
+        carries, _ = program.body.run_in_chunks(program.chunks, self.tensors, self.carries, count)
+        self._set_carries(carries)
 
-    def run_chunk(self, start: int, count: int) -> int:
+    def _run_chunk(self, given: Given, start: int, count: int) -> None:
         stepped = [
             (b, self.staged[b][: count + b.is_carry], tensor[start : start + count + b.is_carry])
-            for b, tensor in self.given.items()
+            for b, tensor in given.items()
             if b.span is Span.LOOP
         ]
         for buffer, staged, actual in stepped:
@@ -81,23 +91,22 @@ class StagedRunner(Runner):
         for buffer, staged, actual in stepped:
             if buffer in self.program.written:
                 actual.copy_(staged)
-        return count
 
-    def run_on(
-        self, given: Given, carries: Sequence[Tensor], steps: int
-    ) -> tuple[list[Tensor], int]:
-        self.given = {buffer: tensor for buffer, tensor in given.items() if buffer in self.staged}
-        fixed = {b: tensor for b, tensor in self.given.items() if b.span is Span.ONE}
-        try:
-            for buffer, tensor in fixed.items():
-                self.staged[buffer].copy_(tensor)
-            result = self.run(carries, steps)
-            for buffer, tensor in fixed.items():
-                if buffer in self.program.written:
-                    tensor.copy_(self.staged[buffer])
-            return result
-        finally:
-            self.given = {}
+    def run(self, given: Given, carries: Sequence[Tensor], steps: int) -> tuple[list[Tensor], int]:
+        program = self.program
+        given = {buffer: tensor for buffer, tensor in given.items() if buffer in self.staged}
+        fixed = {buffer: tensor for buffer, tensor in given.items() if buffer.span is Span.ONE}
+        for buffer, tensor in fixed.items():
+            self.staged[buffer].copy_(tensor)
+        self._set_carries(carries)
+        program.setup.run_once(self.tensors)
+        starts = range(0, steps, program.chunks.steps)
+        for start in reversed(starts) if program.body.descends else starts:
+            self._run_chunk(given, start, min(program.chunks.steps, steps - start))
+        for buffer, tensor in fixed.items():
+            if buffer in program.written:
+                tensor.copy_(self.staged[buffer])
+        return [carry.clone() for carry in self.carries], steps
 
 
 @functools.cache
@@ -113,7 +122,7 @@ class GraphRunner(StagedRunner):
         self.finished = torch.cuda.Event()
 
     def run_staged(self, count: int) -> None:
-        is_full = count == self.program.chunk_steps
+        is_full = count == self.program.chunks.steps
         if is_full and self.graph is not None:
             self.graph.replay()
             return
@@ -131,7 +140,7 @@ class GraphRunner(StagedRunner):
     def follow_last_call(self) -> None:
         """That call may have been on another stream."""
         self.finished.wait()
-        for tensor in self.tensors:
+        for tensor in (*self.tensors, *self.carries):
             if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream())
 
@@ -166,7 +175,7 @@ def run(
         if runner is not None:
             runner.follow_last_call()
             try:
-                return runner.run_on(given, carries, steps)
+                return runner.run(given, carries, steps)
             finally:
                 runner.finished.record()
-    return Runner(program, given, steps).run(carries, steps)
+    return chunks.run(program, given, carries, steps)

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
-from . import cuda_graphs
-from .chunks import Given, Runner, dense, dense_copy, to_fill
+from . import chunks, cuda_graphs
+from .chunks import Given, dense, dense_copy, to_fill
 
 _NO_LIMIT = 2**62
 
@@ -66,7 +66,7 @@ def _run(
         return [dense_copy(carry) for carry in carries], 0
     if cuda_graphs.suits(program, steps):
         return cuda_graphs.run(program, given, carries, steps)
-    return Runner(program, given, steps).run(carries, steps)
+    return chunks.run(program, given, carries, steps)
 
 
 def starting_blocks(plan: Plan, blocks: Sequence[Tensor]) -> list[Tensor]:
