@@ -1,5 +1,6 @@
 """Random steps, and each kernel, against the plain loop."""
 
+import itertools
 import math
 import os
 import random
@@ -13,6 +14,7 @@ from test_loops import assert_like_plain, rnn, rolled
 from torch.testing import assert_close
 
 from torch_tensorarray import scan
+from torch_tensorarray._native import binding
 from torch_tensorarray.loops._planning import Signature, Type, make_plan
 
 # Each keeps the shape [batch, width], and values of moderate size.
@@ -151,6 +153,26 @@ def test_matmul_and_reductions_at_any_width(shape, device):
     a, b = torch.randn(rows, inner), torch.randn(inner, columns) / inner
     a, b = a.to(device), b.to(device)
     assert_close(one_step(function, a, b), function(a, b))
+
+
+@pytest.mark.parametrize("inner", [1, 7, 131])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
+    def operand(number, matrix):
+        return binding.Operand(number, 0, 0, matrix.shape, matrix.stride(), -1, False)
+
+    for rows, columns in itertools.product([*range(1, 15), 25], [*range(1, 43), 129]):
+        a, b = torch.randn(inner, rows).t(), torch.randn(inner, columns) / inner
+        b = b.t().contiguous().t() if transposed else b
+        frame = torch.randn(rows + 1, columns + 1)
+        wanted, result = frame.clone(), frame[:rows, :columns]
+        wanted[:rows, :columns] += a @ b
+        program = binding.Program()
+        program.add_phase(False)
+        operands = [operand(0, result), operand(1, a), operand(2, b), operand(0, result)]
+        program.add_kernels([("matmul:ffff", operands)], rows)
+        program.run_once([frame, a.t(), b.t() if transposed else b])
+        assert_close(frame, wanted)
 
 
 def test_threads_and_tiles():

@@ -1,11 +1,11 @@
 // result = a @ b + addend, for operands in that order. The addend may be absent, or the result.
 
-constexpr int kTileRows = 6;  // With two vectors across, the sums fill 12 of the 16 registers.
-constexpr int64_t kPanelColumns = 2 * kLanes;
-constexpr int64_t kPanelDepth = 256;
+constexpr int kSums = 12;  // Of the 16 registers.
+constexpr int kMostVectors = 3;
+constexpr int64_t kPanelDepth = 128;
 
-// Up to kPanelColumns columns of the product, over `depth` of the inner dimension. All of `b` is
-// readable in whole vectors.
+// A few vectors' worth of the product's columns, over `depth` of the inner dimension. The last
+// vector overlaps the one before. If it is the only one and too wide, `b` is padded.
 struct Panel {
   Matrix result;
   Matrix a;
@@ -13,9 +13,14 @@ struct Panel {
   Matrix addend;
   int64_t columns;
   int64_t depth;
+  Prefetcher* prefetcher;
+
+  int64_t start_of(int vector, int vectors) const {
+    return vector == 0 || vector < vectors - 1 ? vector * kLanes : columns - kLanes;
+  }
 };
 
-template <int kRows, int kVectors, bool kIsFull>
+template <int kRows, int kVectors>
 [[gnu::always_inline]] inline void multiply_tile(const Panel& panel, int64_t first_row) {
   Vector sums[kRows][kVectors] = {};
   const float* a = row_of<float>(panel.a, first_row);
@@ -26,37 +31,47 @@ template <int kRows, int kVectors, bool kIsFull>
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_row_stride]);
-#pragma GCC unroll 2
+#pragma GCC unroll 3
       for (int v = 0; v < kVectors; ++v) {
-        sums[row][v] += factor * load(b + v * kLanes);
+        sums[row][v] += factor * load(b + panel.start_of(v, kVectors));
+      }
+    }
+  }
+  const bool is_whole = kVectors > 1 || panel.columns == kLanes;
+  if (panel.addend.data) {  // All before any store, since it may be the result.
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+      const float* addend = row_of<float>(panel.addend, first_row + row);
+#pragma GCC unroll 3
+      for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] += is_whole ? load(addend + panel.start_of(v, kVectors))
+                                 : load_part(addend, 1, panel.columns);
       }
     }
   }
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 2
+    float* result = row_of<float>(panel.result, first_row + row);
+#pragma GCC unroll 3
     for (int v = 0; v < kVectors; ++v) {
-      const int64_t count = kIsFull ? kLanes : panel.columns - v * kLanes;
-      float* result = row_of<float>(panel.result, first_row + row) + v * kLanes;
-      Vector sum = sums[row][v];
-      if (panel.addend.data) {
-        const float* addend = row_of<float>(panel.addend, first_row + row) + v * kLanes;
-        sum += count >= kLanes ? load(addend) : load_part(addend, 1, count);
-      }
-      count >= kLanes ? store(result, sum) : store_part(result, sum, count);
+      is_whole ? store(result + panel.start_of(v, kVectors), sums[row][v])
+               : store_part(result, sums[row][v], panel.columns);
     }
   }
 }
 
-// `panel` is a copy, which the stores cannot alias, so it stays in registers.
-template <int kVectors, bool kIsFull, int kRows = kTileRows>
-void multiply_panel(const Panel panel, int64_t row, int64_t rows) {
-  for (; row + kRows <= rows; row += kRows) {
-    multiply_tile<kRows, kVectors, kIsFull>(panel, row);
+template <int kVectors, int kRows = kSums / std::max(kVectors, 2)>
+[[gnu::always_inline]] inline void multiply_panel(const Panel& panel, int64_t row, int64_t rows) {
+  // A tile of few rows takes as long as a middling one, so the last two share their rows.
+  for (; rows - row == kRows || rows - row >= kRows + (kRows + 2) / 2; row += kRows) {
+    if (panel.prefetcher) {
+      panel.prefetcher->fetch_some(panel.depth);
+    }
+    multiply_tile<kRows, kVectors>(panel, row);
   }
   if constexpr (kRows > 1) {
     if (row < rows) {
-      multiply_panel<kVectors, kIsFull, kRows - 1>(panel, row, rows);
+      multiply_panel<kVectors, kRows - 1>(panel, row, rows);
     }
   }
 }
@@ -69,39 +84,55 @@ inline Matrix shifted(Matrix matrix, int64_t rows, int64_t columns) {
 }
 
 // Copies the panel's part of `b` into consecutive, zero-padded rows.
-inline void pack(Panel& panel, float* packed) {
+template <int kVectors>
+[[gnu::always_inline]] inline void pack(Panel& panel, float* packed) {
+  const Matrix b = panel.b;
+  const int64_t count = std::min<int64_t>(panel.columns, kLanes);
   for (int64_t k = 0; k < panel.depth; ++k) {
-    for (int64_t at = 0; at < panel.columns; at += kLanes) {
-      const float* from = row_of<float>(panel.b, k) + at * panel.b.column_stride;
-      const int64_t count = std::min<int64_t>(panel.columns - at, kLanes);
-      store(packed + k * kPanelColumns + at, count == kLanes && panel.b.column_stride == 1
-                                                 ? load(from)
-                                                 : load_part(from, panel.b.column_stride, count));
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t at = panel.start_of(v, kVectors);
+      const float* from = row_of<float>(b, k) + at * b.column_stride;
+      store(packed + k * kVectors * kLanes + at, count == kLanes && b.column_stride == 1
+                                                     ? load(from)
+                                                     : load_part(from, b.column_stride, count));
     }
   }
-  panel.b = {reinterpret_cast<char*>(packed), kPanelColumns, 1};
+  panel.b = {reinterpret_cast<char*>(packed), kVectors * kLanes, 1};
+}
+
+// `panel` is a copy, which the stores cannot alias, so it stays in registers.
+template <int kVectors>
+[[gnu::always_inline]] inline void multiply(Panel panel, int64_t rows, float* packed) {
+  // Rows that lie far apart share few cache sets, which matters when many tiles reread them.
+  const bool rereads_from_afar = rows > 24 && panel.b.row_stride >= 128;
+  if (panel.b.column_stride != 1 || panel.columns < kLanes || rereads_from_afar) {
+    pack<kVectors>(panel, packed);
+  }
+  multiply_panel<kVectors>(panel, 0, rows);
 }
 
 void matmul(const KernelArguments& call) {
-  alignas(64) float packed[kPanelDepth * kPanelColumns];
+  alignas(64) float packed[kPanelDepth * kMostVectors * kLanes];
   const auto& [result, a, b, addend] = call.operands;
-  // Rows that lie far apart share few cache sets, which matters when many tiles reread them.
-  const bool rereads_from_afar = call.rows > 4 * kTileRows && b.row_stride >= 128;
   for (int64_t k = 0; k < call.inner; k += kPanelDepth) {
-    for (int64_t column = 0; column < call.columns; column += kPanelColumns) {
-      Panel panel{shifted(result, 0, column),
-                  shifted(a, 0, k),
-                  shifted(b, k, column),
-                  shifted(k == 0 ? addend : result, 0, column),
-                  std::min(call.columns - column, kPanelColumns),
-                  std::min(call.inner - k, kPanelDepth)};
-      if (b.column_stride != 1 || panel.columns % kLanes != 0 || rereads_from_afar) {
-        pack(panel, packed);
+    for (int64_t column = 0; column < call.columns;) {
+      const int64_t left = call.columns - column;
+      const Panel panel{shifted(result, 0, column),
+                        shifted(a, 0, k),
+                        shifted(b, k, column),
+                        shifted(k == 0 ? addend : result, 0, column),
+                        left <= kMostVectors * kLanes ? left : 2 * kLanes,
+                        std::min(call.inner - k, kPanelDepth),
+                        call.prefetcher};
+      if (panel.columns > 2 * kLanes) {
+        multiply<3>(panel, call.rows, packed);
+      } else if (panel.columns > kLanes) {
+        multiply<2>(panel, call.rows, packed);
+      } else {
+        multiply<1>(panel, call.rows, packed);
       }
-      const auto multiply = panel.columns == kPanelColumns ? multiply_panel<2, true>
-                            : panel.columns > kLanes       ? multiply_panel<2, false>
-                                                           : multiply_panel<1, false>;
-      multiply(panel, 0, call.rows);
+      column += panel.columns;
     }
   }
 }

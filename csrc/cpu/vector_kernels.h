@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "cpu/prefetcher.h"
+
 namespace tensorarray::cpu {
 
 // Strides count elements. Only a matmul's factors may have a column stride other than 0 or 1.
@@ -20,8 +22,9 @@ constexpr int kMaxOperands = 4;
 struct KernelArguments {
   Matrix operands[kMaxOperands];
   int64_t rows;
-  int64_t columns;  // Of the result.
-  int64_t inner;    // The columns of operands[1], which a matmul or a reduction sums over.
+  int64_t columns;         // Of the result.
+  int64_t inner;           // The columns of operands[1], which a matmul or a reduction sums over.
+  Prefetcher* prefetcher;  // May be null.
 };
 
 using Kernel = void (*)(const KernelArguments&);

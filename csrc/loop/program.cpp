@@ -42,7 +42,8 @@ struct Place {
 
 class BoundKernels {
  public:
-  BoundKernels(const FusedKernels& fused, const Run& run) : tile_rows_(fused.tile_rows) {
+  BoundKernels(const FusedKernels& fused, const Run& run, cpu::Prefetcher* prefetcher)
+      : tile_rows_(fused.tile_rows), prefetcher_(prefetcher) {
     int64_t work_per_row = 1;
     for (const KernelCall& call : fused.calls) {
       Bound& bound = calls_.emplace_back(Bound{call.kernel});
@@ -53,6 +54,10 @@ class BoundKernels {
         bound.arguments.operands[k] = {place.address(), operand.strides[0], operand.strides[1]};
         bound.step_bytes[k] = operand.step_stride * item;
         bound.row_bytes[k] = call.is_matmul && k == 2 ? 0 : operand.strides[0] * item;
+        if (prefetcher && operand.step_stride > 0) {
+          prefetcher->add(place.address() - operand.offset % operand.step_stride * item,
+                          bound.step_bytes[k]);
+        }
         if (k == 0) {
           rows_ = place.sizes[0];
           bound.arguments.columns = place.sizes[1];
@@ -60,8 +65,9 @@ class BoundKernels {
           bound.arguments.inner = place.sizes[1];
         }
       }
-      const auto& [operands, rows, columns, inner] = bound.arguments;
-      work_per_row += call.is_matmul ? columns * inner / kMultiplyAddsPerElement : inner;
+      const int64_t inner = bound.arguments.inner;
+      work_per_row +=
+          call.is_matmul ? bound.arguments.columns * inner / kMultiplyAddsPerElement : inner;
     }
     if (at::get_num_threads() > 1) {
       rows_per_thread_ = std::max<int64_t>(kElementsPerThread / work_per_row, 1);
@@ -70,10 +76,10 @@ class BoundKernels {
 
   void operator()(int64_t step) const {
     if (rows_ / 2 < rows_per_thread_) {
-      return run_rows(step, 0, rows_);
+      return run_rows(step, 0, rows_, prefetcher_);
     }
     at::parallel_for(0, rows_, rows_per_thread_,
-                     [&](int64_t first, int64_t last) { run_rows(step, first, last); });
+                     [&](int64_t first, int64_t last) { run_rows(step, first, last, nullptr); });
   }
 
  private:
@@ -88,11 +94,12 @@ class BoundKernels {
     int64_t row_bytes[cpu::kMaxOperands] = {};
   };
 
-  void run_rows(int64_t step, int64_t first, int64_t last) const {
+  void run_rows(int64_t step, int64_t first, int64_t last, cpu::Prefetcher* prefetcher) const {
     for (int64_t row = first; row < last; row += tile_rows_) {
       for (const Bound& call : calls_) {
         cpu::KernelArguments arguments = call.arguments;
         arguments.rows = std::min(tile_rows_, last - row);
+        arguments.prefetcher = prefetcher;
         for (int k = 0; k < cpu::kMaxOperands; ++k) {
           arguments.operands[k].data += step * call.step_bytes[k] + row * call.row_bytes[k];
         }
@@ -103,6 +110,7 @@ class BoundKernels {
 
   std::vector<Bound> calls_;
   int64_t tile_rows_;
+  cpu::Prefetcher* prefetcher_;
   int64_t rows_ = 0;
   int64_t rows_per_thread_ = INT64_MAX;
 };
@@ -224,10 +232,11 @@ std::optional<int64_t> Program::run(const std::vector<Window>& windows, int64_t 
   std::optional<int64_t> last_count;
   for (const Phase& phase : phases) {
     std::vector<std::variant<BoundKernels, BoundLaunch, BoundOperator>> calls;
+    cpu::Prefetcher prefetcher;
     calls.reserve(phase.instructions.size());
     for (const Instruction& instruction : phase.instructions) {
       if (const auto* fused = std::get_if<FusedKernels>(&instruction)) {
-        calls.emplace_back(BoundKernels(*fused, run));
+        calls.emplace_back(BoundKernels(*fused, run, phase.per_step ? &prefetcher : nullptr));
       } else if (const auto* kernel = std::get_if<GeneratedKernel>(&instruction)) {
         calls.emplace_back(BoundLaunch(*kernel, run, phase.per_step ? 1 : run.count));
       } else {
@@ -238,6 +247,7 @@ std::optional<int64_t> Program::run(const std::vector<Window>& windows, int64_t 
         goes_on && phase.per_step ? std::optional(SlidingTensor(*goes_on, run)) : std::nullopt;
     for (int64_t done = 0; done < (phase.per_step ? run.count : 1); ++done) {
       const int64_t step = descends && phase.per_step ? run.count - 1 - done : done;
+      prefetcher.look_at(descends ? step - 1 : step + 1);
       for (const auto& call : calls) {
         std::visit([step](const auto& bound) { bound(step); }, call);
       }

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace tensorarray::cpu {
+
+// Brings the next step's rows into the cache. The processor does not foresee short rows that are
+// visited in descending order, and a burst of prefetches stalls it as much as the misses would. So
+// a matmul asks for a few between its tiles, where the memory system is idle.
+class Prefetcher {
+ public:
+  // A row of `bytes` that moves by as many at each step. The processor keeps up with long ones.
+  void add(const char* at_first_step, int64_t bytes) {
+    const auto start = reinterpret_cast<uintptr_t>(at_first_step);
+    if (bytes <= kLongestRow && std::none_of(pieces_.begin(), pieces_.end(), [&](const Piece& p) {
+          return p.at_first_step == start;
+        })) {
+      for (int64_t at = 0; at < bytes; at += kPieceBytes) {
+        pieces_.push_back({start + at, bytes});
+      }
+    }
+  }
+
+  void look_at(int64_t step) {
+    step_ = step;
+    next_ = 0;
+  }
+
+  // As much as arrives during a tile of this depth.
+  void fetch_some(int64_t depth) {
+    for (; depth > 0 && next_ < pieces_.size(); depth -= kDepthPerPiece, ++next_) {
+      const uintptr_t start = pieces_[next_].at_first_step + step_ * pieces_[next_].step_bytes;
+#pragma GCC unroll 8
+      for (int at = 0; at < kPieceBytes; at += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start + at));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLineBytes = 64;
+  static constexpr int kPieceBytes = 8 * kLineBytes;
+  static constexpr int kDepthPerPiece = 16;
+  static constexpr int kLongestRow = 4096;
+
+  struct Piece {
+    uintptr_t at_first_step;  // Not a pointer, since it may be moved outside its buffer.
+    int64_t step_bytes;
+  };
+
+  std::vector<Piece> pieces_;
+  size_t next_ = 0;
+  int64_t step_ = 0;
+};
+
+}  // namespace tensorarray::cpu
