@@ -12,12 +12,6 @@ inline Vector abs(Vector x) {
 inline Vector with_sign_of(Vector magnitude, Vector x) {
   return Vector(Bits(magnitude) | (Bits(x) & INT32_MIN));
 }
-inline Vector at_most(Vector x, float limit) {
-  return splat(limit) < x ? splat(limit) : x;
-}
-inline Vector at_least(Vector x, float limit) {
-  return splat(limit) > x ? splat(limit) : x;
-}
 inline Vector truth(Bits condition) {
   return condition ? splat(1) : Vector{};
 }
@@ -65,7 +59,9 @@ inline Vector tanh(Vector x) {
 }
 
 inline Vector sigmoid(Vector x) {
-  return 1 / (1 + exp(-x));
+  // At the upper limit the power is infinite, and the result 0.
+  const Exponential e = split_exp(at_least(at_most(-x, 89), -80));
+  return 1 / (1 + (1 + e.excess) * power_of_two(e.n));
 }
 
 inline Vector log(Vector x) {

@@ -1,5 +1,6 @@
-// A vector of kLanes floats, and how it is loaded and stored. Each instruction set adds `sqrt`, and
-// a `load` and a `store` for bools, which are 0 or 1 in a vector.
+// A vector of kLanes floats, and how it is loaded and stored. Each instruction set adds `sqrt`,
+// `at_most` and `at_least`, which pass NaN on, and a `load` and a `store` for bools, which are 0 or
+// 1 in a vector.
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -25,6 +25,14 @@ inline Vector sqrt(Vector x) {
   return x;
 }
 
+inline Vector at_most(Vector x, float limit) {
+  return splat(limit) < x ? splat(limit) : x;
+}
+
+inline Vector at_least(Vector x, float limit) {
+  return splat(limit) > x ? splat(limit) : x;
+}
+
 inline Vector load(const bool* from) {
   return load_part(from, 1, kLanes);
 }
@@ -45,6 +53,14 @@ constexpr int kLanes = 8;
 
 inline Vector sqrt(Vector x) {
   return _mm256_sqrt_ps(x);
+}
+
+inline Vector at_most(Vector x, float limit) {
+  return _mm256_min_ps(splat(limit), x);
+}
+
+inline Vector at_least(Vector x, float limit) {
+  return _mm256_max_ps(splat(limit), x);
 }
 
 inline Vector load(const bool* from) {
