@@ -69,10 +69,6 @@ def _literal(number: float) -> str:
     return f"__int_as_float({bits})"
 
 
-def _is_elementwise(call: Call) -> bool:
-    return not call.is_matmul and call.kernel not in _REDUCTIONS
-
-
 def _inputs(call: Call) -> list[Ref]:
     return list(call.args if call.kernel == "accumulate" else call.args[1:])
 
@@ -80,7 +76,7 @@ def _inputs(call: Call) -> list[Ref]:
 def _joins(stage: list[Call], call: Call) -> bool:
     """Whether each thread would touch, of what the stage writes, only its own elements."""
     result = call.args[0]
-    if not (_is_elementwise(stage[0]) and _is_elementwise(call)):
+    if not (stage[0].is_elementwise and call.is_elementwise):
         return False
     if result.shape != stage[0].args[0].shape:
         return False
@@ -209,7 +205,7 @@ class _Writer:
         lines = []
         for position, stage in enumerate(stages):
             call, following = stage[0], stages[(position + 1) % len(stages)][0]
-            if _is_elementwise(call):
+            if call.is_elementwise:
                 lines += self.elementwise(stage)
             else:
                 lines += self.matmul(call) if call.is_matmul else self.reduction(call)

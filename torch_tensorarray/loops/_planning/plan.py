@@ -13,6 +13,7 @@ from torch.fx import Node
 from . import joint as joint_graph
 from .array_calls import Array
 from .assembly import Assembler, Buffer, Pass, Span
+from .backward_tasks import choose_backward_tasks
 from .graphs import ancestors, descendants
 from .joint import Joint, Signature, Type
 from .lowering import Lowering, adds_in_place
@@ -105,6 +106,7 @@ def make_plan(step: Any, signature: Signature) -> Plan:
 class _Planner:
     def __init__(self, joint: Joint, signature: Signature) -> None:
         self.joint, self.signature = joint, signature
+        self.carries = list(zip(joint.carries[: len(signature.carries)], joint.new_carries))
         graph = joint.module.graph
         effects = [node for node in graph.nodes if joint_graph.must_run(node)]
         cotangents = [*joint.new_carry_gradients, *joint.y_gradients]
@@ -123,10 +125,13 @@ class _Planner:
     def _ref(self, node: Any) -> Ref:
         return self.lowering.ref(node)
 
+    def _values(self, nodes: Sequence[Node | None]) -> set[Value]:
+        return {self._ref(node).value for node in nodes if node is not None}
+
     def _varying_values(self, tasks: list[Task]) -> set[Value]:
         joint = self.joint
         inputs = [*joint.carries, *joint.xs, *joint.new_carry_gradients, *joint.y_gradients]
-        varying = {self._ref(node).value for node in inputs if node is not None}
+        varying = self._values(inputs)
         for task in tasks:
             if task.kind == "effect" or not varying.isdisjoint(task.reads()):
                 varying.update(task.writes)
@@ -158,9 +163,7 @@ class _Planner:
             for ref in refs[:3]
         ]
         new_values = []
-        for old_node, new_node in zip(
-            joint.carries[: len(self.signature.carries)], joint.new_carries
-        ):
+        for old_node, new_node in self.carries:
             old, new = self._ref(old_node).value, assembler.own_value(self._ref(new_node), varying)
             assembler.carry(old, new, Span.CHUNK if needed.isdisjoint([old, new]) else Span.LOOP)
             new_values.append(new)
@@ -177,7 +180,8 @@ class _Planner:
     def _output(assembler: Assembler, ref: Ref, varying: set[Value]) -> Buffer:
         return assembler.place(assembler.own_value(ref, varying), Buffer(ref.type, Span.LOOP))
 
-    def _backward_tasks(self, terms: list[Node]) -> tuple[list[Task], list[Value]]:
+    def _lower_backward(self, terms: list[Node]) -> list[Value]:
+        """Returns the terms' sums."""
         joint, lowering = self.joint, self.lowering
         wanted: list[Any] = [*joint.carry_gradients, *joint.x_gradients, *self.backward_effects]
         for term in terms:
@@ -188,37 +192,21 @@ class _Planner:
         ]
         for total, term in zip(totals, terms):
             lowering.add_to(total, term)
-
-        # What is the same at every step is computed again, not saved. What nothing uses is not.
-        varying = self._varying_values(lowering.tasks)
-        results = [*joint.carry_gradients, *joint.x_gradients]
-        used = {total.value for total in totals} | {
-            self._ref(n).value for n in results if n is not None
-        }
-        tasks: list[Task] = []
-        for position, task in reversed(list(enumerate(lowering.tasks))):
-            is_forward = position < len(self.forward_tasks)
-            if is_forward and (task.kind == "effect" or not varying.isdisjoint(task.writes)):
-                continue
-            if task.kind == "effect" or not used.isdisjoint(task.writes):
-                tasks.insert(0, task)
-                used.update(task.reads())
-        return tasks, [total.value for total in totals]
+        return [total.value for total in totals]
 
     def _plan_training(self) -> Forward:
         joint = self.joint
         self.sums = find_sums(joint, self.varying)
-        self.backward_tasks, self.totals = self._backward_tasks(self.sums.terms)
-        self.varying_values = self._varying_values(self.lowering.tasks)
-        results = [
-            self._ref(n).value
-            for n in (*joint.carry_gradients, *joint.x_gradients)
-            if n is not None
-        ]
-        self.needed = self.varying_values & {
-            *(v for task in self.backward_tasks for v in task.reads()),
-            *results,
-        }
+        self.totals = self._lower_backward(self.sums.terms)
+        self.varying_values = varying = self._varying_values(self.lowering.tasks)
+        results = self._values([*joint.carry_gradients, *joint.x_gradients])
+        self.backward_tasks, self.needed = choose_backward_tasks(
+            self.forward_tasks,
+            self.lowering.tasks[len(self.forward_tasks) :],
+            results | set(self.totals),
+            varying,
+            [(self._ref(old).value, self._ref(new).value) for old, new in self.carries],
+        )
         forward, assembler = self._forward(self.needed)
         self.saved_homes = {
             value: home
@@ -240,7 +228,7 @@ class _Planner:
         }
         while True:
             zero, kept = set(absent), []
-            live = {self._ref(n).value for n in cotangents if n is not None} - zero
+            live = self._values(cotangents) - zero
             live |= {array.gradients.value for array in self.arrays}
             for task in self.backward_tasks:
                 is_live = not live.isdisjoint(task.reads())

@@ -112,6 +112,10 @@ class Call:
         return self.kernel == "matmul"
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.is_kernel and self.kernel not in ("matmul", "sum", "amax")
+
+    @property
     def device(self) -> torch.device:
         """Where a kernel runs."""
         return self.args[0].type.device

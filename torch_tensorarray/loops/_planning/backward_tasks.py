@@ -1,0 +1,49 @@
+"""Chooses what the backward pass computes again, and what the forward pass saves for it."""
+
+from .tasks import Task, Value
+
+# Saving a value costs a page fault, a write and a read, which take as long as this many calls.
+_MOST_CALLS_TO_REPEAT = 2
+
+
+def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set[Value]]:
+    """The tasks that lead to `results` or to an effect, and all the values that are used."""
+    used, needed = set(results), []
+    for task in reversed(tasks):
+        if task.kind == "effect" or not used.isdisjoint(task.writes):
+            needed.append(task)
+            used.update(task.reads())
+    return needed[::-1], used
+
+
+def _is_cheap(task: Task) -> bool:
+    return len(task.calls) <= _MOST_CALLS_TO_REPEAT and all(c.is_elementwise for c in task.calls)
+
+
+def choose_backward_tasks(
+    forward: list[Task],
+    derivative: list[Task],
+    results: set[Value],
+    varying: set[Value],
+    carries: list[tuple[Value, Value]],
+) -> tuple[list[Task], set[Value]]:
+    """Returns the tasks, and the varying values that they use and do not repeat.
+
+    `carries` pairs each old value with its new one. One buffer holds both.
+    """
+    _, used = _needed_for(results, derivative)
+    saved_carries = {value for pair in carries if not used.isdisjoint(pair) for value in pair}
+    at_hand = used | saved_carries
+
+    def is_repeated(task: Task) -> bool:
+        if task.kind == "effect":
+            return False
+        return varying.isdisjoint(task.writes) or (
+            _is_cheap(task)
+            and varying.intersection(task.reads()) <= at_hand
+            and saved_carries.isdisjoint(task.writes)
+        )
+
+    repeated = list(filter(is_repeated, forward))
+    tasks, used = _needed_for(results, [*repeated, *derivative])
+    return tasks, (varying & used).difference(*(task.writes for task in repeated))
