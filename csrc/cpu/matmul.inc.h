@@ -3,6 +3,7 @@
 constexpr int kSums = 12;  // Of the 16 registers.
 constexpr int kMostVectors = 3;
 constexpr int64_t kPanelDepth = 128;
+constexpr int64_t kDepthPerPrefetch = 16;  // A piece arrives in about that time.
 
 // A few vectors' worth of the product's columns, over `depth` of the inner dimension. The last
 // vector overlaps the one before. If it is the only one and too wide, `b` is padded.
@@ -65,7 +66,7 @@ template <int kVectors, int kRows = kSums / std::max(kVectors, 2)>
   // A tile of few rows takes as long as a middling one, so the last two share their rows.
   for (; rows - row == kRows || rows - row >= kRows + (kRows + 2) / 2; row += kRows) {
     if (panel.prefetcher) {
-      panel.prefetcher->fetch_some(panel.depth);
+      panel.prefetcher->fetch(panel.depth / kDepthPerPrefetch);
     }
     multiply_tile<kRows, kVectors>(panel, row);
   }

@@ -8,15 +8,14 @@ namespace tensorarray::cpu {
 
 // Brings the next step's rows into the cache. The processor does not foresee short rows that are
 // visited in descending order, and a burst of prefetches stalls it as much as the misses would. So
-// a matmul asks for a few between its tiles, where the memory system is idle.
+// they go a few pieces at a time, between kernels and between the tiles of a matmul.
 class Prefetcher {
  public:
   // A row of `bytes` that moves by as many at each step. The processor keeps up with long ones.
   void add(const char* at_first_step, int64_t bytes) {
     const auto start = reinterpret_cast<uintptr_t>(at_first_step);
-    if (bytes <= kLongestRow && std::none_of(pieces_.begin(), pieces_.end(), [&](const Piece& p) {
-          return p.at_first_step == start;
-        })) {
+    const auto is_same = [&](const Piece& piece) { return piece.at_first_step == start; };
+    if (bytes <= kLongestRow && std::none_of(pieces_.begin(), pieces_.end(), is_same)) {
       for (int64_t at = 0; at < bytes; at += kPieceBytes) {
         pieces_.push_back({start + at, bytes});
       }
@@ -28,9 +27,8 @@ class Prefetcher {
     next_ = 0;
   }
 
-  // As much as arrives during a tile of this depth.
-  void fetch_some(int64_t depth) {
-    for (; depth > 0 && next_ < pieces_.size(); depth -= kDepthPerPiece, ++next_) {
+  void fetch(int64_t pieces) {
+    for (; pieces > 0 && next_ < pieces_.size(); --pieces, ++next_) {
       const uintptr_t start = pieces_[next_].at_first_step + step_ * pieces_[next_].step_bytes;
 #pragma GCC unroll 8
       for (int at = 0; at < kPieceBytes; at += kLineBytes) {
@@ -42,7 +40,6 @@ class Prefetcher {
  private:
   static constexpr int kLineBytes = 64;
   static constexpr int kPieceBytes = 8 * kLineBytes;
-  static constexpr int kDepthPerPiece = 16;
   static constexpr int kLongestRow = 4096;
 
   struct Piece {

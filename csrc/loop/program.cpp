@@ -86,6 +86,7 @@ class BoundKernels {
   // The least work that pays for waking a thread, and a multiply-add's share of an element's.
   static constexpr int64_t kElementsPerThread = 32768;
   static constexpr int64_t kMultiplyAddsPerElement = 6;
+  static constexpr int64_t kPrefetchesPerCall = 2;
 
   struct Bound {
     cpu::Kernel kernel;
@@ -102,6 +103,9 @@ class BoundKernels {
         arguments.prefetcher = prefetcher;
         for (int k = 0; k < cpu::kMaxOperands; ++k) {
           arguments.operands[k].data += step * call.step_bytes[k] + row * call.row_bytes[k];
+        }
+        if (prefetcher) {
+          prefetcher->fetch(kPrefetchesPerCall);
         }
         call.kernel(arguments);
       }

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 from ..._native import binding, nvrtc
 from .cuda_launch import find_launch
 from .cuda_source import Home, write_kernel
-from .fusion import fused_runs, has_independent_rows, tile_rows
+from .fusion import fused_runs, has_independent_rows, scratch_slots, tile_rows
 from .hoisting import Phase, schedule
 from .joint import Type
 from .lowering import copy_call
@@ -112,6 +113,7 @@ class Assembler:
             for ref in (ref for call in phase.calls for ref in call.refs()):
                 phases_of.setdefault(ref.value, set()).add(number)
                 self.uses[ref.value] += ref.value not in self.homes
+        self._share_scratch(plan.phases)
         for value, numbers in phases_of.items():
             if value not in self.homes:
                 stays_in_a_step = (
@@ -150,6 +152,13 @@ class Assembler:
             plan.phases,
             has_calls_per_step,
         )
+
+    def _share_scratch(self, phases: list[Phase]) -> None:
+        buffers: dict[Hashable, Buffer] = {}
+        for run in (run for phase in phases if phase.per_step for run in fused_runs(phase.calls)):
+            if run[0].is_kernel and run[0].device.type == "cpu":
+                for value, slot in scratch_slots(run, self.uses).items():
+                    self.place(value, buffers.setdefault(slot, Buffer(value.type, Span.ONE)))
 
     def _chunk_steps(self, fixed: set[Value], has_calls_per_step: bool) -> int:
         def size(buffers: Any) -> int:

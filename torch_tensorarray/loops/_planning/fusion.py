@@ -6,6 +6,7 @@ launch.
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from itertools import count
 
 from .cuda_launch import find_launch
 from .tasks import Call, Ref, Value
@@ -56,6 +57,24 @@ def fused_runs(calls: list[Call]) -> list[list[Call]]:
         else:
             runs.append([call])
     return runs
+
+
+def scratch_slots(run: list[Call], uses: Counter[Value]) -> dict[Value, Hashable]:
+    """For the CPU: the values that live only within `run`, each with a slot that it may share.
+
+    Few slots stay in the cache. `uses` counts the references to each temporary in the whole pass.
+    """
+    left = Counter(ref.value for call in run for ref in call.args)
+    private = {value for value in left if left[value] == uses[value]}
+    private -= {ref.value for call in run for ref in call.args if not _keeps_to_its_rows(ref)}
+    slots: dict[Value, Hashable] = {}
+    for call in run:
+        if (result := call.args[0].value) in private and result not in slots:
+            taken = {slot for value, slot in slots.items() if left[value]}
+            candidates = ((result.type.dtype, result.numel, number) for number in count())
+            slots[result] = next(slot for slot in candidates if slot not in taken)
+        left.subtract(ref.value for ref in call.args)
+    return slots
 
 
 def tile_rows(run: list[Call]) -> int:
