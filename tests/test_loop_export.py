@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from modes import run_python
 from torch import nn
 from torch.testing import assert_close
 
@@ -69,6 +70,20 @@ def test_another_length(model, strict):
     program = export(module, strict)
     assert "tensorarray" not in program.graph_module.code
     assert_close(program.module()(x), module(x))
+
+
+def test_a_loop_rolls_after_the_first_one_was_exported():
+    run_python("""
+        import torch
+        from torch_tensorarray import scan
+
+        class Total(torch.nn.Module):
+            def forward(self, x):
+                return scan(lambda h, x: (h + x, None), x.new_zeros(()), x, compile=True)[0]
+
+        torch.export.export(Total(), (torch.ones(3),))
+        assert Total()(torch.ones(4)) == 4
+    """)
 
 
 def test_a_counter_as_an_index():

@@ -1,5 +1,6 @@
 """Torch's private API for which frames Dynamo compiles. tests/test_private_apis.py pins them."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -20,3 +21,11 @@ def never_compile_as_frame(function: Any) -> None:
 def compile_as_frame_again(function: Any) -> None:
     """After some failures, Dynamo skips the function for good."""
     _set_frame_action(function, "DEFAULT")
+
+
+def stance_for_tracing() -> Any:
+    """A context without the stances that delay a trace, replace its backend or skip its guards."""
+    now = torch._dynamo.eval_frame._stance
+    if now.stance.endswith("_then_compile") or now.backend or now.skip_guard_eval_unsafe:
+        return torch.compiler.set_stance("default")
+    return contextlib.nullcontext()

@@ -14,7 +14,7 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
-from ..._torch_private import compile_as_frame_again
+from ..._torch_private import compile_as_frame_again, stance_for_tracing
 from .._errors import CANNOT_ROLL
 from .markers import Loop, one_step
 from .step import Step
@@ -27,7 +27,10 @@ Blocks = list[list[Tensor]]
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
     """What runs in place of `one_step` in an outer graph."""
     if not isinstance(graph, torch.fx.GraphModule):
-        raise RuntimeError(f"{CANNOT_ROLL}Dynamo is disabled here; use compile=False")
+        raise RuntimeError(
+            f"{CANNOT_ROLL}Dynamo is disabled here, as by a dispatch mode or by set_stance; "
+            "use compile=False"
+        )
     return Step.of(graph).run_on_operands
 
 
@@ -51,9 +54,7 @@ class _EagerCapture:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Some versions of Dynamo share their config between threads.
         self.found: Any = None
-        self.compiled = torch.compile(
-            _traced_eagerly, backend=self._backend, fullgraph=True, dynamic=False
-        )
+        self.compiled: Any = _traced_eagerly
 
     def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
         (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
@@ -86,7 +87,11 @@ class _EagerCapture:
             "recompile_limit": 2**20,  # All loops share the cache of one function.
             "accumulated_recompile_limit": 2**20,
         }
-        with self.lock, torch._dynamo.config.patch(settings):
+        with self.lock, torch._dynamo.config.patch(settings), stance_for_tracing():
+            if self.compiled is _traced_eagerly:  # During an export, torch.compile leaves it so.
+                self.compiled = torch.compile(
+                    _traced_eagerly, backend=self._backend, fullgraph=True, dynamic=False
+                )
             compile_as_frame_again(_traced_eagerly)
             try:
                 _, outputs = self.compiled(loop, *blanks)
