@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from loop_helpers import in_a_graph, rolled
 from modes import MODES
 
 
@@ -52,3 +53,24 @@ def mode(request):
 @pytest.fixture(params=[False, True], ids=["slots", "block"])
 def contiguous(request):
     return request.param
+
+
+@pytest.fixture(params=[rolled, pytest.param(in_a_graph, marks=pytest.mark.slow)])
+def roll(request):
+    """Turns a function that takes `compile` into each kind of rolled loop."""
+    return request.param
+
+
+@pytest.fixture
+def random(device):
+    return lambda *shape: (0.5 * torch.randn(shape, device=device)).requires_grad_()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The steps that have been planned."""
+    from torch_tensorarray.loops._planning import joint
+
+    seen, trace = [], joint.trace
+    monkeypatch.setattr(joint, "trace", lambda *arguments: seen.append(1) or trace(*arguments))
+    return seen

@@ -52,3 +52,18 @@ def run_python(source, *arguments, timeout=300, **options):
     run = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout + run.stderr
+
+
+def device_assertion(statements):
+    """What `statements` print as they fail on the GPU, in a process of their own."""
+    source = """
+        import os, sys, torch
+        from torch_tensorarray import TensorArray, scan
+        try:
+            exec(sys.argv[1])
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(0)
+        os._exit(1)
+    """
+    return run_python(source, textwrap.dedent(statements))

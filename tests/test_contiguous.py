@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from modes import assert_same, compiled, raises, run_python
+from modes import assert_same, compiled, device_assertion, raises
 from test_autograd import through_arrays, through_lists
 from test_bad_input import snapshot
 from test_saving import by_pickle
@@ -361,16 +361,8 @@ def test_reads_on_two_streams():
 @pytest.mark.slow
 @pytest.mark.parametrize(("index", "phrase"), [(0, "already written"), (2, "out of range")])
 def test_a_bad_cuda_index_is_a_device_assertion(index, phrase):
-    source = """
-        import os, sys, torch
-        from torch_tensorarray import TensorArray
+    assert phrase in device_assertion(f"""
         x = torch.ones(2, device="cuda")
         ta = TensorArray(size=2, contiguous=True).write(0, x)
-        try:
-            ta.write(torch.tensor(int(sys.argv[1]), device="cuda"), x)
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(0)
-        os._exit(1)
-    """
-    assert phrase in run_python(source, index)
+        ta.write(torch.tensor({index}, device="cuda"), x)
+    """)

@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.replay import define
+from loop_helpers import assert_like_plain, rnn, rolled
 from modes import run_python
-from test_loops import assert_like_plain, rnn, rolled
 from torch.testing import assert_close
 
 from torch_tensorarray import scan
 from torch_tensorarray._native import binding
-from torch_tensorarray.loops._planning import Signature, Type, make_plan
+from torch_tensorarray.loops._planning import assembly, fusion
 
 # Each keeps the shape [batch, width], and values of moderate size.
 EXPRESSIONS = [
@@ -63,7 +63,10 @@ def random_step(rng):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", 20))))
-def test_a_random_step(seed, device):
+def test_a_random_step(seed, device, monkeypatch):
+    if seed % 2:  # Several tiles and chunks.
+        monkeypatch.setattr(fusion, "_TILE_BYTES", 1)
+        monkeypatch.setattr(assembly, "_CPU_CHUNK", (1, 1))
     rng = random.Random(seed)
     source = random_step(rng)
     steps, batch, width = rng.choice([1, 2, 6]), rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 19])
@@ -195,26 +198,3 @@ def test_the_kernels_for_processors_without_avx2():
         "cpu and (unary or matmul)",
         env={**os.environ, "ATEN_CPU_CAPABILITY": "default"},
     )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_only_the_recurrence_stays_in_the_step(dtype):
-    def step(carries, flows, xs, captured):
-        (h,), (x,), (u, w) = carries, xs, captured
-        h = torch.tanh(x @ u.t() + h @ w)
-        return [h], flows, [(h @ u).softmax(1)]
-
-    def type(*shape):
-        return Type(shape, dtype, torch.device("cpu"), needs_grad=True)
-
-    plan = make_plan(
-        step, Signature((type(4, 8),), (type(4, 5),), (type(8, 5), type(8, 8)), (), False)
-    )
-    for program, hoisted in [(plan.saving.program, 2), (plan.backward().program, 5)]:
-        matmuls = [
-            phase.per_step
-            for phase in program.phases
-            for call in phase.calls
-            if "mm" in str(call.target) or "matmul" in str(call.target)
-        ]
-        assert sorted(matmuls) == [False] * hoisted + [True]

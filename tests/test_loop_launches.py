@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from modes import run_python
-from test_loops import assert_like_plain, rnn, rolled, tree, tree_arguments
+from loop_helpers import assert_like_plain, rnn, rolled, tree, tree_arguments
+from modes import device_assertion
 from torch import nn
 from torch.testing import assert_close
 
@@ -159,19 +159,11 @@ def test_an_array_beside_a_teams_matmul(device):
 @pytest.mark.slow
 @pytest.mark.parametrize(("index", "phrase"), [(0, "already written"), (2, "out of range")])
 def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(index, phrase):
-    source = """
-        import os, sys, torch
-        from torch_tensorarray import TensorArray, scan
+    assert phrase in device_assertion(f"""
         x, ta = torch.ones(3, 4, device="cuda"), TensorArray(size=2, contiguous=True)
-        slots = torch.tensor([0, int(sys.argv[1])], device="cuda")
-        try:
-            scan(lambda ta, t: (ta.write(t, x), None), ta, slots, compile=True)
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(0)
-        os._exit(1)
-    """
-    assert phrase in run_python(source, index)
+        slots = torch.tensor([0, {index}], device="cuda")
+        scan(lambda ta, t: (ta.write(t, x), None), ta, slots, compile=True)
+    """)
 
 
 @pytest.mark.cuda

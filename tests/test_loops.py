@@ -4,70 +4,18 @@ import functools
 
 import pytest
 import torch
-from modes import compiled, gradients
+from loop_helpers import (
+    assert_like_plain,
+    in_a_graph,
+    rnn,
+    rolled,
+)
+from modes import compiled
 from test_threads import in_threads
 from torch import nn
 from torch.testing import assert_close
-from torch.utils import _pytree as pytree
 
 from torch_tensorarray import TensorArray, scan, while_loop
-from torch_tensorarray.loops._planning import joint
-
-
-def rolled(function):
-    return functools.partial(function, compile=True)
-
-
-def in_a_graph(function, **options):
-    return functools.partial(compiled(function, **options), compile=None)
-
-
-@pytest.fixture(params=[rolled, pytest.param(in_a_graph, marks=pytest.mark.slow)])
-def roll(request):
-    return request.param
-
-
-def results_of(function, arguments, parameters=()):
-    torch.manual_seed(1)
-    outputs = pytree.tree_map_only(TensorArray, TensorArray.stack, function(*arguments))
-    inputs = [
-        t
-        for t in pytree.tree_leaves((arguments, list(parameters)))
-        if getattr(t, "requires_grad", False)
-    ]
-    joined = torch.cat([t.flatten().cpu() for t in pytree.tree_leaves(outputs) if t is not None])
-    if not joined.requires_grad:
-        return outputs, [torch.zeros_like(t) for t in inputs]
-    return outputs, gradients(joined, inputs)
-
-
-def assert_like_plain(roll, function, *arguments, parameters=(), **tolerances):
-    """`function` takes `compile` last."""
-    parameters = list(parameters)
-    got = results_of(roll(function), arguments, parameters)
-    wanted = results_of(functools.partial(function, compile=False), arguments, parameters)
-    assert_close(got, wanted, **(tolerances or {"rtol": 1e-4, "atol": 1e-5}))
-
-
-@pytest.fixture
-def random(device):
-    return lambda *shape: (0.5 * torch.randn(shape, device=device)).requires_grad_()
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """The steps that have been planned."""
-    seen, trace = [], joint.trace
-    monkeypatch.setattr(joint, "trace", lambda *arguments: seen.append(1) or trace(*arguments))
-    return seen
-
-
-def rnn(x, w, compile, reverse=False):
-    def step(h, x):
-        h = torch.tanh(x + h @ w)
-        return h, h
-
-    return scan(step, x.new_zeros(x.shape[1:]), x, reverse=reverse, compile=compile)
 
 
 def test_the_plain_scan(random):
@@ -244,6 +192,25 @@ def test_a_changed_default_argument_traces_again(device):
         assert scan(lambda h, _, k=scale: (h * k, None), one, length=2, compile=True)[0] == scale**2
 
 
+@pytest.mark.parametrize(
+    "stance",
+    [
+        {"stance": "eager_then_compile"},
+        {"stance": "aot_eager_then_compile"},
+        {"force_backend": "eager"},
+        {"skip_guard_eval_unsafe": True},
+    ],
+)
+def test_a_stance_for_other_functions_leaves_a_loop_alone(stance):
+    def power(base):
+        return scan(lambda h, _: (h * base, None), torch.ones(()), length=2, compile=True)[0]
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(**stance):
+        assert [power(2), power(3)] == [4, 9]
+    assert power(2) == 4
+
+
 def test_autocast_and_no_grad(roll, random):
     def under(context):
         def loop(x, w, compile):
@@ -336,102 +303,6 @@ def test_a_long_while_loop_crosses_chunks(device):
         assert total == end == torch.autograd.grad(total, w)[0]
 
 
-def tree(x, w, parents, compile, **options):
-    def step(carry, inputs):
-        (t, states), (x, parent) = carry, inputs
-        h = torch.tanh(x + states.read_rows(parent) @ w + states[t - 1])
-        return (t + 1, states.write(t, h)), h.sum()
-
-    states = TensorArray(size=x.shape[0], contiguous=True, **options).write(0, x[0])
-    (_, states), ys = scan(step, (torch.tensor(1), states), (x[1:], parents[1:]), compile=compile)
-    return states[2] * 3, states.stack(), ys
-
-
-def tree_arguments(random, steps):
-    x = random(steps, 3, 4)
-    return (
-        x,
-        random(4, 4),
-        (torch.rand(steps, 3) * torch.arange(steps)[:, None]).long().to(x.device),
-    )
-
-
-def test_an_array_in_the_carry(roll, random):
-    assert_like_plain(roll, tree, *tree_arguments(random, 6))
-
-
-def test_one_trace_serves_all_array_sizes(random, traces):
-    for steps in (5, 9, 120):
-        assert_like_plain(
-            rolled,
-            functools.partial(tree, name="sized"),
-            *tree_arguments(random, steps),
-            rtol=1e-3,
-            atol=1e-3,
-        )
-    assert len(traces) == 1
-
-
-@pytest.mark.parametrize("known", [False, True])
-def test_masked_append_in_a_while_loop(roll, random, known):
-    def loop(x, w, compile):
-        def body(carry):
-            t, h, kept, tags, untouched = carry
-            kept.write_rows(kept.lengths() if known else t.expand(3), h, h[:, 0] > 0)
-            return t + 1, (h @ w).sin() * 2, kept, tags.write(t, t * 2), untouched
-
-        kept = TensorArray(
-            size=5, element_shape=[3, 2] if known else None, device=x.device, contiguous=True
-        )
-        tags, untouched = (TensorArray(size=5, contiguous=True) for _ in range(2))
-        init = torch.tensor(0, device=x.device), x, kept, tags, untouched
-        while_loop(lambda c: c[0] < c[2].size(), body, init, compile=compile)
-        return kept.lengths(), kept.stack(), tags.stack(), untouched.write(0, x).read(0)
-
-    assert_like_plain(roll, loop, random(3, 2), random(2, 2))
-
-
-def test_an_array_is_used_before_and_after_the_loop(roll, random):
-    def loop(ta, x, compile):
-        def step(ta, inputs):
-            return ta.scatter(inputs + 2, ta.gather(inputs).cos()), None
-
-        with torch.no_grad():
-            scan(lambda ta, t: (ta.write(t, x[0]), None), ta, torch.tensor([6]), compile=compile)
-        scan(step, ta, torch.tensor([[0, 1], [3, 2]]), compile=compile)
-
-    def whole(x, loop):
-        ta = TensorArray(size=8, clear_after_read=False, contiguous=True).unstack(x.exp())
-        earlier = ta[:]
-        loop(ta, x)
-        return torch.cat([earlier, ta.append(ta[-2] * ta[0]).stack()])
-
-    x = random(2, 3)
-    got, wanted = (
-        results_of(whole, (x, f)) for f in (roll(loop), functools.partial(loop, compile=False))
-    )
-    assert_close(got, wanted)
-
-
-@pytest.mark.parametrize(
-    ("index", "phrase"), [([0, 0], "already written"), ([0, 2], "out of range")]
-)
-def test_a_bad_index_in_a_rolled_loop_changes_nothing(index, phrase):
-    ta = TensorArray(size=2, name="mine", contiguous=True)
-    with pytest.raises((RuntimeError, IndexError), match=f"'mine'.*{phrase}"):
-        scan(lambda ta, t: (ta.write(t, t), None), ta, torch.tensor(index), compile=True)
-    assert len(ta) == 0
-
-
-@pytest.mark.slow
-def test_inside_compile_another_kind_of_array_unrolls(random):
-    def loop(x, compile):
-        ta = TensorArray(dynamic_size=True)
-        return scan(lambda ta, x: (ta.append(x.sin()), None), ta, x, compile=compile)[0].stack()
-
-    assert_like_plain(in_a_graph, loop, random(3, 2))
-
-
 def test_calls_do_not_disturb_each_other(random):
     w, inputs = random(4, 4), [random(200, 3, 4) for _ in range(4)]
 
@@ -465,83 +336,6 @@ def test_outputs_may_be_edited(random):
     assert_like_plain(rolled, edited, random(4, 3, 2), random(2, 2))
 
 
-log, counter, norm = [], torch.zeros(()), nn.BatchNorm1d(2)
-outside = TensorArray(size=3, contiguous=True)
-
-
-@pytest.mark.parametrize(
-    ("step", "cause"),
-    [
-        (lambda h, x: (h, log.append(x)), "side effect"),
-        (lambda h, x: (h, counter.add_(1)), "side effect"),
-        (lambda h, x: (h.add_(x), None), "side effect"),
-        (lambda h, x: (h, norm(x)), "side effect"),
-        (lambda h, x: (h, outside.write(0, x) and None), "side effect"),
-        (lambda h, x: (h if x.sum() > 0 else -h, None), "branch"),
-        (lambda h, x: (h * x.sum().item(), None), "depends on data"),
-        (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
-        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[2, 2\] to \[4, 2\]"),
-        (lambda h, x: (h.double(), None), "dtype mismatch"),
-        (lambda h, x: ((h, h), None), "structure"),
-        (lambda h, x: h, r"must return \(carry, y\)"),
-    ],
-)
-def test_a_step_that_cannot_be_rolled(step, cause):
-    init = torch.ones(2, 2)
-    with pytest.raises(RuntimeError, match=f"(?s)cannot be rolled.*{cause}"):
-        scan(step, init, torch.ones(3, 2, 2), compile=True)
-    assert not log and counter == 0 and init.eq(1).all() and len(outside) == 0
-
-
-@pytest.mark.parametrize(
-    ("init", "step", "cause"),
-    [
-        (TensorArray(size=3), lambda ta, x: (ta, None), "contiguous=True"),
-        ((outside, outside), lambda c, x: (c, None), "twice"),
-        (outside, lambda ta, x: (ta.append(x), None), "carry a counter"),
-        (outside, lambda ta, x: (ta, ta.close()), "before or after"),
-        (0, lambda n, x: (n, None), "make it a tensor"),
-    ],
-)
-def test_a_carry_that_cannot_be_rolled(init, step, cause):
-    with pytest.raises(RuntimeError, match=f"cannot be rolled.*{cause}"):
-        scan(step, init, torch.ones(3), compile=True)
-
-
-@pytest.mark.parametrize(
-    "derive",
-    [
-        torch.autograd.gradgradcheck,
-        lambda f, x: torch.autograd.gradcheck(f, x, check_forward_ad=True),
-        lambda f, x: torch.func.grad(f)(x),
-    ],
-)
-def test_higher_derivatives_name_the_plain_loop(derive):
-    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(RuntimeError, match="compile=False"):
-        derive(lambda x: scan(lambda h, x: (h * x, None), x[0], x, compile=True)[0], x)
-
-
-@pytest.mark.parametrize("compile", [False, True])
-def test_bad_arguments(compile):
-    def keep(carry, x=None):
-        return carry, None
-
-    for arguments, phrase in [
-        ({}, "pass xs or length"),
-        ({"length": -1}, "negative"),
-        ({"length": 1.0}, "integer"),
-        ({"xs": torch.ones(())}, "scalar"),
-        ({"xs": [1, 2]}, "not a tensor"),
-        ({"xs": (torch.ones(2), torch.ones(3))}, "length mismatch"),
-        ({"xs": torch.ones(2), "length": 3}, "length mismatch"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=phrase):
-            scan(keep, None, compile=compile, **arguments)
-    with pytest.raises(TypeError, match="cond must return a bool"):
-        while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
-
-
 def test_an_unused_output_with_an_infinite_derivative(roll, random):
     def loop(x, w, unused, compile):
         def step(carry, x):
@@ -555,22 +349,6 @@ def test_an_unused_output_with_an_infinite_derivative(roll, random):
     assert (
         torch.autograd.grad(loop(*arguments, True).sum(), arguments, allow_unused=True)[2] is None
     )
-
-
-def test_no_grad_keeps_the_history_of_a_carried_array(roll, random):
-    def loop(x, w, compile):
-        def step(ta, t):
-            with torch.no_grad():
-                scale = ta[t - 1].abs().max()
-                ta.write(t + 4, w * 2)
-            return ta.write(t, ta[t - 1] * w / scale), None
-
-        ta = TensorArray(size=8, contiguous=True).write(0, x * w)
-        with torch.no_grad():
-            scan(lambda ta, t: (ta.write(t, w), None), ta, torch.tensor([4]), compile=compile)
-        return scan(step, ta, torch.arange(1, 4), compile=compile)[0].stack()
-
-    assert_like_plain(roll, loop, random(3), random(3))
 
 
 def test_func_grad_checkpoint_and_setitem_in_a_step(random):

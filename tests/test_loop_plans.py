@@ -1,0 +1,72 @@
+"""What the planner moves out of a step, saves for backward, and shares."""
+
+import pytest
+import torch
+from loop_helpers import assert_like_plain, rolled
+
+from torch_tensorarray import scan
+from torch_tensorarray.loops._planning import Signature, Type, make_plan
+from torch_tensorarray.loops._planning.assembly import Span
+
+
+def plan_of(step, *shapes, dtype=torch.float32):
+    """`step(h, x, *captured)` returns the new `h` and a `y`."""
+
+    def flat_step(carries, flows, xs, captured):
+        h, y = step(*carries, *xs, *captured)
+        return [h], flows, [y]
+
+    h, x, *captured = (Type(shape, dtype, torch.device("cpu"), needs_grad=True) for shape in shapes)
+    return make_plan(flat_step, Signature((h,), (x,), tuple(captured), (), False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_only_the_recurrence_stays_in_the_step(dtype):
+    def step(h, x, u, w):
+        h = torch.tanh(x @ u.t() + h @ w)
+        return h, (h @ u).softmax(1)
+
+    plan = plan_of(step, (4, 8), (4, 5), (8, 5), (8, 8), dtype=dtype)
+    for program, hoisted in [(plan.saving.program, 2), (plan.backward().program, 5)]:
+        matmuls = [
+            phase.per_step
+            for phase in program.phases
+            for call in phase.calls
+            if "mm" in str(call.target) or "matmul" in str(call.target)
+        ]
+        assert sorted(matmuls) == [False] * hoisted + [True]
+
+
+def gated(h, x, w):
+    keep = torch.sigmoid(h @ w + x)
+    h = keep * h + (1 - keep) * x
+    return h, keep * h.tanh()
+
+
+def test_what_follows_cheaply_from_saved_values_is_not_saved(random):
+    assert len(plan_of(gated, (4, 8), (4, 8), (8, 8)).saving.saved) == 2  # `h` and `keep`
+
+    def loop(h, x, w, compile):
+        return scan(lambda h, x: gated(h, x, w), h, x, compile=compile)
+
+    assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(8, 8))
+
+
+def test_an_input_that_a_plain_loop_would_not_save_may_be_edited(random):
+    def loop(x, w, compile):
+        x = x.clone()
+        results = scan(lambda h, x: (h * (x + w), h), w, x, compile=compile)
+        x.zero_()
+        return results
+
+    assert_like_plain(rolled, loop, random(4, 3), random(3))
+
+
+def test_a_chain_of_elementwise_calls_takes_turns_on_two_buffers():
+    def step(h, x):
+        for _ in range(9):
+            h = h + x
+        return h, h
+
+    buffers = plan_of(step, (4, 8), (4, 8)).without_saving.program.buffers
+    assert sum(buffer.span is Span.ONE for buffer in buffers) == 2

@@ -1,0 +1,95 @@
+"""What the loops refuse, and how they say so."""
+
+import pytest
+import torch
+from torch import nn
+from torch.compiler import set_stance
+from torch.utils.flop_counter import FlopCounterMode
+
+from torch_tensorarray import TensorArray, scan, while_loop
+
+log, counter, norm = [], torch.zeros(()), nn.BatchNorm1d(2)
+outside = TensorArray(size=3, contiguous=True)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda h, x: (h, log.append(x)), "side effect"),
+        (lambda h, x: (h, counter.add_(1)), "side effect"),
+        (lambda h, x: (h.add_(x), None), "side effect"),
+        (lambda h, x: (h, norm(x)), "side effect"),
+        (lambda h, x: (h, outside.write(0, x) and None), "side effect"),
+        (lambda h, x: (h if x.sum() > 0 else -h, None), "branch"),
+        (lambda h, x: (h * x.sum().item(), None), "depends on data"),
+        (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
+        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[2, 2\] to \[4, 2\]"),
+        (lambda h, x: (h.double(), None), "dtype mismatch"),
+        (lambda h, x: ((h, h), None), "structure"),
+        (lambda h, x: h, r"must return \(carry, y\)"),
+    ],
+)
+def test_a_step_that_cannot_be_rolled(step, cause):
+    init = torch.ones(2, 2)
+    with pytest.raises(RuntimeError, match=f"(?s)cannot be rolled.*{cause}"):
+        scan(step, init, torch.ones(3, 2, 2), compile=True)
+    assert not log and counter == 0 and init.eq(1).all() and len(outside) == 0
+
+
+@pytest.mark.parametrize(
+    ("init", "step", "cause"),
+    [
+        (TensorArray(size=3), lambda ta, x: (ta, None), "contiguous=True"),
+        ((outside, outside), lambda c, x: (c, None), "twice"),
+        (outside, lambda ta, x: (ta.append(x), None), "carry a counter"),
+        (outside, lambda ta, x: (ta, ta.close()), "before or after"),
+        (0, lambda n, x: (n, None), "make it a tensor"),
+    ],
+)
+def test_a_carry_that_cannot_be_rolled(init, step, cause):
+    with pytest.raises(RuntimeError, match=f"cannot be rolled.*{cause}"):
+        scan(step, init, torch.ones(3), compile=True)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        torch.autograd.gradgradcheck,
+        lambda f, x: torch.autograd.gradcheck(f, x, check_forward_ad=True),
+        lambda f, x: torch.func.grad(f)(x),
+    ],
+)
+def test_higher_derivatives_name_the_plain_loop(derive):
+    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(RuntimeError, match="compile=False"):
+        derive(lambda x: scan(lambda h, x: (h * x, None), x[0], x, compile=True)[0], x)
+
+
+def test_a_loop_is_refused_only_while_dynamo_is_off():
+    def double():
+        return scan(lambda h, _: (h + h, None), torch.ones(()), length=1, compile=True)[0]
+
+    for context in (lambda: FlopCounterMode(display=False), lambda: set_stance("force_eager")):
+        with context(), pytest.raises(RuntimeError, match="Dynamo is disabled"):
+            double()
+    assert double() == 2
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_bad_arguments(compile):
+    def keep(carry, x=None):
+        return carry, None
+
+    for arguments, phrase in [
+        ({}, "pass xs or length"),
+        ({"length": -1}, "negative"),
+        ({"length": 1.0}, "integer"),
+        ({"xs": torch.ones(())}, "scalar"),
+        ({"xs": [1, 2]}, "not a tensor"),
+        ({"xs": (torch.ones(2), torch.ones(3))}, "length mismatch"),
+        ({"xs": torch.ones(2), "length": 3}, "length mismatch"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=phrase):
+            scan(keep, None, compile=compile, **arguments)
+    with pytest.raises(TypeError, match="cond must return a bool"):
+        while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
