@@ -140,6 +140,11 @@ def test_relative_accuracy_of_small_results(function, device):
     assert_close(one_step(function, x), function(x.double()).float(), rtol=1e-6, atol=0)
 
 
+def test_sigmoid_reaches_zero_where_torchs_does(device):
+    x = torch.tensor([-88.3, -88.5, -88.7, -88.8, -math.inf], device=device)
+    assert_close(one_step(torch.sigmoid, x).log(), x.sigmoid().log())
+
+
 @pytest.mark.parametrize("function", BINARY + COMPARISONS)
 def test_binary_kernels(function, device):
     x = hard_numbers(device)

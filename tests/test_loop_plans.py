@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from loop_helpers import assert_like_plain, rolled
 
 from torch_tensorarray import scan
@@ -50,6 +51,23 @@ def test_what_follows_cheaply_from_saved_values_is_not_saved(random):
         return scan(lambda h, x: gated(h, x, w), h, x, compile=compile)
 
     assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(8, 8))
+
+
+def test_a_carry_that_is_a_view_does_not_get_its_base_saved():
+    def step(h, x, w):
+        wide = h @ w
+        return wide[:, :8], wide[:, 8:9].sigmoid()
+
+    saved = plan_of(step, (4, 8), (4, 8), (8, 99)).saving.saved
+    assert [buffer.type.shape for buffer in saved] == [(4, 8), (4, 1)]
+
+
+@pytest.mark.parametrize("function", [F.gelu, F.mish, F.hardswish, F.logsigmoid, torch.atan])
+def test_a_hoisted_operator_need_not_broadcast(function, random):
+    def loop(h, w, compile):
+        return scan(lambda h, _: (h + function(w).t(), None), h, length=5, compile=compile)
+
+    assert_like_plain(rolled, loop, random(4, 4), random(4, 4))
 
 
 def test_an_input_that_a_plain_loop_would_not_save_may_be_edited(random):

@@ -104,6 +104,26 @@ def test_failed_allocations_change_nothing():
     """)
 
 
+def test_a_signal_handler_inside_a_loop_has_autograd():
+    stress("""
+        edited = torch.ones(1)
+
+        def handler(*_):
+            edited.add_(1)
+            raise StopIteration
+
+        loop = lambda steps: while_loop(lambda h: h > 0, torch.abs, torch.ones(()), steps, True)
+        loop(1)
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            loop(None)
+        except StopIteration:
+            pass
+        assert edited._version == 1
+    """)
+
+
 def test_ctrl_c_ends_a_long_or_endless_loop():
     stress("""
         x = torch.ones(4, requires_grad=True)

@@ -26,6 +26,7 @@ def compile_as_frame_again(function: Any) -> None:
 def stance_for_tracing() -> Any:
     """A context without the stances that delay a trace, replace its backend or skip its guards."""
     now = torch._dynamo.eval_frame._stance
-    if now.stance.endswith("_then_compile") or now.backend or now.skip_guard_eval_unsafe:
-        return torch.compiler.set_stance("default")
+    delays = now.stance.endswith("_then_compile")
+    if delays or now.backend or now.skip_guard_eval_unsafe:
+        return torch.compiler.set_stance("default" if delays else now.stance)
     return contextlib.nullcontext()

@@ -59,9 +59,9 @@ inline Vector tanh(Vector x) {
 }
 
 inline Vector sigmoid(Vector x) {
-  // At the upper limit the power is infinite, and the result 0.
+  // The 2 is taken out of the power, so that the product overflows just where exp does.
   const Exponential e = split_exp(at_least(at_most(-x, 89), -80));
-  return 1 / (1 + (1 + e.excess) * power_of_two(e.n));
+  return 1 / (1 + (2 + 2 * e.excess) * power_of_two(e.n - 1));
 }
 
 inline Vector log(Vector x) {

@@ -1,7 +1,5 @@
 #include "loop/chunks.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include <algorithm>
 
 namespace tensorarray::loop {
@@ -25,7 +23,6 @@ at::Tensor row_at(const Window& window, int64_t row) {
 std::pair<std::vector<at::Tensor>, int64_t> run_in_chunks(
     const Program& program, const Chunks& chunks, const std::vector<at::Tensor>& buffers,
     std::vector<at::Tensor> carries, int64_t steps, c10::function_ref<void()> between_chunks) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<Window> windows = windows_of(buffers);
   int64_t taken = 0;
   for (bool has_ended = false; !has_ended && taken < steps;) {

@@ -105,6 +105,9 @@ class Assembler:
         self.place(old, buffer, int(self.descends))
         return self.place(new, buffer, int(not self.descends))
 
+    def values_in(self, buffer: Buffer) -> set[Value]:
+        return {value for value, home in self.homes.items() if home[0] is buffer}
+
     def finish(self, goes_on: Ref | None = None) -> Pass:
         plan = schedule(self.tasks, self.given, self.stepped, self.sums, self.recurrent)
         phases_of: dict[Value, set[int]] = {}

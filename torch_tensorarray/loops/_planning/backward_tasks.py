@@ -25,14 +25,14 @@ def choose_backward_tasks(
     derivative: list[Task],
     results: set[Value],
     varying: set[Value],
-    carries: list[tuple[Value, Value]],
+    carries: list[set[Value]],
 ) -> tuple[list[Task], set[Value]]:
     """Returns the tasks, and the varying values that they use and do not repeat.
 
-    `carries` pairs each old value with its new one. One buffer holds both.
+    `carries` has the values in each carry's buffer, which is saved whole or not at all.
     """
     _, used = _needed_for(results, derivative)
-    saved_carries = {value for pair in carries if not used.isdisjoint(pair) for value in pair}
+    saved_carries = {value for values in carries if values & used for value in values}
     at_hand = used | saved_carries
 
     def is_repeated(task: Task) -> bool:

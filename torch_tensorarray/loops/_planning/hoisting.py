@@ -38,12 +38,16 @@ def _stretched(ref: Ref, dim: int) -> Ref:
     return replace(ref, strides=tuple(strides), stretched=dim)
 
 
+def _repeated(ref: Ref, rank: int) -> Ref:
+    """The same for all steps, in a new first dimension before `rank` others."""
+    padding = 1 + max(rank - len(ref.shape), 0)
+    shape, strides = (1,) * padding + ref.shape, (0,) * padding + ref.strides
+    return replace(ref, shape=shape, strides=strides, stretched=0)
+
+
 def _stacked(ref: Ref, rank: int = 0) -> Ref:
     """With the steps in a new first dimension, before `rank` others."""
-    padding = 1 + max(rank - len(ref.shape), 0)
-    return _stretched(
-        replace(ref, shape=(1,) * padding + ref.shape, strides=(0,) * padding + ref.strides), 0
-    )
+    return _stretched(_repeated(ref, rank), 0)
 
 
 def _mapped(call: Call, change: Callable[[Ref], Ref]) -> Call:
@@ -111,7 +115,13 @@ def _batched(task: Task, is_fixed: IsFixed, fixed: set[Value]) -> list[Call] | N
         )
         require(len({r.type.device for r in refs if not is_fixed(r)}) == 1)
         rank = max(len(ref.shape) for ref in refs)
-        return [_mapped(call, lambda ref: ref if is_fixed(ref) else _stacked(ref, rank))]
+
+        def for_all_steps(ref: Ref) -> Ref:
+            if not is_fixed(ref):
+                return _stacked(ref, rank)
+            return _repeated(ref, rank) if ref.shape else ref  # Not every operator broadcasts.
+
+        return [_mapped(call, for_all_steps)]
     except NoKernel:
         return None
 

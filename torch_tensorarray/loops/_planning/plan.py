@@ -106,7 +106,6 @@ def make_plan(step: Any, signature: Signature) -> Plan:
 class _Planner:
     def __init__(self, joint: Joint, signature: Signature) -> None:
         self.joint, self.signature = joint, signature
-        self.carries = list(zip(joint.carries[: len(signature.carries)], joint.new_carries))
         graph = joint.module.graph
         effects = [node for node in graph.nodes if joint_graph.must_run(node)]
         cotangents = [*joint.new_carry_gradients, *joint.y_gradients]
@@ -140,16 +139,15 @@ class _Planner:
     def plan(self, key: str) -> Plan:
         joint = self.joint
         saving = None
+        without_saving, assembler = self._forward(set())
         if any(node is not None for node in (*joint.new_carry_gradients, *joint.y_gradients)):
-            saving = self._plan_training()
+            saving = self._plan_training(list(map(assembler.values_in, assembler.carries)))
         y_types = [
             self._ref(y).type._replace(needs_grad=g is not None)
             for y, g in zip(joint.ys, joint.y_gradients)
         ]
         is_random = any(map(joint_graph.is_random, joint.module.graph.nodes))
-        return Plan(
-            key, self.signature, y_types, is_random, self._forward(set())[0], saving, self.backward
-        )
+        return Plan(key, self.signature, y_types, is_random, without_saving, saving, self.backward)
 
     def _forward(self, needed: set[Value]) -> tuple[Forward, Assembler]:
         """A forward pass that keeps `needed` for every step."""
@@ -163,7 +161,9 @@ class _Planner:
             for ref in refs[:3]
         ]
         new_values = []
-        for old_node, new_node in self.carries:
+        for old_node, new_node in zip(
+            joint.carries[: len(self.signature.carries)], joint.new_carries
+        ):
             old, new = self._ref(old_node).value, assembler.own_value(self._ref(new_node), varying)
             assembler.carry(old, new, Span.CHUNK if needed.isdisjoint([old, new]) else Span.LOOP)
             new_values.append(new)
@@ -194,7 +194,7 @@ class _Planner:
             lowering.add_to(total, term)
         return [total.value for total in totals]
 
-    def _plan_training(self) -> Forward:
+    def _plan_training(self, carries: list[set[Value]]) -> Forward:
         joint = self.joint
         self.sums = find_sums(joint, self.varying)
         self.totals = self._lower_backward(self.sums.terms)
@@ -205,7 +205,7 @@ class _Planner:
             self.lowering.tasks[len(self.forward_tasks) :],
             results | set(self.totals),
             varying,
-            [(self._ref(old).value, self._ref(new).value) for old, new in self.carries],
+            carries,
         )
         forward, assembler = self._forward(self.needed)
         self.saved_homes = {
