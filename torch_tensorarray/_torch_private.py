@@ -1,4 +1,4 @@
-"""Torch's private API for which frames Dynamo compiles. tests/test_private_apis.py pins them."""
+"""Torch's private API for what Dynamo compiles. docs/architecture.md names its tests."""
 
 import contextlib
 from typing import Any
