@@ -1,6 +1,6 @@
 """Chooses what the backward pass computes again, and what the forward pass saves for it."""
 
-from .tasks import Task, Value
+from .tasks import Task, Value, with_inputs
 
 # Saving a value costs a page fault, a write and a read, which take as long as this many calls.
 _MOST_CALLS_TO_REPEAT = 2
@@ -8,12 +8,8 @@ _MOST_CALLS_TO_REPEAT = 2
 
 def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set[Value]]:
     """The tasks that lead to `results` or to an effect, and all the values that are used."""
-    used, needed = set(results), []
-    for task in reversed(tasks):
-        if task.kind == "effect" or not used.isdisjoint(task.writes):
-            needed.append(task)
-            used.update(task.reads())
-    return needed[::-1], used
+    needed = with_inputs(tasks, lambda t: t.kind == "effect" or not results.isdisjoint(t.writes))
+    return needed, results.union(*(task.reads() for task in needed))
 
 
 def _is_cheap(task: Task) -> bool:

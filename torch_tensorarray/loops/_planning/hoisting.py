@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .matmul_calls import aten_matmul_call
-from .tasks import Call, Ref, Task, Value
+from .tasks import Call, Ref, Task, Value, with_inputs, with_users
 from .terms import NoKernel, require
 
 aten = torch.ops.aten
@@ -134,28 +134,6 @@ def _gpu_rows(task: Task) -> int | None:
     return call.args[0].shape[0] if call.is_kernel else 0
 
 
-def _with_inputs(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
-    """The chosen ones of `tasks`, and those whose results they use."""
-    found: list[Task] = []
-    wanted: set[Value] = set()
-    for task in reversed(tasks):
-        if is_chosen(task) or not wanted.isdisjoint(task.writes):
-            found.insert(0, task)
-            wanted.update(task.reads())
-    return found
-
-
-def _with_users(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
-    """The chosen ones of `tasks`, and those that use their results."""
-    found: list[Task] = []
-    made: set[Value] = set()
-    for task in tasks:
-        if is_chosen(task) or not made.isdisjoint(task.reads()):
-            found.append(task)
-            made.update(task.writes)
-    return found
-
-
 def schedule(
     tasks: list[Task],
     given: set[Value],
@@ -209,8 +187,8 @@ def schedule(
         """On a GPU, also what would split the recurrence's launch."""
         return batches[task] is not None or _gpu_rows(task) not in {None, *recurrence}
 
-    before = _with_inputs([task for task in rest if task in independent], gains_by_moving)
-    after = _with_users([t for t in rest if t in optional and t not in before], gains_by_moving)
+    before = with_inputs([task for task in rest if task in independent], gains_by_moving)
+    after = with_users([t for t in rest if t in optional and t not in before], gains_by_moving)
     during = [task for task in rest if task not in before and task not in after]
 
     def hoisted(tasks: list[Task]) -> list[Phase]:

@@ -1,7 +1,7 @@
 """The form of a step between its graph and its program: calls on strided references."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -137,3 +137,25 @@ class Task:
 
     def reads(self) -> list[Value]:
         return [r.value for call in self.calls for r in call.refs() if r.value not in self.writes]
+
+
+def with_inputs(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those whose results they use."""
+    found: list[Task] = []
+    wanted: set[Value] = set()
+    for task in reversed(tasks):
+        if is_chosen(task) or not wanted.isdisjoint(task.writes):
+            found.insert(0, task)
+            wanted.update(task.reads())
+    return found
+
+
+def with_users(tasks: list[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those that use their results."""
+    found: list[Task] = []
+    made: set[Value] = set()
+    for task in tasks:
+        if is_chosen(task) or not made.isdisjoint(task.reads()):
+            found.append(task)
+            made.update(task.writes)
+    return found
