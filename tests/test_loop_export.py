@@ -72,6 +72,12 @@ def test_another_length(model, strict):
     assert_close(program.module()(x), module(x))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_example_of_no_steps_is_refused(strict):
+    with pytest.raises(RuntimeError, match="at least one step"):
+        torch.export.export(Scanning(), (torch.ones(0, 3),), strict=strict)
+
+
 def test_a_loop_rolls_after_the_first_one_was_exported():
     run_python("""
         import torch

@@ -1,9 +1,12 @@
 """What the loops refuse, and how they say so."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.compiler import set_stance
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_tensorarray import TensorArray, scan, while_loop
@@ -73,6 +76,17 @@ def test_a_loop_is_refused_only_while_dynamo_is_off():
         with context(), pytest.raises(RuntimeError, match="Dynamo is disabled"):
             double()
     assert double() == 2
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.func.grad, make_fx, lambda f: partial(torch.jit.trace, f)],
+    ids=["grad", "make_fx", "trace"],
+)
+def test_a_plain_scan_of_no_steps_says_why_it_traces(transform):
+    with pytest.raises(RuntimeError, match="at length 0 the step is traced") as raised:
+        transform(lambda x: scan(lambda h, x: (h, x), None, x)[1].sum())(torch.ones(0))
+    assert "compile=False" not in str(raised.value)
 
 
 @pytest.mark.parametrize("compile", [False, True])

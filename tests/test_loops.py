@@ -41,6 +41,15 @@ def test_the_plain_scan_of_no_steps_learns_its_shapes(device):
         scan(lambda h, x: (h, x if x > 0 else -x), None, torch.ones(0))
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_gradients_of_no_steps_are_zeros(random, compile):
+    x, w = random(0, 3, 2), random(2, 2)
+    gradients = torch.autograd.grad(rnn(x, w, compile)[1].sum(), (x, w))
+    assert_close(gradients, (torch.zeros_like(x), torch.zeros_like(w)))
+    assert not rnn(x.detach(), w.detach(), compile)[1].requires_grad
+    assert not scan(lambda h, x: (h, x.detach()), None, x, compile=compile)[1].requires_grad
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_rnn(roll, random, reverse):
     assert_like_plain(

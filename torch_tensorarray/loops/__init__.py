@@ -50,9 +50,9 @@ def scan(
     length = _length(xs, length)
     strategy = _strategy("scan", init, compile)
     if strategy is _plain and length == 0:
-        from . import _rolled
+        from . import _empty
 
-        return init, _rolled.empty_outputs(step, init, xs)
+        return init, _empty.outputs(step, init, xs)
     return strategy.scan(step, init, xs, length, reverse)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan as torch_scan
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._tracing import carried
 from .._tracing.block import BlockStore
@@ -87,6 +88,8 @@ def _scan_by_while_loop(
 
 
 def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+    if statically_known_true(length == 0):
+        _carry.cannot_roll("to export a scan, give it an example with at least one step")
     flat, x_layout = _FlatCarry(init), _carry.Layout(xs)
     # Torch's scan needs at least one carry and one input.
     carries = [torch.zeros(()), *flat.flatten(init)]

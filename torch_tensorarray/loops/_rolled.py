@@ -11,7 +11,7 @@ from .._tracing import carried
 from .._tracing.block import EMPTY
 from ..tensor_array import TensorArray
 from . import _carry, _plain
-from ._capture import Loop, capture_outputs, roll
+from ._capture import Loop, roll
 
 
 def _store(array: TensorArray, before: list[Tensor], after: list[Tensor]) -> None:
@@ -58,14 +58,3 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
     limit = torch.full((), -1 if max_steps is None else max_steps, dtype=torch.int64, device="cpu")
     first = _carry.as_flag(_plain.condition(cond(init)))
     return _run(step, (first, init), None, limit, stops=True)[0][1]
-
-
-def empty_outputs(step: Any, init: Any, xs: Any) -> Any:
-    """The `ys` of a plain scan of no steps, whose carry need not be fit to roll."""
-    if is_dynamo_compiling():
-        return scan(step, init, xs, 0, reverse=False)[1]
-    carry_layout, x_layout = _carry.Layout(init, allows_constants=True), _carry.Layout(xs)
-    carries, arrays = carry_layout.take_apart(init)
-    descriptions = [carried.describe(array._core) for array in arrays]
-    loop = Loop(step, carry_layout, x_layout, descriptions, stops=False, checks_carry=False)
-    return capture_outputs(loop, carries, x_layout.take_apart(xs)[0])

@@ -19,17 +19,22 @@ from .._errors import CANNOT_ROLL
 from .markers import Loop, one_step
 from .step import Step
 
-__all__ = ["Loop", "capture_outputs", "roll"]
+__all__ = ["Loop", "example_outputs", "roll"]
 
 Blocks = list[list[Tensor]]
+
+_ROLLING_FAILED = CANNOT_ROLL + "{cause}\nA plain loop (compile=False) allows any Python."
+_NO_STEPS_FAILED = (
+    "scan: at length 0 the step is traced to learn the shapes of ys, but {cause}\n"
+    "Handle empty inputs before the loop."
+)
 
 
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
     """What runs in place of `one_step` in an outer graph."""
     if not isinstance(graph, torch.fx.GraphModule):
         raise RuntimeError(
-            f"{CANNOT_ROLL}Dynamo is disabled here, as by a dispatch mode or by set_stance; "
-            "use compile=False"
+            f"{CANNOT_ROLL}Dynamo is disabled here, as by export, a dispatch mode or set_stance"
         )
     return Step.of(graph).run_on_operands
 
@@ -69,7 +74,7 @@ class _EagerCapture:
         return graph.forward
 
     def __call__(
-        self, loop: Loop, carries: list[Tensor], xs: list[Tensor]
+        self, loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
     ) -> tuple[Step, list[Any], Any]:
         """The step, the present values of its closure, and what `one_step` says of its outputs."""
         blanks = (
@@ -95,8 +100,8 @@ class _EagerCapture:
             compile_as_frame_again(_traced_eagerly)
             try:
                 _, outputs = self.compiled(loop, *blanks)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                raise RuntimeError(_explain(error)) from error
+            except RuntimeError as error:
+                raise RuntimeError(failure.format(cause=_explain(error))) from error
             (step, closure), self.found = self.found, None
         return step, closure, outputs
 
@@ -115,7 +120,7 @@ def _explain(error: Exception) -> str:
         cause = "the step has a branch or a shape that depends on data; use torch.where"
     else:
         cause = f"the step could not be traced:\n{summary}"
-    return f"{CANNOT_ROLL}{cause}\n{source}\nA plain loop (compile=False) allows any Python."
+    return f"{cause}\n{source}".strip()
 
 
 _capture_eagerly = _EagerCapture()
@@ -131,7 +136,7 @@ def roll(
     if is_dynamo_compiling():
         results, (y_positions, used) = _traced(loop, clock, carries, xs, blocks)
     else:
-        step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs)
+        step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
         results = step.run(clock, carries, xs, [t for block in blocks for t in block], closure)
     ys = pytree.tree_map(lambda at: None if at is None else results[at], y_positions)
     first = len(results) - 3 * len(blocks)
@@ -141,7 +146,7 @@ def roll(
     return list(results[: len(carries)]), ys, new_blocks
 
 
-def capture_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> Any:
-    """The `ys` of no steps, outside torch.compile."""
-    step, _, (y_positions, _) = _capture_eagerly(loop, carries, xs)
-    return pytree.tree_map(lambda at: None if at is None else step.empty_output(at), y_positions)
+def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
+    """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
+    step, closure, (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
+    return pytree.tree_map_only(int, step.example_output, y_positions), closure

@@ -82,12 +82,9 @@ class Step:
     def closure(self, operands: Sequence[Any]) -> list[Any]:
         return [operands[position] for position in self.closure_positions]
 
-    def empty_output(self, position: int) -> Tensor:
+    def example_output(self, position: int) -> Tensor:
         carries, ys = self.leave.args[:2]
-        y = _example(ys[position - len(carries)])
-        return torch.empty(
-            (0, *y.shape), dtype=y.dtype, device=y.device, requires_grad=y.requires_grad
-        )
+        return _example(ys[position - len(carries)])
 
     def run_on_operands(self, *operands: Any) -> tuple[Tensor, ...]:
         given = dict(zip(self.inputs, operands))

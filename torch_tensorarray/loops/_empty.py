@@ -1,0 +1,46 @@
+"""The `ys` of a plain scan of no steps, whose carry need not be fit to roll."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
+
+from .._tracing import carried
+from . import _carry, _rolled
+from ._capture import Loop, example_outputs
+from ._planning import Type
+
+
+class _NoSteps(torch.autograd.Function):
+    """Stacks no elements of that type. The sources get zero gradients, as from a rolled loop."""
+
+    @staticmethod
+    def forward(ctx: Any, type: Type, *sources: Tensor) -> Tensor:
+        ctx.sources = sources
+        return type.empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
+        return None, *map(torch.zeros_like, ctx.sources)
+
+
+def outputs(step: Any, init: Any, xs: Any) -> Any:
+    if is_dynamo_compiling():
+        return _rolled.scan(step, init, xs, 0, reverse=False)[1]
+    carry_layout, x_layout = _carry.Layout(init, allows_constants=True), _carry.Layout(xs)
+    (carries, arrays), (inputs, _) = carry_layout.take_apart(init), x_layout.take_apart(xs)
+    descriptions = [carried.describe(array._core) for array in arrays]
+    loop = Loop(step, carry_layout, x_layout, descriptions, stops=False, checks_carry=False)
+    examples, closure = example_outputs(loop, carries, inputs)
+    sources = [
+        t for t in (*carries, *inputs, *closure) if isinstance(t, Tensor) and t.requires_grad
+    ]
+    if arrays:  # Their elements may need gradients too.
+        sources.append(torch.empty(0, requires_grad=True))
+
+    def stacked(y: Tensor) -> Tensor:
+        return _NoSteps.apply(Type.of(y), *(sources if y.requires_grad else []))
+
+    return pytree.tree_map_only(Tensor, stacked, examples)
