@@ -80,6 +80,19 @@ def test_an_input_that_a_plain_loop_would_not_save_may_be_edited(random):
     assert_like_plain(rolled, loop, random(4, 3), random(3))
 
 
+@pytest.mark.parametrize("padding", [None, 2])
+def test_an_embeddings_gradient_takes_no_table_for_each_step(padding, random):
+    def step(h, x, table):
+        return h * F.embedding((x.abs() * 5).long() % 9, table, padding), h
+
+    def loop(h, x, table, compile):
+        return scan(lambda h, x: step(h, x, table), h, x, compile=compile)
+
+    assert_like_plain(rolled, loop, random(4, 3), random(6, 4), random(9, 3))
+    buffers = plan_of(step, (4, 3), (4,), (9, 3)).backward().program.buffers
+    assert sum(buffer.type.shape == (9, 3) for buffer in buffers) == 2  # It, and its gradient.
+
+
 def test_a_chain_of_elementwise_calls_takes_turns_on_two_buffers():
     def step(h, x):
         for _ in range(9):

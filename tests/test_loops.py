@@ -360,6 +360,18 @@ def test_an_unused_output_with_an_infinite_derivative(roll, random):
     )
 
 
+@pytest.mark.parametrize("function", [torch.sqrt, torch.log, torch.reciprocal])
+def test_a_parameter_whose_unused_use_has_an_infinite_derivative(device, function):
+    def step(carry, x):
+        h, unused = carry
+        return (h * w + x, unused + function(w)), h * function(w)
+
+    w = torch.tensor([0.0, 1.0], device=device, requires_grad=True)
+    ones = torch.ones(3, 2, device=device)
+    (h, _), _ = scan(step, (ones[0], ones[0]), ones, compile=True)
+    assert torch.autograd.grad(h.sum(), w)[0].tolist() == [1, 6]
+
+
 def test_func_grad_checkpoint_and_setitem_in_a_step(random):
     def loop(x, w, compile):
         def step(carry, x):

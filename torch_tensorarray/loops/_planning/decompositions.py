@@ -63,6 +63,20 @@ def _layer_norm_backward(
     )
 
 
-BACKWARD_DECOMPOSITIONS: dict[Any, Any] = {
-    aten.native_layer_norm_backward.default: _layer_norm_backward
+def _embedding_backward(
+    gradient: Tensor, indices: Tensor, rows: int, padding: int, scales_by_frequency: bool
+) -> Any:
+    """Without a padding index, each step adds its rows to the sum, and makes no whole table."""
+    if padding == -1 or scales_by_frequency:
+        return NotImplemented
+    unpadded = gradient.masked_fill((indices == padding).unsqueeze(-1), 0)
+    return aten.embedding_dense_backward(unpadded, indices, rows, -1, False)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
+        memory_format=torch.contiguous_format
+    ),
 }

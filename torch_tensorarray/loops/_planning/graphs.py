@@ -16,10 +16,12 @@ def ancestors(nodes: Iterable[Node | None], stop: Container[Node] = ()) -> set[N
     return found
 
 
-def descendants(graph: Graph, nodes: Iterable[Node | None]) -> set[Node]:
-    """`nodes` and all that use them."""
+def descendants(
+    graph: Graph, nodes: Iterable[Node | None], stop: Container[Node] = ()
+) -> set[Node]:
+    """`nodes` and all that use them, without going on to `stop`."""
     found = {node for node in nodes if node is not None}
     for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
+        if node not in stop and not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found

@@ -16,7 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import CANNOT_ROLL
-from .decompositions import BACKWARD_DECOMPOSITIONS, PlainCells
+from .decompositions import DECOMPOSITIONS, PlainCells
+from .functional import functionalize
 
 aten = torch.ops.aten
 
@@ -155,11 +156,11 @@ def trace(step: Any, signature: Signature) -> Joint:
             carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
-        module = make_fx(joint, BACKWARD_DECOMPOSITIONS)(carries, xs, captured, cotangents)
+        module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
         _check(module)
         with torch.no_grad(), torch._C._DisableAutocast():
             inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
-            module = make_fx(torch.func.functionalize(module))(*inputs)
+            module = make_fx(functionalize(module))(*inputs)
 
     nodes = iter(module.graph.find_nodes(op="placeholder"))
     carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (

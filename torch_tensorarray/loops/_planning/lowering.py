@@ -1,9 +1,9 @@
 """Turns nodes of the joint graph into tasks. A view becomes a reference, and costs nothing."""
 
 import contextlib
-import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from torch.utils import _pytree as pytree
 from .. import _array_markers as markers
 from .._errors import CANNOT_ROLL
 from .array_calls import Array, add_call, take_call, transfer_call
+from .aten_calls import aten_call, takes_any_layout
 from .joint import Type, must_run
 from .matmul_calls import matmul_call
-from .tasks import Call, Ref, Task
+from .tasks import Call, Ref, Task, Value
 from .terms import NoKernel, Term, kernel_call, number, require
 from .vector_rules import RULES
 
@@ -42,21 +43,6 @@ def _is_view(node: Node) -> bool:
         and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
         for v in pytree.tree_leaves(node.meta["val"])
     )
-
-
-@functools.cache
-def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
-    """The overload that writes its one result into a given tensor, and that argument's name."""
-
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
-
-    for name in op.overloadpacket.overloads():
-        other = getattr(op.overloadpacket, name)
-        outs = [a.name for a in other._schema.arguments if a.is_out]
-        if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
-            return other, outs[0]
-    return None
 
 
 def copy_call(target: Ref, source: Ref) -> Call:
@@ -126,8 +112,7 @@ class Lowering:
             return self.ref(node.args[0])[node.args[1]]  # type: ignore[arg-type]
         if not isinstance(node.target, OpOverload):
             raise RuntimeError(f"{CANNOT_ROLL}the step uses {node.target}, which is no operator")
-        args, kwargs = map_arg((list(node.args), dict(node.kwargs)), self.ref)  # type: ignore[misc]
-        args, kwargs = _plain_containers(args), dict(kwargs)  # type: ignore[arg-type]
+        args, kwargs = _arguments(node, self.ref)
         if _is_view(node):
             return self._view(node, args, kwargs)
         out = pytree.tree_map(
@@ -136,6 +121,8 @@ class Lowering:
         if node.target in _MARKERS:
             self._array_access(node.target, args, out)
             return out
+        if node.target in _VIEW_OF_SCATTER:
+            return self._scatter_into_copy(node, args, kwargs)
         if not must_run(node):
             for special in (self._by_copies, self._by_matmul, self._by_rule):
                 with contextlib.suppress(NoKernel):
@@ -144,18 +131,42 @@ class Lowering:
         return out
 
     def _view(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        source, example = args[0], node.all_input_nodes[0].meta["val"]
-        if node.target is aten.as_strided.default and (source.strides, source.offset) != (
-            example.stride(),
-            example.storage_offset(),
-        ):
-            raise RuntimeError(f"{CANNOT_ROLL}as_strided in the step needs a contiguous input")
+        source = args[0]
+        if node.target is aten.as_strided.default:
+            return self._storage(node.all_input_nodes[0]).like(node.meta["val"])
         try:
             views = node.target(source.meta(), *args[1:], **kwargs)  # type: ignore[operator]
         except RuntimeError:  # Our layout is not the traced one, and this one cannot be viewed so.
             source = self.copy(source)
             views = node.target(source.meta(), *args[1:], **kwargs)  # type: ignore[operator]
         return pytree.tree_map(source.like, views)
+
+    def _as_traced(self, node: Node) -> Any:
+        """With the strides that the trace relied on, to drop a copy or to choose a formula."""
+        ref = self.ref(node)
+        if not isinstance(ref, Ref):
+            return ref
+        strides = node.meta["val"].stride()
+        dimensions = list(zip(ref.shape, strides, ref.strides))
+        if 0 in ref.shape or all(size == 1 or theirs == ours for size, theirs, ours in dimensions):
+            return replace(ref, strides=strides)
+        extent = 1 + sum((size - 1) * stride for size, stride, _ in dimensions)
+        result = Ref(Value(ref.type._replace(shape=(extent,))), ref.shape, strides)
+        distinct = tuple(size if stride else 1 for size, stride, _ in dimensions)
+        call = copy_call(replace(result, shape=distinct), replace(ref, shape=distinct))
+        self._add([call], [result], "pointwise")
+        return result
+
+    def _storage(self, node: Node) -> Ref:
+        """The tensor that `node` is a view of, with each element where the trace had it."""
+        while node.all_input_nodes and _is_view(
+            node.all_input_nodes[0] if node.target is operator.getitem else node
+        ):
+            node = node.all_input_nodes[0]
+        example = node.meta["val"]
+        if example.untyped_storage().nbytes() != example.nbytes:
+            raise RuntimeError(f"{CANNOT_ROLL}as_strided in the step needs a contiguous input")
+        return self._as_traced(node)
 
     def _by_aten(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> None:
         op: Any = node.target
@@ -165,17 +176,27 @@ class Lowering:
             kind = "pointwise"
         elif op is aten.embedding.default:
             kind = "embedding"
-        variant = (
-            _out_variant(op)
-            if kind != "effect" and isinstance(out, Ref) and not op.is_view
-            else None
-        )
-        call = (
-            Call(variant[0], args, {**kwargs, variant[1]: out})
-            if variant
-            else Call(op, args, kwargs, results)
-        )
-        self._add([call], results, kind)
+        if not takes_any_layout(op):
+            args, kwargs = _arguments(node, self._as_traced)
+        self._add([aten_call(op, args, kwargs, results)], results, kind)
+
+    def _scatter_into_copy(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Ref:
+        """ATen's own would copy all of the first operand's storage, which holds every step."""
+        whole, part, *where = args
+        view = _VIEW_OF_SCATTER[node.target]
+        if view is aten.as_strided.default:
+            source, example = (
+                self._storage(node.all_input_nodes[0]),
+                node.all_input_nodes[0].meta["val"],
+            )
+            target = replace(source, value=Value(source.value.type))
+            result = target.like(example)
+        else:
+            source, target = whole, Ref.new(whole.type)
+            result = target
+        place = result.like(view(result.meta(), *where, **kwargs))
+        self._add([copy_call(target, source), copy_call(place, part)], [result])
+        return result
 
     def _by_copies(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Ref:
         if node.target in _COPIES or node.target is aten.copy.default:
@@ -263,6 +284,12 @@ _SCATTERS: dict[Any, OpOverload] = {
     aten.index_add.default: aten.index_add_.default,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
+_VIEW_OF_SCATTER: dict[Any, OpOverload] = {
+    aten.as_strided_scatter.default: aten.as_strided.default,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+}
 _ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
 
 
@@ -276,6 +303,10 @@ def adds_in_place(node: Node) -> bool:
         return node.args[3:] == (-1, False)  # No padding index, and no scaling by frequency.
     accumulates = node.target is not aten.index_put.default or node.args[3:] == (True,)
     return node.target in _SCATTERS and accumulates and node.all_input_nodes[0].target in _ZEROS
+
+
+def _arguments(node: Node, lower: Callable[[Node], Any]) -> tuple[list[Any], dict[str, Any]]:
+    return _plain_containers(map_arg(node.args, lower)), dict(map_arg(node.kwargs, lower))
 
 
 def _plain_containers(value: Any) -> Any:

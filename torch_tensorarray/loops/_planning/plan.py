@@ -285,7 +285,6 @@ class _Planner:
         live_terms = {
             term for term, total in zip(self.sums.terms, self.totals) if total not in zero
         }
-        reaches = [not live_terms.isdisjoint(terms) for terms in self.sums.terms_of]
         return Backward(
             assembler.finish(),
             carried,
@@ -295,6 +294,5 @@ class _Planner:
             x_gradients,
             gradient_blocks,
             sums,
-            self.sums.finish,
-            reaches,
+            *self.sums.finish(live_terms),
         )

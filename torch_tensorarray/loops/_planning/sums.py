@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .graphs import ancestors
+from .graphs import ancestors, descendants
 from .joint import Joint
 
 aten = torch.ops.aten
@@ -44,8 +44,34 @@ _LINEAR_IN_FIRST = {
 @dataclass
 class Sums:
     terms: list[Node]  # Each is summed over the steps.
-    terms_of: list[set[Node]]  # For each captured tensor, those that its gradient comes from.
-    finish: GraphModule  # (*sums, *captured) -> the captured tensors' gradients
+    joint: Joint
+
+    def finish(self, live: set[Node]) -> tuple[GraphModule, list[bool]]:
+        """`(*sums, *captured)` to the captured tensors' gradients, and which of them have one.
+
+        Only the `live` terms count. The others are zero, which an infinite factor would make NaN.
+        """
+        module, gradients = self.joint.module, self.joint.captured_gradients
+        reached = descendants(module.graph, live, stop=self.terms)
+        zero = descendants(module.graph, self.terms) - reached
+        graph = Graph()
+        inputs = enumerate([*self.terms, *self.joint.captured])
+        copies = {node: graph.placeholder(f"input_{n}") for n, node in inputs}
+        results = [node if node in reached else None for node in gradients]
+        needed = ancestors(results, stop=zero.union(self.terms))
+        for node in (node for node in module.graph.nodes if node in needed):
+            example = node.meta.get("val")
+            if node in self.terms:
+                copies[node] = graph.call_method("to", (copies[node], example.dtype))
+            elif node in zero:
+                options = {"dtype": example.dtype, "device": example.device}
+                copies[node] = graph.call_function(torch.zeros, (tuple(example.shape),), options)
+            elif node not in copies:
+                copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    copy.target = aten.reshape.default  # A sum need not have its term's strides.
+        graph.output([None if node is None else copies[node] for node in results])
+        return GraphModule(module, graph), [node is not None for node in results]
 
 
 def _is_half(node: Node) -> bool:
@@ -92,20 +118,4 @@ def find_sums(joint: Joint, varying: set[Node]) -> Sums:
             pending += [n for n in node.all_input_nodes if n in varying]
         else:
             terms[node] = None
-
-    graph = Graph()
-    copies = {node: graph.placeholder(f"sum_{n}") for n, node in enumerate(terms)}
-    copies |= {node: graph.placeholder(f"captured_{n}") for n, node in enumerate(joint.captured)}
-    for node in terms:
-        copies[node] = graph.call_method("to", (copies[node], node.meta["val"].dtype))
-    needed = ancestors(joint.captured_gradients, stop=terms)
-    for node in joint.module.graph.nodes:
-        if node in needed and node not in copies:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                copies[
-                    node
-                ].target = aten.reshape.default  # A sum need not have its term's strides.
-    graph.output([None if node is None else copies[node] for node in joint.captured_gradients])
-    terms_of = [ancestors([node], stop=terms) & set(terms) for node in joint.captured_gradients]
-    return Sums(list(terms), terms_of, GraphModule(joint.module, graph))
+    return Sums(list(terms), joint)

@@ -1,0 +1,47 @@
+"""What the planner may assume of an ATen operator that it calls on its own buffers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from .tasks import Call, Ref
+
+# Besides the pointwise ones. Some others misread a layout that their caller did not prepare, and
+# some resize or restride their `out`.
+_INDIFFERENT_TO_LAYOUT = set(
+    """
+    addmm addmv all amax amin any argmax argmin baddbmm bmm cat cumsum dot embedding gather
+    index_select logsumexp mean mm mv stack sum
+    """.split()
+)
+
+
+def takes_any_layout(op: OpOverload) -> bool:
+    """Whether it works alike on inputs of any strides, and fills an `out` just where that lies."""
+    return op.namespace == "aten" and (
+        torch.Tag.pointwise in op.tags or op._opname in _INDIFFERENT_TO_LAYOUT
+    )
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that writes its one result into a given tensor, and that argument's name."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        outs = [a.name for a in other._schema.arguments if a.is_out]
+        if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
+            return other, outs[0]
+    return None
+
+
+def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], results: list[Ref | None]) -> Call:
+    """Has it write in place if that is safe, and otherwise copies what it returns."""
+    if takes_any_layout(op) and len(results) == 1 and (variant := _out_variant(op)):
+        return Call(variant[0], args, {**kwargs, variant[1]: results[0]})
+    return Call(op, args, kwargs, results)
