@@ -100,7 +100,7 @@ UNARY = {
     name: getattr(torch, name)
     for name in "neg abs sqrt rsqrt reciprocal exp expm1 log log1p tanh sigmoid erf square".split()
 } | {name: getattr(F, name) for name in "relu leaky_relu elu softplus silu gelu hardtanh".split()}
-UNARY |= {"sin": torch.sin, "cos": torch.cos}
+UNARY |= {"sin": torch.sin, "cos": torch.cos, "sgn": lambda x: (3 * x).sgn()}
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum]
 COMPARISONS = [torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne]
 
@@ -138,6 +138,26 @@ def test_relative_accuracy_of_small_results(function, device):
     x = torch.logspace(-30, 1.9, 2000, device=device)
     x = x if function is torch.log1p else torch.cat([x, -x])
     assert_close(one_step(function, x), function(x.double()).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_sine_and_cosine_over_many_turns(function, device):
+    quarter_turns = torch.arange(-6000, 6000, device=device) * (math.pi / 2)
+    x = torch.stack(
+        [quarter_turns, quarter_turns + 0.785, 2e4 * torch.randn_like(quarter_turns)], 1
+    )
+    got = one_step(function, x)
+    assert_close(got, function(x.double()).float(), rtol=0, atol=2e-7)
+    assert got.abs().max() == 1
+
+
+@pytest.mark.parametrize("dims", [-1, 0, (0, 2)])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_logsumexp(dims, keepdim, device):
+    numbers = hard_numbers(device)
+    x = torch.cartesian_prod(numbers, numbers)[None]
+    got = one_step(lambda x: x.logsumexp(dims, keepdim), x)
+    assert_close(got, x.logsumexp(dims, keepdim), equal_nan=True)
 
 
 def test_sigmoid_reaches_zero_where_torchs_does(device):

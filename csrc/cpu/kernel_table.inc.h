@@ -25,6 +25,8 @@ constexpr std::pair<std::string_view, Kernel> kKernels[] = {
     {"tanh:ff", map<tanh, F, F>},
     {"sigmoid:ff", map<sigmoid, F, F>},
     {"erf:ff", map<erf, F, F>},
+    {"sin:ff", map<sin, F, F>},
+    {"cos:ff", map<cos, F, F>},
     {"add:fff", map<add, F, F, F>},
     {"sub:fff", map<sub, F, F, F>},
     {"mul:fff", map<mul, F, F, F>},

@@ -5,6 +5,7 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 // ln 2 in two parts. The first has few bits, so that its multiples are exact.
 constexpr float kLn2High = 0.693359375f;
 constexpr float kLn2Low = -2.12194440e-4f;
+constexpr float kRounder = 12582912;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
 
 inline Vector abs(Vector x) {
   return Vector(Bits(x) & INT32_MAX);
@@ -14,6 +15,10 @@ inline Vector with_sign_of(Vector magnitude, Vector x) {
 }
 inline Vector truth(Bits condition) {
   return condition ? splat(1) : Vector{};
+}
+inline bool any(Bits condition) {
+  const Bits none{};
+  return std::memcmp(&condition, &none, sizeof(none)) != 0;
 }
 inline Vector power_of_two(Bits n) {
   return Vector((n + 127) << 23);
@@ -26,7 +31,6 @@ struct Exponential {
 };
 
 inline Exponential split_exp(Vector x) {
-  constexpr float kRounder = 12582912;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
   const Vector shifted = x * 1.44269504f + kRounder;
   const Vector n = shifted - kRounder;
   const Vector r = x - n * kLn2High - n * kLn2Low;
@@ -96,6 +100,37 @@ inline Vector erf(Vector x) {
   return abs(x) < 0.5f ? near : with_sign_of(1 - tail * exp(-at_most(z, 30)), x);
 }
 
+// sin(x + kQuarterTurns * pi / 2).
+template <int kQuarterTurns>
+inline Vector turned_sine(Vector x) {
+  const Vector shifted = x * 0.636619772f + kRounder;
+  const Vector n = shifted - kRounder;
+  // pi / 2 in three parts. Multiples of the first two are exact up to kLargest.
+  constexpr float kLargest = 8192;
+  const Vector r = x - n * 1.5703125f - n * 4.83751297e-4f - n * 7.54978995e-8f;
+  const Vector z = r * r;
+  const Vector sine =
+      r * (1 + z * (-1.f / 6 + z * (1.f / 120 + z * (-1.f / 5040 + z * (1.f / 362880)))));
+  const Vector cosine = 1 + z * (-0.5f + z * (1.f / 24 + z * (-1.f / 720 + z * (1.f / 40320))));
+  const Bits quadrant = Bits(shifted) + kQuarterTurns;
+  const Vector magnitude = (quadrant & 1) != 0 ? cosine : sine;
+  Vector result = (quadrant & 2) != 0 ? -magnitude : magnitude;
+  if (const Bits is_large = abs(x) > kLargest; any(is_large)) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (is_large[lane]) {
+        result[lane] = kQuarterTurns == 0 ? std::sin(x[lane]) : std::cos(x[lane]);
+      }
+    }
+  }
+  return result;
+}
+
+inline Vector sin(Vector x) {
+  return turned_sine<0>(x);
+}
+inline Vector cos(Vector x) {
+  return turned_sine<1>(x);
+}
 inline Vector identity(Vector x) {
   return x;
 }

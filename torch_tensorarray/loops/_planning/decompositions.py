@@ -1,4 +1,4 @@
-"""Spells out the operators whose fused form in ATen would hide work from the planner."""
+"""Spells out the operators whose form in ATen would hide work or memory from the planner."""
 
 from typing import Any
 
@@ -73,8 +73,19 @@ def _embedding_backward(
     return aten.embedding_dense_backward(unpadded, indices, rows, -1, False)
 
 
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Any:
+    if x.dtype != torch.float32 or x.numel() == 0:
+        return NotImplemented
+    largest = x.amax(dims, keepdim=True)
+    shift = largest.masked_fill(largest.abs() == torch.inf, 0)
+    total = (x - shift).exp().sum(dims, keepdim)
+    return total.log() + shift.reshape(total.shape)
+
+
 DECOMPOSITIONS: dict[Any, Any] = {
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.logsumexp.default: _logsumexp,
+    aten._efficientzerotensor.default: aten.zeros.default,  # A trace loses track of its views.
     aten.embedding_dense_backward.default: _embedding_backward,
     aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
         memory_format=torch.contiguous_format

@@ -13,7 +13,6 @@ from .tasks import Call, Ref
 
 _CPU = torch.device("cpu")
 _CODES = {torch.float32: "f", torch.bool: "b"}
-_ONLY_ON_A_GPU = ("sin:ff", "cos:ff")
 
 
 class NoKernel(Exception):
@@ -41,16 +40,15 @@ def kernel_call(name: str, *refs: Ref, column_strides: Any = (0, 1)) -> Call:
     `column_strides` are those that the CPU's kernel takes. None allows any.
     """
     name += ":" + "".join(_CODES.get(ref.type.dtype, "?") for ref in refs)
-    require(all(0 not in ref.shape for ref in refs))
+    require(binding.has_kernel(name) and all(0 not in ref.shape for ref in refs))
     matrices: Any = [ref.as_matrix() for ref in refs]
     require(None not in matrices and matrices[0].strides[1] == 1)
     call = Call(name, matrices)
     elsewhere = [ref for ref in refs if ref.type.device != call.device]
     if call.device == _CPU:
-        require(binding.has_kernel(name) and not elsewhere)
+        require(not elsewhere)
         require(column_strides is None or all(m.strides[1] in column_strides for m in matrices))
     else:
-        require(binding.has_kernel(name) or name in _ONLY_ON_A_GPU)
         require(all(ref.value.number is not None and not call.is_matmul for ref in elsewhere))
         require(find_launch([call]))
     return call
