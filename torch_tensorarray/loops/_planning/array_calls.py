@@ -5,12 +5,13 @@ elementwise kernel instead, which fuses with its neighbours. `dense` is what is 
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from .._array_markers import WRITE
+from .. import _array_markers as markers
 from .cuda_launch import find_launch
 from .joint import Type
 from .tasks import Call, Ref
@@ -48,7 +49,7 @@ def transfer_call(
     array: Array, access: int, index: Ref, mask: Ref | None, dense: Ref, names: list[str]
 ) -> Call:
     with contextlib.suppress(NoKernel):
-        name, books = "write_cells" if access == WRITE else "read_cells", array[1:3]
+        name, books = "write_cells" if access == markers.WRITE else "read_cells", array[1:3]
         return _kernel(name, array.values, dense, index, mask, access=access, books=books)
     return Call(internal.transfer_cells.default, [*array[:3], index, mask, dense, access, *names])
 
@@ -63,3 +64,29 @@ def add_call(array: Array, trail: Ref, dense: Ref) -> Call:
     with contextlib.suppress(NoKernel):
         return _kernel("add_cells", array.gradients, dense, trail)
     return Call(internal.add_gradient.default, [array.gradients, trail, dense])
+
+
+MARKERS = (
+    markers.read_marker,
+    markers.write_marker,
+    markers.lengths_marker,
+    markers.take_marker,
+    markers.add_marker,
+)
+
+
+def marker_call(
+    marker: Any, arrays: list[Array], args: list[Any], out: Any, dense: Callable[[Any], Any]
+) -> Call:
+    """`dense` makes an operand contiguous."""
+    if marker is markers.lengths_marker:
+        return Call(torch.ops.aten.copy_.default, [out[0], arrays[args[3]].lengths])
+    if marker is markers.read_marker:
+        _, index, _, _, access, array, *names = args
+        return transfer_call(arrays[array], access, dense(index), None, out[0], names)
+    if marker is markers.write_marker:
+        index, rows, mask = map(dense, args[1:4])
+        return transfer_call(arrays[args[4]], markers.WRITE, index, mask, rows, args[5:])
+    if marker is markers.take_marker:
+        return take_call(arrays[args[4]], dense(args[1]), out[0])
+    return add_call(arrays[args[3]], dense(args[1]), dense(args[2]))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from .tasks import Call, Ref
 
@@ -40,8 +41,8 @@ def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
     return None
 
 
-def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], results: list[Ref | None]) -> Call:
-    """Has it write in place if that is safe, and otherwise copies what it returns."""
-    if takes_any_layout(op) and len(results) == 1 and (variant := _out_variant(op)):
-        return Call(variant[0], args, {**kwargs, variant[1]: results[0]})
-    return Call(op, args, kwargs, results)
+def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> Call:
+    """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
+    if takes_any_layout(op) and isinstance(out, Ref) and (variant := _out_variant(op)):
+        return Call(variant[0], args, {**kwargs, variant[1]: out})
+    return Call(op, args, kwargs, pytree.tree_leaves(out) if op._schema.returns else [])

@@ -12,7 +12,7 @@ import torch
 
 from ..._native.nvrtc import KERNEL_NAME
 from .cuda_launch import Launch
-from .tasks import Call, Ref, Value
+from .tasks import REDUCTIONS, Call, Ref, Value
 
 # As on the CPU, a bool is 0 or 1 in a float.
 EXPRESSIONS = {
@@ -41,7 +41,6 @@ EXPRESSIONS = {
     "threshold_backward": "{1} <= {2} ? 0 : {0}",
     "accumulate": "{0} + {1}",
 }
-_REDUCTIONS = {"sum": ("add", 0.0), "amax": ("maximum", -torch.inf)}
 _C_TYPES = {
     torch.float32: "float",
     torch.bool: "bool",
@@ -181,7 +180,7 @@ class _Writer:
         ]
 
     def reduction(self, call: Call) -> list[str]:
-        combine, start = _REDUCTIONS[call.kernel]
+        combine, start = REDUCTIONS[call.kernel]
         operands = ", ".join([*map(self._matrix, call.args), _literal(start)])
         return [f"This::reduce<{call.args[1].shape[1]}, {combine}>({operands});"]
 

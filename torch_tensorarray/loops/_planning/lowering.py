@@ -12,9 +12,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
-from .. import _array_markers as markers
 from .._errors import CANNOT_ROLL
-from .array_calls import Array, add_call, take_call, transfer_call
+from .array_calls import MARKERS, Array, marker_call
 from .aten_calls import aten_call, takes_any_layout
 from .joint import Type, must_run
 from .matmul_calls import matmul_call
@@ -25,6 +24,12 @@ from .vector_rules import RULES
 aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
+_VIEW_OF_SCATTER: dict[Any, OpOverload] = {
+    aten.as_strided_scatter.default: aten.as_strided.default,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+}
 
 
 def _is_view(node: Node) -> bool:
@@ -75,26 +80,6 @@ class Lowering:
         self._add([copy_call(target, source)], [target], "pointwise")
         return target
 
-    def add_to(self, total: Ref, node: Node) -> None:
-        """Adds `node` to `total` at each step, if possible without making `node` itself."""
-        if not adds_in_place(node):
-            addend = self.ref(node)
-            call = Call(aten.add_.Tensor, [total, addend])
-            with contextlib.suppress(NoKernel):
-                call = kernel_call("accumulate", total, addend, column_strides=[1])
-            return self._add([call], [total], "sum")
-        args: Any = map_arg(
-            node.args,
-            lambda n: None if n is node.args[0] and node.target in _SCATTERS else self.ref(n),
-        )
-        if node.target is aten.mm.default:
-            return self._add([matmul_call(total, args[0], args[1], total)], [total], "matmul_sum")
-        if node.target is aten.embedding_dense_backward.default:
-            call = Call(aten.index_put_.default, [total, [args[1]], args[0], True])
-        else:
-            call = Call(_SCATTERS[node.target], [total, *args[1:]], dict(node.kwargs))
-        self._add([call], [total], "effect")
-
     def _add(self, calls: list[Call], written: Iterable[Ref | None], kind: str = "other") -> None:
         self.tasks.append(Task(calls, [ref.value for ref in written if ref is not None], kind))
 
@@ -118,8 +103,9 @@ class Lowering:
         out = pytree.tree_map(
             lambda v: Ref.new(Type.of(v)) if isinstance(v, Tensor) else None, node.meta.get("val")
         )
-        if node.target in _MARKERS:
-            self._array_access(node.target, args, out)
+        if node.target in MARKERS:
+            call = marker_call(node.target, self.arrays, args, out, self._contiguous)
+            self._add([call], pytree.tree_leaves(out), "effect")
             return out
         if node.target in _VIEW_OF_SCATTER:
             return self._scatter_into_copy(node, args, kwargs)
@@ -165,32 +151,30 @@ class Lowering:
             node = node.all_input_nodes[0]
         example = node.meta["val"]
         if example.untyped_storage().nbytes() != example.nbytes:
-            raise RuntimeError(f"{CANNOT_ROLL}as_strided in the step needs a contiguous input")
+            raise RuntimeError(
+                f"{CANNOT_ROLL}as_strided in the step views a tensor with gaps; clone it first"
+            )
         return self._as_traced(node)
 
     def _by_aten(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> None:
         op: Any = node.target
-        results = pytree.tree_leaves(out) if op._schema.returns else []
         kind = "effect" if must_run(node) else "other"
-        if kind == "other" and torch.Tag.pointwise in op.tags and len(results) == 1:
+        if kind == "other" and torch.Tag.pointwise in op.tags and isinstance(out, Ref):
             kind = "pointwise"
         elif op is aten.embedding.default:
             kind = "embedding"
         if not takes_any_layout(op):
             args, kwargs = _arguments(node, self._as_traced)
-        self._add([aten_call(op, args, kwargs, results)], results, kind)
+        self._add([aten_call(op, args, kwargs, out)], pytree.tree_leaves(out), kind)
 
     def _scatter_into_copy(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Ref:
         """ATen's own would copy all of the first operand's storage, which holds every step."""
         whole, part, *where = args
         view = _VIEW_OF_SCATTER[node.target]
         if view is aten.as_strided.default:
-            source, example = (
-                self._storage(node.all_input_nodes[0]),
-                node.all_input_nodes[0].meta["val"],
-            )
+            source = self._storage(node.all_input_nodes[0])
             target = replace(source, value=Value(source.value.type))
-            result = target.like(example)
+            result = target.like(node.all_input_nodes[0].meta["val"])
         else:
             source, target = whole, Ref.new(whole.type)
             result = target
@@ -254,55 +238,6 @@ class Lowering:
         result = shaped(terms, out) if isinstance(out, Ref) else list(map(shaped, terms, out))
         self._add(calls, [call.args[0] for call in calls])
         return result
-
-    def _array_access(self, marker: Any, args: list[Any], out: Any) -> None:
-        dense = self._contiguous
-        if marker is markers.lengths_marker:
-            call = Call(aten.copy_.default, [out[0], self.arrays[args[3]].lengths])
-        elif marker is markers.read_marker:
-            _, index, _, _, access, array, *names = args
-            call = transfer_call(self.arrays[array], access, dense(index), None, out[0], names)
-        elif marker is markers.write_marker:
-            index, rows, mask = map(dense, args[1:4])
-            call = transfer_call(self.arrays[args[4]], markers.WRITE, index, mask, rows, args[5:])
-        elif marker is markers.take_marker:
-            call = take_call(self.arrays[args[4]], dense(args[1]), out[0])
-        else:
-            call = add_call(self.arrays[args[3]], dense(args[1]), dense(args[2]))
-        self._add([call], [out] if isinstance(out, Ref) else out, "effect")
-
-
-_MARKERS = (
-    markers.read_marker,
-    markers.write_marker,
-    markers.lengths_marker,
-    markers.take_marker,
-    markers.add_marker,
-)
-_SCATTERS: dict[Any, OpOverload] = {
-    aten.index_put.default: aten.index_put_.default,
-    aten.index_add.default: aten.index_add_.default,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
-_VIEW_OF_SCATTER: dict[Any, OpOverload] = {
-    aten.as_strided_scatter.default: aten.as_strided.default,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-    aten.select_scatter.default: aten.select.int,
-    aten.slice_scatter.default: aten.slice.Tensor,
-}
-_ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
-
-
-def adds_in_place(node: Node) -> bool:
-    """Whether a term can go straight into its sum. Otherwise each step makes a whole one."""
-    if node.target is aten.mm.default:
-        return True
-    if node.meta["val"].dtype.itemsize < 4:  # Its sum has another dtype.
-        return False
-    if node.target is aten.embedding_dense_backward.default:
-        return node.args[3:] == (-1, False)  # No padding index, and no scaling by frequency.
-    accumulates = node.target is not aten.index_put.default or node.args[3:] == (True,)
-    return node.target in _SCATTERS and accumulates and node.all_input_nodes[0].target in _ZEROS
 
 
 def _arguments(node: Node, lower: Callable[[Node], Any]) -> tuple[list[Any], dict[str, Any]]:

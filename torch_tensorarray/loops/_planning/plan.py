@@ -16,7 +16,8 @@ from .assembly import Assembler, Buffer, Pass, Span
 from .backward_tasks import choose_backward_tasks
 from .graphs import ancestors, descendants
 from .joint import Joint, Signature, Type
-from .lowering import Lowering, adds_in_place
+from .lowering import Lowering
+from .sum_tasks import adds_in_place, sum_task
 from .sums import accumulator_dtype, find_sums
 from .tasks import Ref, Task, Value
 
@@ -191,7 +192,7 @@ class _Planner:
             Ref.new(Type.of(t.meta["val"])._replace(dtype=accumulator_dtype(t))) for t in terms
         ]
         for total, term in zip(totals, terms):
-            lowering.add_to(total, term)
+            lowering.tasks.append(sum_task(total, term, lowering.ref))
         return [total.value for total in totals]
 
     def _plan_training(self, carries: list[set[Value]]) -> Forward:

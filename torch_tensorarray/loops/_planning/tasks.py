@@ -12,6 +12,9 @@ from torch.utils import _pytree as pytree
 
 from .joint import Type
 
+# The kernels that combine each row into one number: how, and from what.
+REDUCTIONS = {"sum": ("add", 0.0), "amax": ("maximum", -math.inf)}
+
 
 @dataclass(eq=False)
 class Value:
@@ -113,7 +116,7 @@ class Call:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.is_kernel and self.kernel not in ("matmul", "sum", "amax")
+        return self.is_kernel and self.kernel not in ("matmul", *REDUCTIONS)
 
     @property
     def device(self) -> torch.device:
