@@ -42,6 +42,9 @@ EXPRESSIONS = [
     "{a}.clone().mul_(0.5).add_({b})",
     "{a}.double().cos().float() + torch.tensor(0.25)",
     "v.exp().expand_as({a})",
+    "({a}[:, :, None] + w).logsumexp(1) / 3",
+    "({a}[:, None] * {b}[:, :, None]).tanh().mean(1)",
+    "({a}[:, :, None].softmax(1) * ({b}[:, None] + w).sigmoid()).sum(1)",
 ]
 
 
@@ -171,6 +174,17 @@ def test_binary_kernels(function, device):
     assert_close(one_step(function, x[:, None], x), function(x[:, None], x), equal_nan=True)
 
 
+@pytest.mark.parametrize("width", [1, 3, 7, 15, 17])
+def test_rows_that_end_within_a_vector(width, device):
+    def function(x, mask, by_row):
+        chosen = torch.where(mask & (x < by_row), x, by_row)
+        return torch.where(by_row > 0, chosen, x.amax(1, keepdim=True) + x.sum(1, keepdim=True))
+
+    x, by_row = -torch.rand(6, width, device=device), torch.randn(6, 1, device=device) - 0.3
+    arguments = x, torch.rand(width, device=device) < 0.7, by_row
+    assert_close(one_step(function, *arguments), function(*arguments))
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (7, 300, 17), (30, 9, 140), (13, 33, 24)])
 def test_matmul_and_reductions_at_any_width(shape, device):
     def function(a, b):
@@ -183,13 +197,27 @@ def test_matmul_and_reductions_at_any_width(shape, device):
     assert_close(one_step(function, a, b), function(a, b))
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 1), (1, 4, 7), (4, 256, 16), (2, 3, 5, 37), (2, 300, 9)])
+def test_broadcasts_and_reductions_in_any_dimension(shape, device):
+    def function(x):
+        results = []
+        for dim in range(x.dim()):
+            mean = x.mean(dim, keepdim=True)
+            results += [x.amax(dim), x.softmax(dim), torch.where(x < mean, mean, x)]
+        return torch.cat([result.flatten() for result in results])
+
+    x = torch.randn(shape, device=device)
+    x.view(-1)[[1, 6, -1]] = torch.tensor([math.nan, math.inf, -math.inf], device=device)
+    assert_close(one_step(function, x), function(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("inner", [1, 7, 131])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
     def operand(number, matrix):
         return binding.Operand(number, 0, 0, matrix.shape, matrix.stride(), -1, False)
 
-    for rows, columns in itertools.product([*range(1, 15), 25], [*range(1, 43), 129]):
+    for rows, columns in itertools.product([*range(1, 19), 25], [*range(1, 68), 129]):
         a, b = torch.randn(inner, rows).t(), torch.randn(inner, columns) / inner
         b = b.t().contiguous().t() if transposed else b
         frame = torch.randn(rows + 1, columns + 1)
@@ -214,12 +242,15 @@ def test_threads_and_tiles():
 
 
 @pytest.mark.slow
-def test_the_kernels_for_processors_without_avx2():
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_the_kernels_for_older_processors(capability):
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this processor has no newer kernels")
     source = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
     run_python(
         source,
         __file__,
         "-k",
-        "cpu and (unary or matmul)",
-        env={**os.environ, "ATEN_CPU_CAPABILITY": "default"},
+        "cpu and (unary or matmul or reductions or within_a_vector)",
+        env={**os.environ, "ATEN_CPU_CAPABILITY": capability},
     )

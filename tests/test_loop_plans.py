@@ -53,6 +53,20 @@ def test_what_follows_cheaply_from_saved_values_is_not_saved(random):
     assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(8, 8))
 
 
+def test_a_broadcast_saves_its_operands_and_not_its_result(random):
+    def step(h, x, keys):
+        h = (h[:, None] + keys).tanh().mean(1) + x
+        return h, h
+
+    def loop(h, x, keys, compile):
+        return scan(lambda h, x: step(h, x, keys), h, x, compile=compile)
+
+    plan = plan_of(step, (4, 8), (4, 8), (4, 9, 8))
+    assert [buffer.type.shape for buffer in plan.saving.saved] == [(4, 8)]
+    assert all(call.is_kernel for phase in plan.backward().program.phases for call in phase.calls)
+    assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(4, 9, 8))
+
+
 def test_a_carry_that_is_a_view_does_not_get_its_base_saved():
     def step(h, x, w):
         wide = h @ w
@@ -70,14 +84,15 @@ def test_a_hoisted_operator_need_not_broadcast(function, random):
     assert_like_plain(rolled, loop, random(4, 4), random(4, 4))
 
 
-def test_an_input_that_a_plain_loop_would_not_save_may_be_edited(random):
+@pytest.mark.parametrize("shape", [(3,), (9, 3)])
+def test_an_input_that_a_plain_loop_would_not_save_may_be_edited(shape, random):
     def loop(x, w, compile):
         x = x.clone()
         results = scan(lambda h, x: (h * (x + w), h), w, x, compile=compile)
         x.zero_()
         return results
 
-    assert_like_plain(rolled, loop, random(4, 3), random(3))
+    assert_like_plain(rolled, loop, random(4, 3), random(*shape))
 
 
 @pytest.mark.parametrize("padding", [None, 2])

@@ -69,7 +69,10 @@ void map(const KernelArguments& given) {
 
 // result += operands[1], which has a column stride of 1.
 void accumulate(const KernelArguments& given) {
-  const KernelArguments call = given;  // A local copy cannot alias the sums.
+  KernelArguments call = given;  // A local copy cannot alias the sums.
+  if (call.columns > 1) {
+    flatten(call, 2);
+  }
   for (int64_t row = 0; row < call.rows; ++row) {
     float* sum = row_of<float>(call.operands[0], row);
     const float* addend = row_of<float>(call.operands[1], row);
@@ -90,12 +93,10 @@ void reduce_rows(const KernelArguments& call) {
   constexpr int64_t kBlock = 64 * kLanes;
   const Vector start = splat(kStartsAtZero ? 0 : -kInfinity);
   const int64_t whole = call.inner / kLanes * kLanes;
+  const int left = call.inner - whole;
   for (int64_t row = 0; row < call.rows; ++row) {
     const float* in = row_of<float>(call.operands[1], row);
-    Vector total = start;
-    for (int64_t at = whole; at < call.inner; ++at) {
-      total[at - whole] = in[at];
-    }
+    Vector total = first_lanes(left) ? load_part(in + whole, 1, left) : start;
     for (int64_t block = 0; block < whole; block += kBlock) {
       Vector partial = start;
       for (int64_t at = block; at < std::min(block + kBlock, whole); at += kLanes) {
@@ -103,11 +104,23 @@ void reduce_rows(const KernelArguments& call) {
       }
       total = kCombine(total, partial);
     }
-    Vector result = start;
-#pragma GCC unroll 8
-    for (int lane = 0; lane < kLanes; ++lane) {
-      result = kCombine(result, splat(total[lane]));
+    *row_of<float>(call.operands[0], row) = combine_lanes<kCombine>(kCombine(start, total));
+  }
+}
+
+// The same for each column. The result is one row.
+template <auto kCombine, bool kStartsAtZero>
+void reduce_columns(const KernelArguments& given) {
+  const KernelArguments call = given;
+  const int64_t count = std::min<int64_t>(call.columns, kLanes);
+  for (int64_t at = 0; at < call.columns; at += kLanes) {
+    at = std::min(at, call.columns - count);
+    Vector total = splat(kStartsAtZero ? 0 : -kInfinity);
+    for (int64_t row = 0; row < call.rows; ++row) {
+      const float* in = row_of<float>(call.operands[1], row) + at;
+      total = kCombine(total, count == kLanes ? load(in) : load_part(in, 1, count));
     }
-    *row_of<float>(call.operands[0], row) = result[0];
+    float* out = row_of<float>(call.operands[0], 0) + at;
+    count == kLanes ? store(out, total) : store_part(out, total, count);
   }
 }

@@ -47,6 +47,8 @@ constexpr std::pair<std::string_view, Kernel> kKernels[] = {
     {"accumulate:ff", accumulate},
     {"sum:ff", reduce_rows<add, true>},
     {"amax:ff", reduce_rows<maximum, false>},
+    {"sum_columns:ff", reduce_columns<add, true>},
+    {"amax_columns:ff", reduce_columns<maximum, false>},
     {"matmul:fff", matmul},
     {"matmul:ffff", matmul},
 };

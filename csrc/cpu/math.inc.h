@@ -16,9 +16,11 @@ inline Vector with_sign_of(Vector magnitude, Vector x) {
 inline Vector truth(Bits condition) {
   return condition ? splat(1) : Vector{};
 }
+inline Vector add(Vector a, Vector b) {
+  return a + b;
+}
 inline bool any(Bits condition) {
-  const Bits none{};
-  return std::memcmp(&condition, &none, sizeof(none)) != 0;
+  return combine_lanes<add>(truth(condition)) != 0;
 }
 inline Vector power_of_two(Bits n) {
   return Vector((n + 127) << 23);
@@ -142,9 +144,6 @@ inline Vector sign(Vector x) {
 }
 inline Vector rsqrt(Vector x) {
   return 1 / sqrt(x);
-}
-inline Vector add(Vector a, Vector b) {
-  return a + b;
 }
 inline Vector sub(Vector a, Vector b) {
   return a - b;

@@ -1,7 +1,8 @@
 // result = a @ b + addend, for operands in that order. The addend may be absent, or the result.
 
-constexpr int kSums = 12;  // Of the 16 registers.
-constexpr int kMostVectors = 3;
+constexpr int kSums = kRegisters * 3 / 4;
+constexpr int kUsualVectors = kRegisters / 16 + 1;
+constexpr int kMostVectors = kUsualVectors + 1;  // So that the last panel is never a narrow one.
 constexpr int64_t kPanelDepth = 128;
 constexpr int64_t kDepthPerPrefetch = 16;  // A piece arrives in about that time.
 
@@ -29,10 +30,10 @@ template <int kRows, int kVectors>
   const int64_t a_row_stride = panel.a.row_stride;
 #pragma GCC unroll 2
   for (int64_t k = panel.depth; k > 0; --k, a += panel.a.column_stride, b += panel.b.row_stride) {
-#pragma GCC unroll 6
+#pragma GCC unroll kSums
     for (int row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_row_stride]);
-#pragma GCC unroll 3
+#pragma GCC unroll kMostVectors
       for (int v = 0; v < kVectors; ++v) {
         sums[row][v] += factor * load(b + panel.start_of(v, kVectors));
       }
@@ -40,20 +41,20 @@ template <int kRows, int kVectors>
   }
   const bool is_whole = kVectors > 1 || panel.columns == kLanes;
   if (panel.addend.data) {  // All before any store, since it may be the result.
-#pragma GCC unroll 6
+#pragma GCC unroll kSums
     for (int row = 0; row < kRows; ++row) {
       const float* addend = row_of<float>(panel.addend, first_row + row);
-#pragma GCC unroll 3
+#pragma GCC unroll kMostVectors
       for (int v = 0; v < kVectors; ++v) {
         sums[row][v] += is_whole ? load(addend + panel.start_of(v, kVectors))
                                  : load_part(addend, 1, panel.columns);
       }
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll kSums
   for (int row = 0; row < kRows; ++row) {
     float* result = row_of<float>(panel.result, first_row + row);
-#pragma GCC unroll 3
+#pragma GCC unroll kMostVectors
     for (int v = 0; v < kVectors; ++v) {
       is_whole ? store(result + panel.start_of(v, kVectors), sums[row][v])
                : store_part(result, sums[row][v], panel.columns);
@@ -61,7 +62,7 @@ template <int kRows, int kVectors>
   }
 }
 
-template <int kVectors, int kRows = kSums / std::max(kVectors, 2)>
+template <int kVectors, int kRows = kSums / std::max(kVectors, kUsualVectors)>
 [[gnu::always_inline]] inline void multiply_panel(const Panel& panel, int64_t row, int64_t rows) {
   // A tile of few rows takes as long as a middling one, so the last two share their rows.
   for (; rows - row == kRows || rows - row >= kRows + (kRows + 2) / 2; row += kRows) {
@@ -90,7 +91,7 @@ template <int kVectors>
   const Matrix b = panel.b;
   const int64_t count = std::min<int64_t>(panel.columns, kLanes);
   for (int64_t k = 0; k < panel.depth; ++k) {
-#pragma GCC unroll 3
+#pragma GCC unroll kMostVectors
     for (int v = 0; v < kVectors; ++v) {
       const int64_t at = panel.start_of(v, kVectors);
       const float* from = row_of<float>(b, k) + at * b.column_stride;
@@ -103,8 +104,13 @@ template <int kVectors>
 }
 
 // `panel` is a copy, which the stores cannot alias, so it stays in registers.
-template <int kVectors>
+template <int kVectors = kMostVectors>
 [[gnu::always_inline]] inline void multiply(Panel panel, int64_t rows, float* packed) {
+  if constexpr (kVectors > 1) {
+    if (panel.columns <= (kVectors - 1) * kLanes) {
+      return multiply<kVectors - 1>(panel, rows, packed);
+    }
+  }
   // Rows that lie far apart share few cache sets, which matters when many tiles reread them.
   const bool rereads_from_afar = rows > 24 && panel.b.row_stride >= 128;
   if (panel.b.column_stride != 1 || panel.columns < kLanes || rereads_from_afar) {
@@ -123,16 +129,10 @@ void matmul(const KernelArguments& call) {
                         shifted(a, 0, k),
                         shifted(b, k, column),
                         shifted(k == 0 ? addend : result, 0, column),
-                        left <= kMostVectors * kLanes ? left : 2 * kLanes,
+                        left <= kMostVectors * kLanes ? left : kUsualVectors * kLanes,
                         std::min(call.inner - k, kPanelDepth),
                         call.prefetcher};
-      if (panel.columns > 2 * kLanes) {
-        multiply<3>(panel, call.rows, packed);
-      } else if (panel.columns > kLanes) {
-        multiply<2>(panel, call.rows, packed);
-      } else {
-        multiply<1>(panel, call.rows, packed);
-      }
+      multiply(panel, call.rows, packed);
       column += panel.columns;
     }
   }

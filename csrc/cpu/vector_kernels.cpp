@@ -9,7 +9,7 @@
 #include <utility>
 
 #if defined(__x86_64__) && !defined(__clang__)
-#define TENSORARRAY_AVX2
+#define TENSORARRAY_AVX
 #include <immintrin.h>
 #endif
 
@@ -17,6 +17,7 @@
 
 namespace tensorarray::cpu::baseline {
 constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #include "cpu/vector.inc.h"
 
 inline Vector sqrt(Vector x) {
@@ -45,11 +46,12 @@ inline void store(bool* to, Vector x) {
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::baseline
 
-#ifdef TENSORARRAY_AVX2
+#ifdef TENSORARRAY_AVX
 #pragma GCC push_options
 #pragma GCC target("avx2,fma")
 namespace tensorarray::cpu::avx2 {
 constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #include "cpu/vector.inc.h"
 
 inline Vector sqrt(Vector x) {
@@ -75,8 +77,69 @@ inline void store(bool* to, Vector x) {
   _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
 }
 
+inline Vector load_part(const float* from, int64_t stride, int64_t count) {
+  return stride == 1 ? _mm256_maskload_ps(from, __m256i(first_lanes(count)))
+                     : load_part<float>(from, stride, count);
+}
+
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::avx2
+#pragma GCC pop_options
+
+#pragma GCC push_options
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics.
+namespace tensorarray::cpu::avx512 {
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#include "cpu/vector.inc.h"
+
+inline Vector sqrt(Vector x) {
+  return _mm512_sqrt_ps(x);
+}
+
+inline Vector at_most(Vector x, float limit) {
+  return _mm512_min_ps(splat(limit), x);
+}
+
+inline Vector at_least(Vector x, float limit) {
+  return _mm512_max_ps(splat(limit), x);
+}
+
+inline __mmask16 mask_of(int64_t count) {
+  return (1 << count) - 1;
+}
+
+inline Vector load_part(const float* from, int64_t stride, int64_t count) {
+  return stride == 1   ? _mm512_maskz_loadu_ps(mask_of(count), from)
+         : stride == 0 ? splat(*from)
+                       : load_part<float>(from, stride, count);
+}
+
+inline void store_part(float* to, Vector x, int64_t count) {
+  _mm512_mask_storeu_ps(to, mask_of(count), x);
+}
+
+inline Vector load_part(const bool* from, int64_t stride, int64_t count) {
+  return stride == 0
+             ? splat(*from)
+             : _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask_of(count), from)));
+}
+
+inline void store_part(bool* to, Vector x, int64_t count) {
+  _mm512_mask_cvtepi32_storeu_epi8(to, mask_of(count), _mm512_cvttps_epi32(x));
+}
+
+inline Vector load(const bool* from) {
+  return load_part(from, 1, kLanes);
+}
+
+inline void store(bool* to, Vector x) {
+  store_part(to, x, kLanes);
+}
+
+#include "cpu/kernel_table.inc.h"
+}  // namespace tensorarray::cpu::avx512
 #pragma GCC pop_options
 #endif
 
@@ -84,10 +147,11 @@ namespace tensorarray::cpu {
 
 Kernel find_kernel(std::string_view name) {
   const auto* table = &baseline::kKernels;
-#ifdef TENSORARRAY_AVX2
-  if (const std::string capability = at::get_cpu_capability();
-      capability == "AVX2" || capability == "AVX512") {
+#ifdef TENSORARRAY_AVX
+  if (const std::string capability = at::get_cpu_capability(); capability == "AVX2") {
     table = &avx2::kKernels;
+  } else if (capability == "AVX512") {
+    table = &avx512::kKernels;
   }
 #endif
   for (const auto& [known, kernel] : *table) {

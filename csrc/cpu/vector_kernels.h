@@ -21,7 +21,7 @@ constexpr int kMaxOperands = 4;
 // operands[0] is the result, and shares no memory with the others unless a kernel says so.
 struct KernelArguments {
   Matrix operands[kMaxOperands];
-  int64_t rows;
+  int64_t rows;            // Of operands[1].
   int64_t columns;         // Of the result.
   int64_t inner;           // The columns of operands[1], which a matmul or a reduction sums over.
   Prefetcher* prefetcher;  // May be null.

@@ -51,7 +51,9 @@ class BoundKernels {
         const Operand& operand = call.operands[k];
         const Place place(operand, run);
         const int64_t item = place.buffer.element_size();
-        bound.arguments.operands[k] = {place.address(), operand.strides[0], operand.strides[1]};
+        const size_t last = operand.sizes.size() - 1;
+        bound.arguments.operands[k] = {place.address(), operand.strides[last - 1],
+                                       operand.strides[last]};
         bound.step_bytes[k] = operand.step_stride * item;
         bound.row_bytes[k] = call.is_matmul && k == 2 ? 0 : operand.strides[0] * item;
         if (prefetcher && operand.step_stride > 0) {
@@ -60,12 +62,14 @@ class BoundKernels {
         }
         if (k == 0) {
           rows_ = place.sizes[0];
-          bound.arguments.columns = place.sizes[1];
+          bound.arguments.columns = place.sizes[last];
         } else if (k == 1) {
-          bound.arguments.inner = place.sizes[1];
+          bound.is_stack = last == 2;
+          bound.arguments.rows = bound.is_stack ? place.sizes[1] : 1;
+          bound.arguments.inner = place.sizes[last];
         }
       }
-      const int64_t inner = bound.arguments.inner;
+      const int64_t inner = bound.arguments.rows * bound.arguments.inner;
       work_per_row +=
           call.is_matmul ? bound.arguments.columns * inner / kMultiplyAddsPerElement : inner;
     }
@@ -91,6 +95,7 @@ class BoundKernels {
   struct Bound {
     cpu::Kernel kernel;
     cpu::KernelArguments arguments{};
+    bool is_stack = false;
     int64_t step_bytes[cpu::kMaxOperands] = {};
     int64_t row_bytes[cpu::kMaxOperands] = {};
   };
@@ -98,8 +103,9 @@ class BoundKernels {
   void run_rows(int64_t step, int64_t first, int64_t last, cpu::Prefetcher* prefetcher) const {
     for (int64_t row = first; row < last; row += tile_rows_) {
       for (const Bound& call : calls_) {
+        const int64_t count = std::min(tile_rows_, last - row);
         cpu::KernelArguments arguments = call.arguments;
-        arguments.rows = std::min(tile_rows_, last - row);
+        arguments.rows = call.is_stack ? arguments.rows : count;
         arguments.prefetcher = prefetcher;
         for (int k = 0; k < cpu::kMaxOperands; ++k) {
           arguments.operands[k].data += step * call.step_bytes[k] + row * call.row_bytes[k];
@@ -108,6 +114,12 @@ class BoundKernels {
           prefetcher->fetch(kPrefetchesPerCall);
         }
         call.kernel(arguments);
+        for (int64_t matrix = 1; call.is_stack && matrix < count; ++matrix) {
+          for (int k = 0; k < cpu::kMaxOperands; ++k) {
+            arguments.operands[k].data += call.row_bytes[k];
+          }
+          call.kernel(arguments);
+        }
       }
     }
   }

@@ -36,7 +36,8 @@ struct Operand {
 
 struct KernelCall {
   cpu::Kernel kernel;
-  std::vector<Operand> operands;  // Matrices, the result first.
+  // The result first. They are matrices, or all are stacks: then each "row" is a whole matrix.
+  std::vector<Operand> operands;
   bool is_matmul;
 };
 

@@ -4,6 +4,8 @@ from .tasks import Task, Value, with_inputs
 
 # Saving a value costs a page fault, a write and a read, which take as long as this many calls.
 _MOST_CALLS_TO_REPEAT = 2
+# A broadcast whose result is this many times as large as its operands saves those instead.
+_LEAST_EXPANSION = 4
 
 
 def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set[Value]]:
@@ -14,6 +16,12 @@ def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set
 
 def _is_cheap(task: Task) -> bool:
     return len(task.calls) <= _MOST_CALLS_TO_REPEAT and all(c.is_elementwise for c in task.calls)
+
+
+def _expands(task: Task, operands: set[Value]) -> bool:
+    is_broadcast = task.kind == "pointwise" or _is_cheap(task)
+    smallest = _LEAST_EXPANSION * sum(value.numel for value in operands)
+    return is_broadcast and all(value.numel >= smallest for value in task.writes)
 
 
 def choose_backward_tasks(
@@ -30,13 +38,21 @@ def choose_backward_tasks(
     _, used = _needed_for(results, derivative)
     saved_carries = {value for values in carries if values & used for value in values}
     at_hand = used | saved_carries
+    # Not the other inputs, which the user may edit if the plain loop would not save them.
+    may_be_saved = at_hand.union(*carries, *(task.writes for task in forward))
+    expansions = {
+        task
+        for task in forward
+        if (operands := varying.intersection(task.reads())) <= may_be_saved
+        and _expands(task, operands)
+    }
+    at_hand.update(*(task.writes for task in expansions))
 
     def is_repeated(task: Task) -> bool:
         if task.kind == "effect":
             return False
         return varying.isdisjoint(task.writes) or (
-            _is_cheap(task)
-            and varying.intersection(task.reads()) <= at_hand
+            (task in expansions or (_is_cheap(task) and varying & set(task.reads()) <= at_hand))
             and saved_carries.isdisjoint(task.writes)
         )
 

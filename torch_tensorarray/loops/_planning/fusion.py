@@ -4,6 +4,7 @@ On the CPU a run goes tile by tile, as `FusedKernels` in csrc/loop/program.h. On
 launch.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from itertools import count
@@ -16,14 +17,10 @@ _TILE_BYTES = 2**15
 
 def _keeps_to_its_rows(ref: Ref) -> bool:
     """Whether row r of `ref` lies within the r-th of equal parts of its value."""
-    (rows, columns), (row_stride, column_stride) = ref.shape, ref.strides
+    (rows, *sizes), (row_stride, *strides) = ref.shape, ref.strides
+    last = ref.offset + sum((size - 1) * stride for size, stride in zip(sizes, strides))
     return (
-        rows == 1
-        or ref.is_any_size
-        or (
-            rows * row_stride == ref.value.numel
-            and ref.offset + (columns - 1) * column_stride < row_stride
-        )
+        rows == 1 or ref.is_any_size or (rows * row_stride == ref.value.numel and last < row_stride)
     )
 
 
@@ -82,4 +79,5 @@ def tile_rows(run: list[Call]) -> int:
     if len(run) == 1:
         return 2**62
     # A result is mostly used by the next few calls, so a few rows of the widest must fit.
-    return max(1, _TILE_BYTES // (16 * max(ref.shape[1] for call in run for ref in call.args)))
+    widest = max(math.prod(ref.shape[1:]) for call in run for ref in call.args)
+    return max(1, _TILE_BYTES // (16 * widest))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .joint import Type
 
 # The kernels that combine each row into one number: how, and from what.
 REDUCTIONS = {"sum": ("add", 0.0), "amax": ("maximum", -math.inf)}
+COLUMN_REDUCTIONS = {name: f"{name}_columns" for name in REDUCTIONS}  # Only the CPU has these.
 
 
 @dataclass(eq=False)
@@ -80,16 +82,14 @@ class Ref:
         """Whether it covers its value, in order."""
         return self.is_contiguous() and math.prod(self.shape) == self.value.numel
 
-    def as_matrix(self) -> "Ref | None":
-        """With all dimensions but the last as rows, if strides can express that."""
-        columns = self.shape[-1] if self.shape else 1
+    def merged(self, *starts: int) -> "Ref | None":
+        """With new dimensions that begin at 0 and at `starts`, if strides can express that."""
+        shape = [math.prod(self.shape[a:b]) for a, b in pairwise([0, *starts, None])]
         try:
-            matrix = self.like(self.meta().view(math.prod(self.shape[:-1]), columns))
+            view = self.like(self.meta().view(shape))
         except RuntimeError:
             return None
-        return replace(
-            matrix, strides=(matrix.strides[0], 1 if columns == 1 else matrix.strides[1])
-        )
+        return replace(view, strides=(*view.strides[:-1], 1)) if shape[-1] == 1 else view
 
 
 @dataclass(eq=False)
@@ -116,7 +116,8 @@ class Call:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.is_kernel and self.kernel not in ("matmul", *REDUCTIONS)
+        others = ("matmul", *REDUCTIONS, *COLUMN_REDUCTIONS.values())
+        return self.is_kernel and self.kernel not in others
 
     @property
     def device(self) -> torch.device:

@@ -1,6 +1,7 @@
 """Arithmetic on references that writes kernel calls instead of computing."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from ..._native import binding
 from .cuda_launch import find_launch
 from .joint import Type
-from .tasks import Call, Ref
+from .tasks import COLUMN_REDUCTIONS, Call, Ref
 
 _CPU = torch.device("cpu")
 _CODES = {torch.float32: "f", torch.bool: "b"}
+_LARGEST_IN_A_STACK = 2**16  # One thread takes a whole matrix, and a reduction rereads it.
+_LONGEST_COLUMN = 256  # Its sum is a plain running one, whose rounding error grows with the length.
 
 
 class NoKernel(Exception):
@@ -34,20 +37,36 @@ def number(value: Any) -> Ref:
     )
 
 
-def kernel_call(name: str, *refs: Ref, column_strides: Any = (0, 1)) -> Call:
+def _as_matrices(refs: Sequence[Ref], forms: list[tuple[int, ...]]) -> Any:
+    """In the first of `forms` that fits them all. The CPU also takes stacks of matrices."""
+    for starts in forms:
+        merged: Any = [ref.merged(*starts) for ref in refs]
+        if None not in merged:
+            if len(starts) > 1:
+                require(refs[0].type.device == _CPU)
+                require(math.prod(merged[1].shape[1:]) <= _LARGEST_IN_A_STACK)
+            return merged
+    raise NoKernel
+
+
+def kernel_call(
+    name: str, *refs: Ref, column_strides: Any = (0, 1), starts: tuple[int, ...] = ()
+) -> Call:
     """A call on `refs` as matrices. The first is the result.
 
-    `column_strides` are those that the CPU's kernel takes. None allows any.
+    `column_strides` are those that the CPU's kernel takes. None allows any. `starts` fixes which
+    dimensions are merged, as in `Ref.merged`.
     """
+    stacks = [] if name == "matmul" else [(d, -1) for d in range(1, len(refs[0].shape) - 1)]
+    matrices = _as_matrices(refs, [starts] if starts else [(-1,), *stacks])
     name += ":" + "".join(_CODES.get(ref.type.dtype, "?") for ref in refs)
     require(binding.has_kernel(name) and all(0 not in ref.shape for ref in refs))
-    matrices: Any = [ref.as_matrix() for ref in refs]
-    require(None not in matrices and matrices[0].strides[1] == 1)
+    require(matrices[0].strides[-1] == 1)
     call = Call(name, matrices)
     elsewhere = [ref for ref in refs if ref.type.device != call.device]
     if call.device == _CPU:
         require(not elsewhere)
-        require(column_strides is None or all(m.strides[1] in column_strides for m in matrices))
+        require(column_strides is None or all(m.strides[-1] in column_strides for m in matrices))
     else:
         require(all(ref.value.number is not None and not call.is_matmul for ref in elsewhere))
         require(find_launch([call]))
@@ -59,10 +78,17 @@ class Term:
         self.ref, self.shape = ref, ref.shape
         self.calls = calls  # Shared by all terms of one rule.
 
-    def reduced(self, name: str) -> "Term":
-        """Over the last dimension, which is kept."""
-        result = Ref.new(self.ref.type._replace(shape=(*self.shape[:-1], 1)))
-        self.calls.append(kernel_call(name, result, self.ref, column_strides=[1]))
+    def reduced(self, name: str, dims: Any) -> "Term":
+        """Over one dimension, which is kept."""
+        require(self.shape and dims is not None and len(dims) == 1)
+        dim = dims[0] % len(self.shape)
+        shape = (*self.shape[:dim], 1, *self.shape[dim + 1 :])
+        result = Ref.new(self.ref.type._replace(shape=shape))
+        starts: tuple[int, ...] = (dim,)
+        if math.prod(shape[dim:]) > 1:
+            require(self.shape[dim] <= _LONGEST_COLUMN)
+            name, starts = COLUMN_REDUCTIONS[name], (dim, dim + 1)
+        self.calls.append(kernel_call(name, result, self.ref, column_strides=[1], starts=starts))
         return Term(result, self.calls)
 
     def sum_of_rows(self) -> "Term":

@@ -161,11 +161,6 @@ def _gelu_backward(gradient: Term, x: Term, approximate: str = "none") -> Term:
     return gradient * (0.5 * (1 + erf(x * math.sqrt(0.5))) + x * density)
 
 
-def _require_last(x: Term, dims: Any) -> None:
-    rank = len(x.shape)
-    require(rank > 0 and dims is not None and [dim % rank for dim in dims] == [rank - 1])
-
-
 @rule(aten.sum.dim_IntList)
 def _sum(x: Term, dims: Any, keepdim: bool = False, dtype: Any = None) -> Term:
     rank = len(x.shape)
@@ -175,44 +170,39 @@ def _sum(x: Term, dims: Any, keepdim: bool = False, dtype: Any = None) -> Term:
         and sorted(dim % rank for dim in dims) == list(range(rank - 1))
     ):
         return x.sum_of_rows()
-    _require_last(x, dims)
-    return x.reduced("sum")
+    return x.reduced("sum", dims)
 
 
 @rule(aten.mean.dim)
 def _mean(x: Term, dims: Any, keepdim: bool = False, dtype: Any = None) -> Term:
-    _require_last(x, dims)
-    return x.reduced("sum") / x.shape[-1]
+    return x.reduced("sum", dims) / x.shape[dims[0]]
 
 
 @rule(aten.amax.default)
 def _amax(x: Term, dims: Any = None, keepdim: bool = False) -> Term:
-    _require_last(x, dims)
-    return x.reduced("amax")
+    return x.reduced("amax", dims)
 
 
 @rule(aten._softmax.default)
 def _softmax(x: Term, dim: int, half_to_float: bool) -> Term:
     e = exp(x - _amax(x, [dim]))
-    return e / e.reduced("sum")
+    return e / e.reduced("sum", [dim])
 
 
 @rule(aten._log_softmax.default)
 def _log_softmax(x: Term, dim: int, half_to_float: bool) -> Term:
     shifted = x - _amax(x, [dim])
-    return shifted - log(exp(shifted).reduced("sum"))
+    return shifted - log(exp(shifted).reduced("sum", [dim]))
 
 
 @rule(aten._softmax_backward_data.default)
 def _softmax_backward(gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
-    _require_last(y, [dim])
-    return y * (gradient - (gradient * y).reduced("sum"))
+    return y * (gradient - (gradient * y).reduced("sum", [dim]))
 
 
 @rule(aten._log_softmax_backward_data.default)
 def _log_softmax_backward(gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
-    _require_last(y, [dim])
-    return gradient - exp(y) * gradient.reduced("sum")
+    return gradient - exp(y) * gradient.reduced("sum", [dim])
 
 
 @rule(aten.native_layer_norm.default)
