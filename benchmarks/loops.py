@@ -18,6 +18,7 @@ CASES = {
         ("gru", 15, 37): (3, None),
         ("elementwise", 15, 37): (3, None),
         ("oscillator", 15, 37): (3, None),
+        ("crf", 15, 37): (3, None),
         ("random-access", 16, 32): (None, None),
         ("rnn", 64, 256): (1.3, 1),
     },

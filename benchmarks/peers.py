@@ -19,8 +19,9 @@ from torch_tensorarray import TensorArray, scan
 
 
 class TorchMath:
-    tanh, sigmoid, sin, cos, softplus = map(
-        staticmethod, [torch.tanh, torch.sigmoid, torch.sin, torch.cos, F.softplus]
+    tanh, sigmoid, sin, atan, softplus, logsumexp = map(
+        staticmethod,
+        [torch.tanh, torch.sigmoid, torch.sin, torch.atan, F.softplus, torch.logsumexp],
     )
 
     @staticmethod
@@ -164,8 +165,8 @@ def jax_scan(workload, x, parents, parameters, unroll=1):
 
     jax.config.update("jax_default_matmul_precision", "highest")  # As torch's default: no TF32.
     m = SimpleNamespace(
-        tanh=jnp.tanh, sigmoid=jax.nn.sigmoid, sin=jnp.sin, cos=jnp.cos, softplus=jax.nn.softplus,
-        split=lambda x, count: jnp.split(x, count, 1),
+        tanh=jnp.tanh, sigmoid=jax.nn.sigmoid, sin=jnp.sin, atan=jnp.atan, softplus=jax.nn.softplus,
+        logsumexp=jax.nn.logsumexp, split=lambda x, count: jnp.split(x, count, 1),
         layer_norm=lambda *arguments: _layer_norm(jnp, *arguments),
     )  # fmt: skip
 
@@ -214,8 +215,8 @@ def tensorflow(workload, x, parents, parameters):
     tf.config.experimental.enable_tensor_float_32_execution(False)
     reductions = SimpleNamespace(mean=tf.reduce_mean, sqrt=tf.sqrt)
     m = SimpleNamespace(
-        tanh=tf.tanh, sigmoid=tf.sigmoid, sin=tf.sin, cos=tf.cos, softplus=tf.nn.softplus,
-        split=lambda x, count: tf.split(x, count, 1),
+        tanh=tf.tanh, sigmoid=tf.sigmoid, sin=tf.sin, atan=tf.atan, softplus=tf.nn.softplus,
+        logsumexp=tf.reduce_logsumexp, split=lambda x, count: tf.split(x, count, 1),
         layer_norm=lambda *arguments: _layer_norm(reductions, *arguments),
     )  # fmt: skip
 

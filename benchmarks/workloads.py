@@ -39,10 +39,16 @@ def elementwise(m, states, x, decay, gain):
 
 
 def oscillator(m, states, x, w):
-    """Has sin and cos, for which there are no vector kernels."""
+    """Has atan, for which there is no vector kernel."""
     angle, speed = states
-    speed = 0.8 * speed - 0.1 * m.sin(angle) + 0.1 * m.cos(x + angle @ w)
+    speed = 0.8 * speed - 0.1 * m.sin(angle) + 0.1 * m.atan(x + angle @ w)
     return 0.9 * angle + 0.1 * speed, speed
+
+
+def crf(m, states, x, transitions):
+    """The normalized forward algorithm, which broadcasts to three dimensions."""
+    scores = m.logsumexp(states[0][:, :, None] + transitions, 1) + x
+    return (scores - m.logsumexp(scores, 1)[:, None],)
 
 
 WORKLOADS = {
@@ -51,5 +57,6 @@ WORKLOADS = {
     "gru": Workload(gru_with_layer_norm, lambda n: [(n, 3 * n), (n, 3 * n), (3 * n,), (3 * n,)]),
     "elementwise": Workload(elementwise, lambda n: [(n,), (n,)]),
     "oscillator": Workload(oscillator, lambda n: [(n, n)], states=2),
+    "crf": Workload(crf, lambda n: [(n, n)]),
     "random-access": Workload(rnn, lambda n: [(n, n)], reads_earlier_rows=True),
 }
