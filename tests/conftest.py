@@ -67,6 +67,14 @@ def random(device):
 
 
 @pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def traces(monkeypatch):
     """The steps that have been planned."""
     from torch_tensorarray.loops._planning import joint

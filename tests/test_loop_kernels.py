@@ -231,14 +231,9 @@ def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
         assert_close(frame, wanted)
 
 
-def test_threads_and_tiles():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        x, w = torch.randn(9, 301, 257, requires_grad=True), torch.randn(257, 257) / 16
-        assert_like_plain(rolled, rnn, x, w.requires_grad_(), rtol=1e-3, atol=1e-3)
-    finally:
-        torch.set_num_threads(threads)
+def test_threads_and_tiles(two_threads):
+    x, w = torch.randn(9, 301, 257, requires_grad=True), torch.randn(257, 257) / 16
+    assert_like_plain(rolled, rnn, x, w.requires_grad_(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -67,6 +67,20 @@ def test_a_broadcast_saves_its_operands_and_not_its_result(random):
     assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(4, 9, 8))
 
 
+@pytest.mark.parametrize("function", [torch.logaddexp, torch.atan2, lambda h, w: (h * w).erf()])
+def test_backward_finds_the_element_that_was_the_maximum(function, two_threads):
+    def loop(h, x, w, compile):
+        def step(h, x):
+            largest = function(h[:, None], w).amax(0)
+            return 0.1 * largest.mean() + x, largest
+
+        return scan(step, h, x, compile=compile)
+
+    for _ in range(10):
+        h, x, w = torch.rand(5), torch.rand(25, 5), torch.rand(5, 301, requires_grad=True)
+        assert torch.autograd.grad(loop(h, x, w, True)[1].sum(), w)[0].isfinite().all()
+
+
 def test_a_carry_that_is_a_view_does_not_get_its_base_saved():
     def step(h, x, w):
         wide = h @ w

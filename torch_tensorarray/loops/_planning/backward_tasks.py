@@ -15,13 +15,13 @@ def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set
 
 
 def _is_cheap(task: Task) -> bool:
+    """Never ATen's: its last bit varies with the call's size, and `amax`'s derivative compares."""
     return len(task.calls) <= _MOST_CALLS_TO_REPEAT and all(c.is_elementwise for c in task.calls)
 
 
 def _expands(task: Task, operands: set[Value]) -> bool:
-    is_broadcast = task.kind == "pointwise" or _is_cheap(task)
     smallest = _LEAST_EXPANSION * sum(value.numel for value in operands)
-    return is_broadcast and all(value.numel >= smallest for value in task.writes)
+    return all(value.numel >= smallest for value in task.writes)
 
 
 def choose_backward_tasks(
@@ -43,7 +43,8 @@ def choose_backward_tasks(
     expansions = {
         task
         for task in forward
-        if (operands := varying.intersection(task.reads())) <= may_be_saved
+        if _is_cheap(task)
+        and (operands := varying.intersection(task.reads())) <= may_be_saved
         and _expands(task, operands)
     }
     at_hand.update(*(task.writes for task in expansions))
@@ -52,7 +53,8 @@ def choose_backward_tasks(
         if task.kind == "effect":
             return False
         return varying.isdisjoint(task.writes) or (
-            (task in expansions or (_is_cheap(task) and varying & set(task.reads()) <= at_hand))
+            _is_cheap(task)
+            and (task in expansions or varying.intersection(task.reads()) <= at_hand)
             and saved_carries.isdisjoint(task.writes)
         )
 
