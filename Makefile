@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(subst =,,$(TORCH))
 NATIVE_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu*')
 
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
 # Leaves out what spends its time in Python's tracers, and adds no C++ paths.
 SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or unary or cannot or private)

@@ -1,5 +1,6 @@
 """The examples, cut short."""
 
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 def run_example(name, *arguments, launcher=(), succeeds=True):
     command = [sys.executable, *launcher, EXAMPLES / name, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}  # More would spin while other tests use the cores.
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
     assert (run.returncode == 0) == succeeds, run.stdout + run.stderr
     return run.stdout if succeeds else run.stderr
 
