@@ -231,6 +231,23 @@ def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
         assert_close(frame, wanted)
 
 
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(1, 65, 128), (7, 300, 65), (97, 40, 211), (250, 129, 64)]
+)
+def test_the_cpu_matmul_on_panels_of_weights(rows, inner, columns, two_threads):
+    def loop(x, up, down, bias, compile):
+        def step(h, x):
+            wide = torch.addmm(bias, h, up).tanh() + F.linear(x, down.t(), bias)
+            return F.linear(wide, down[:, ::2].repeat(1, 2)[:, :columns]).tanh(), wide
+
+        return scan(step, x[0], x, compile=compile)
+
+    x, bias = torch.randn(5, rows, inner), torch.randn(columns)
+    up, down = torch.randn(2, inner, columns) / inner
+    arguments = [tensor.requires_grad_() for tensor in (x, up, down, bias)]
+    assert_like_plain(rolled, loop, *arguments, rtol=1e-3, atol=1e-4)
+
+
 def test_threads_and_tiles(two_threads):
     x, w = torch.randn(9, 301, 257, requires_grad=True), torch.randn(257, 257) / 16
     assert_like_plain(rolled, rnn, x, w.requires_grad_(), rtol=1e-3, atol=1e-3)

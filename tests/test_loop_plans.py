@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from loop_helpers import assert_like_plain, rolled
 
 from torch_tensorarray import scan
+from torch_tensorarray._native import binding
 from torch_tensorarray.loops._planning import Signature, Type, make_plan
 from torch_tensorarray.loops._planning.assembly import Span
 
@@ -36,6 +37,21 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
             if "mm" in str(call.target) or "matmul" in str(call.target)
         ]
         assert sorted(matmuls) == [False] * hoisted + [True]
+
+
+@pytest.mark.skipif(not binding.panel_width, reason="ATen multiplies on this processor")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_weights_are_copied_once_for_each_pass(transposed):
+    def step(h, x, w):
+        return torch.tanh(x + h @ (w.t() if transposed else w)), h
+
+    plan = plan_of(step, (4, 128), (4, 128), (128, 128))
+    for program in (plan.saving.program, plan.backward().program):
+        in_steps = [call for phase in program.phases if phase.per_step for call in phase.calls]
+        (weights,) = [call.args[2] for call in in_steps if call.is_matmul]
+        assert weights.shape[1:] == (128, binding.panel_width)
+        assert sum(weights.value in [ref.value for ref in call.refs()] for call in in_steps) == 1
+    assert sum(128 in b.type.shape[:-1] for b in plan.saving.program.buffers) == 2  # With `w`.
 
 
 def gated(h, x, w):

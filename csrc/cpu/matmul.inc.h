@@ -3,6 +3,7 @@
 constexpr int kSums = kRegisters * 3 / 4;
 constexpr int kUsualVectors = kRegisters / 16 + 1;
 constexpr int kMostVectors = kUsualVectors + 1;  // So that the last panel is never a narrow one.
+constexpr int kFastestColumns = kRegisters / 8 * kLanes;  // Six rows of them fill the sums.
 constexpr int64_t kPanelDepth = 128;
 constexpr int64_t kDepthPerPrefetch = 16;  // A piece arrives in about that time.
 
@@ -78,13 +79,6 @@ template <int kVectors, int kRows = kSums / std::max(kVectors, kUsualVectors)>
   }
 }
 
-inline Matrix shifted(Matrix matrix, int64_t rows, int64_t columns) {
-  if (matrix.data) {
-    matrix.data += (rows * matrix.row_stride + columns * matrix.column_stride) * sizeof(float);
-  }
-  return matrix;
-}
-
 // Copies the panel's part of `b` into consecutive, zero-padded rows.
 template <int kVectors>
 [[gnu::always_inline]] inline void pack(Panel& panel, float* packed) {
@@ -125,10 +119,10 @@ void matmul(const KernelArguments& call) {
   for (int64_t k = 0; k < call.inner; k += kPanelDepth) {
     for (int64_t column = 0; column < call.columns;) {
       const int64_t left = call.columns - column;
-      const Panel panel{shifted(result, 0, column),
-                        shifted(a, 0, k),
-                        shifted(b, k, column),
-                        shifted(k == 0 ? addend : result, 0, column),
+      const Panel panel{result.shifted(0, column),
+                        a.shifted(0, k),
+                        b.shifted(k, column),
+                        (k == 0 ? addend : result).shifted(0, column),
                         left <= kMostVectors * kLanes ? left : kUsualVectors * kLanes,
                         std::min(call.inner - k, kPanelDepth),
                         call.prefetcher};

@@ -144,22 +144,37 @@ inline void store(bool* to, Vector x) {
 #endif
 
 namespace tensorarray::cpu {
+namespace {
 
-Kernel find_kernel(std::string_view name) {
-  const auto* table = &baseline::kKernels;
+struct InstructionSet {
+  decltype(baseline::kKernels)& kernels;
+  int64_t panel_width;
+};
+
+InstructionSet chosen_by_aten() {
 #ifdef TENSORARRAY_AVX
   if (const std::string capability = at::get_cpu_capability(); capability == "AVX2") {
-    table = &avx2::kKernels;
+    return {avx2::kKernels, avx2::kFastestColumns};
   } else if (capability == "AVX512") {
-    table = &avx512::kKernels;
+    return {avx512::kKernels, avx512::kFastestColumns};
   }
 #endif
-  for (const auto& [known, kernel] : *table) {
+  return {baseline::kKernels, 0};
+}
+
+}  // namespace
+
+Kernel find_kernel(std::string_view name) {
+  for (const auto& [known, kernel] : chosen_by_aten().kernels) {
     if (known == name) {
       return kernel;
     }
   }
   return nullptr;
+}
+
+int64_t panel_width() {
+  return chosen_by_aten().panel_width;
 }
 
 }  // namespace tensorarray::cpu

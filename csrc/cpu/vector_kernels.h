@@ -14,6 +14,12 @@ struct Matrix {
   char* data;
   int64_t row_stride;
   int64_t column_stride;
+
+  // From that element on, if it holds floats. An absent one stays absent.
+  Matrix shifted(int64_t rows, int64_t columns) const {
+    const int64_t bytes = (rows * row_stride + columns * column_stride) * sizeof(float);
+    return {data ? data + bytes : nullptr, row_stride, column_stride};
+  }
 };
 
 constexpr int kMaxOperands = 4;
@@ -31,5 +37,8 @@ using Kernel = void (*)(const KernelArguments&);
 
 // For the instructions that ATen has chosen on this processor. Null if there is no such kernel.
 Kernel find_kernel(std::string_view name);
+
+// How many columns `matmul` is fastest at. 0 if its instructions are no match for ATen's.
+int64_t panel_width();
 
 }  // namespace tensorarray::cpu

@@ -1,135 +1,11 @@
 #include "loop/program.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include <algorithm>
+#include "loop/bound_kernels.h"
 
 namespace tensorarray::loop {
 namespace {
-
-struct Run {
-  const std::vector<Window>& windows;
-  int64_t count;
-};
-
-// An operand in the buffers of one run, at its first step.
-struct Place {
-  const at::Tensor& buffer;
-  at::DimVector sizes;
-  int64_t offset;
-
-  Place(const Operand& operand, const Run& run)
-      : buffer(run.windows.at(operand.buffer).buffer),
-        sizes(at::IntArrayRef(operand.sizes)),
-        offset(operand.offset + run.windows[operand.buffer].first_step * operand.step_stride) {
-    int64_t last = offset + (run.count - 1) * operand.step_stride;
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      last += (sizes[d] - 1) * operand.strides[d];
-    }
-    TORCH_INTERNAL_ASSERT(
-        buffer.is_contiguous() && (c10::multiply_integers(sizes) == 0 || last < buffer.numel()),
-        "an operand of a rolled loop lies outside its buffer");
-    if (operand.stretched >= 0) {
-      sizes[operand.stretched] *= run.count;
-    }
-  }
-
-  char* address() const {
-    return static_cast<char*>(buffer.data_ptr()) + offset * buffer.element_size();
-  }
-};
-
-class BoundKernels {
- public:
-  BoundKernels(const FusedKernels& fused, const Run& run, cpu::Prefetcher* prefetcher)
-      : tile_rows_(fused.tile_rows), prefetcher_(prefetcher) {
-    int64_t work_per_row = 1;
-    for (const KernelCall& call : fused.calls) {
-      Bound& bound = calls_.emplace_back(Bound{call.kernel});
-      for (size_t k = 0; k < call.operands.size(); ++k) {
-        const Operand& operand = call.operands[k];
-        const Place place(operand, run);
-        const int64_t item = place.buffer.element_size();
-        const size_t last = operand.sizes.size() - 1;
-        bound.arguments.operands[k] = {place.address(), operand.strides[last - 1],
-                                       operand.strides[last]};
-        bound.step_bytes[k] = operand.step_stride * item;
-        bound.row_bytes[k] = call.is_matmul && k == 2 ? 0 : operand.strides[0] * item;
-        if (prefetcher && operand.step_stride > 0) {
-          prefetcher->add(place.address() - operand.offset % operand.step_stride * item,
-                          bound.step_bytes[k]);
-        }
-        if (k == 0) {
-          rows_ = place.sizes[0];
-          bound.arguments.columns = place.sizes[last];
-        } else if (k == 1) {
-          bound.is_stack = last == 2;
-          bound.arguments.rows = bound.is_stack ? place.sizes[1] : 1;
-          bound.arguments.inner = place.sizes[last];
-        }
-      }
-      const int64_t inner = bound.arguments.rows * bound.arguments.inner;
-      work_per_row +=
-          call.is_matmul ? bound.arguments.columns * inner / kMultiplyAddsPerElement : inner;
-    }
-    if (at::get_num_threads() > 1) {
-      rows_per_thread_ = std::max<int64_t>(kElementsPerThread / work_per_row, 1);
-    }
-  }
-
-  void operator()(int64_t step) const {
-    if (rows_ / 2 < rows_per_thread_) {
-      return run_rows(step, 0, rows_, prefetcher_);
-    }
-    at::parallel_for(0, rows_, rows_per_thread_,
-                     [&](int64_t first, int64_t last) { run_rows(step, first, last, nullptr); });
-  }
-
- private:
-  // The least work that pays for waking a thread, and a multiply-add's share of an element's.
-  static constexpr int64_t kElementsPerThread = 32768;
-  static constexpr int64_t kMultiplyAddsPerElement = 6;
-  static constexpr int64_t kPrefetchesPerCall = 2;
-
-  struct Bound {
-    cpu::Kernel kernel;
-    cpu::KernelArguments arguments{};
-    bool is_stack = false;
-    int64_t step_bytes[cpu::kMaxOperands] = {};
-    int64_t row_bytes[cpu::kMaxOperands] = {};
-  };
-
-  void run_rows(int64_t step, int64_t first, int64_t last, cpu::Prefetcher* prefetcher) const {
-    for (int64_t row = first; row < last; row += tile_rows_) {
-      for (const Bound& call : calls_) {
-        const int64_t count = std::min(tile_rows_, last - row);
-        cpu::KernelArguments arguments = call.arguments;
-        arguments.rows = call.is_stack ? arguments.rows : count;
-        arguments.prefetcher = prefetcher;
-        for (int k = 0; k < cpu::kMaxOperands; ++k) {
-          arguments.operands[k].data += step * call.step_bytes[k] + row * call.row_bytes[k];
-        }
-        if (prefetcher) {
-          prefetcher->fetch(kPrefetchesPerCall);
-        }
-        call.kernel(arguments);
-        for (int64_t matrix = 1; call.is_stack && matrix < count; ++matrix) {
-          for (int k = 0; k < cpu::kMaxOperands; ++k) {
-            arguments.operands[k].data += call.row_bytes[k];
-          }
-          call.kernel(arguments);
-        }
-      }
-    }
-  }
-
-  std::vector<Bound> calls_;
-  int64_t tile_rows_;
-  cpu::Prefetcher* prefetcher_;
-  int64_t rows_ = 0;
-  int64_t rows_per_thread_ = INT64_MAX;
-};
 
 class BoundLaunch {
  public:
@@ -247,12 +123,15 @@ std::optional<int64_t> Program::run(const std::vector<Window>& windows, int64_t 
   Run run{windows, count};
   std::optional<int64_t> last_count;
   for (const Phase& phase : phases) {
-    std::vector<std::variant<BoundKernels, BoundLaunch, BoundOperator>> calls;
+    std::vector<std::variant<BoundKernels, BoundPanels, BoundLaunch, BoundOperator>> calls;
     cpu::Prefetcher prefetcher;
+    cpu::Prefetcher* ahead = phase.per_step ? &prefetcher : nullptr;
     calls.reserve(phase.instructions.size());
     for (const Instruction& instruction : phase.instructions) {
       if (const auto* fused = std::get_if<FusedKernels>(&instruction)) {
-        calls.emplace_back(BoundKernels(*fused, run, phase.per_step ? &prefetcher : nullptr));
+        calls.emplace_back(BoundKernels(*fused, run, ahead));
+      } else if (const auto* matmul = std::get_if<PanelMatmul>(&instruction)) {
+        calls.emplace_back(BoundPanels(*matmul, run, ahead));
       } else if (const auto* kernel = std::get_if<GeneratedKernel>(&instruction)) {
         calls.emplace_back(BoundLaunch(*kernel, run, phase.per_step ? 1 : run.count));
       } else {

@@ -48,9 +48,15 @@ struct FusedKernels {
   int64_t tile_rows;
 };
 
-// The same on a GPU, as one kernel. In a phase that is not per step, it loops over the steps
-// itself. It takes the first step, the number of steps, and each operand's address, which for a
-// whole buffer is followed by its length.
+// A matmul whose second factor is [panels, inner, width]: its columns, a few at a time, in the
+// order in which the kernel reads them. The last panel may be partly unused.
+struct PanelMatmul {
+  KernelCall call;
+};
+
+// As FusedKernels, but one kernel on a GPU. In a phase that is not per step, it loops over the
+// steps itself. It takes the first step, the number of steps, and each operand's address, which for
+// a whole buffer is followed by its length.
 struct GeneratedKernel {
   cuda::LoadedKernel loaded;
   std::vector<Operand> operands;
@@ -69,7 +75,7 @@ struct OperatorCall {
   std::vector<std::optional<Operand>> results;  // Where to copy the tensors that it returns.
 };
 
-using Instruction = std::variant<FusedKernels, GeneratedKernel, OperatorCall>;
+using Instruction = std::variant<FusedKernels, PanelMatmul, GeneratedKernel, OperatorCall>;
 
 struct Phase {
   bool per_step;

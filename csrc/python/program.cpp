@@ -21,7 +21,14 @@ void add_kernels(Program& program, const std::vector<NamedKernel>& kernels, int6
     TORCH_INTERNAL_ASSERT(kernel && operands.size() <= cpu::kMaxOperands);
     fused.calls.push_back({kernel, operands, /*is_matmul=*/name.rfind("matmul", 0) == 0});
   }
-  program.phases.back().instructions.emplace_back(std::move(fused));
+  auto& instructions = program.phases.back().instructions;
+  if (const loop::KernelCall& first = fused.calls.at(0);
+      first.is_matmul && first.operands.at(2).sizes.size() == 3) {
+    TORCH_INTERNAL_ASSERT(fused.calls.size() == 1);
+    instructions.emplace_back(loop::PanelMatmul{first});
+  } else {
+    instructions.emplace_back(std::move(fused));
+  }
 }
 
 void add_generated_kernel(Program& program, const std::string& binary, const std::string& name,
@@ -110,6 +117,7 @@ void add_program_type(py::module_& module) {
       .def(py::init<int64_t, std::vector<size_t>, std::vector<size_t>>())
       .def_readwrite("steps", &loop::Chunks::steps);
   module.attr("can_load_kernels") = cuda::can_load_kernels();
+  module.attr("panel_width") = cpu::panel_width();
   module.def("prepare_to_fill", &prepare_to_fill);
   module.def("has_kernel",
              [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });

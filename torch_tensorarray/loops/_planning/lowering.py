@@ -16,7 +16,7 @@ from .._errors import CANNOT_ROLL
 from .array_calls import MARKERS, Array, marker_call
 from .aten_calls import aten_call, takes_any_layout
 from .joint import Type, must_run
-from .matmul_calls import matmul_call
+from .matmul_calls import matmul_call, panel_call
 from .tasks import Call, Ref, Task, Value
 from .terms import NoKernel, Term, kernel_call, number, require
 from .vector_rules import RULES
@@ -215,11 +215,18 @@ class Lowering:
         require(node.target in (aten.mm.default, aten.addmm.default) and not kwargs)
         *addend, a, b = args
         addend = [ref.expand(out.shape) for ref in addend]
-        cublas_runs_it = b.type.device.type != "cpu" and not matmul_call(out, a, b).is_kernel
-        if node.args[-1] not in self.varying and not cublas_runs_it:
-            b = self._contiguous(b)  # Once for the whole loop.
-        self._add([matmul_call(out, a, b, *addend)], [out], "matmul")
+        make_call = matmul_call if node.args[-1] in self.varying else self._call_on_fixed_weights
+        self._add([make_call(out, a, b, *addend)], [out], "matmul")
         return out
+
+    def _call_on_fixed_weights(self, out: Ref, a: Ref, b: Ref, *addend: Ref) -> Call:
+        """Lays `b` out once for the whole loop."""
+        with contextlib.suppress(NoKernel):
+            call, copies = panel_call(out, a, b, *addend)
+            self._add([copy_call(*pair) for pair in copies], [call.args[2]])
+            return call
+        cublas_runs_it = b.type.device.type != "cpu" and not matmul_call(out, a, b).is_kernel
+        return matmul_call(out, a, b if cublas_runs_it else self._contiguous(b), *addend)
 
     def _by_rule(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Any:
         require(node.target in RULES)
