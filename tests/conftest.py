@@ -13,6 +13,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cases", action="store_true", help="compile every recorded case, not a sample"
     )
+    parser.addoption(
+        "--emulate-gpu", action="store_true", help="plan the CPU cases' loops as for a GPU"
+    )
     parser.addoption("--install", action="store_true", help="also test real installations")
     parser.addoption("--cases", help="a recording to replay in place of the checked-in one")
 
@@ -40,7 +43,14 @@ def seeded():
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
+def device(request, monkeypatch):
+    """A test may also ask for "emulated": CPU tensors, whose loops run as on a GPU."""
+    emulates_all = request.param == "cpu" and request.config.getoption("--emulate-gpu")
+    if request.param == "emulated" or emulates_all:
+        import emulated_gpu
+
+        emulated_gpu.install(monkeypatch)
+        return torch.device("cpu")
     return torch.empty(0, device=request.param).device
 
 

@@ -69,7 +69,8 @@ def random_step(rng):
 def test_a_random_step(seed, device, monkeypatch):
     if seed % 2:  # Several tiles and chunks.
         monkeypatch.setattr(fusion, "_TILE_BYTES", 1)
-        monkeypatch.setattr(assembly, "_CPU_CHUNK", (1, 1))
+        for limits in ("_CPU_CHUNK", "_GPU_CHUNK", "_GRAPH_CHUNK"):
+            monkeypatch.setattr(assembly, limits, (1, 1))
     rng = random.Random(seed)
     source = random_step(rng)
     steps, batch, width = rng.choice([1, 2, 6]), rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 19])

@@ -1,7 +1,9 @@
 """How rolled loops run on a GPU: generated kernels, and CUDA graphs."""
 
 import functools
+import textwrap
 
+import emulated_gpu
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,12 @@ from torch_tensorarray.loops._planning.terms import kernel_call
 from torch_tensorarray.loops._running import cuda_graphs
 
 TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+EMULATED = pytest.param("emulated", marks=pytest.mark.slow)
+
+
+def on(*devices):
+    return pytest.mark.parametrize("device", devices, indirect=True)
 
 
 def leaf(*shape, device, scale=0.5):
@@ -29,9 +37,13 @@ def weights(rows, columns, device):
     return leaf(rows, columns, device=device, scale=0.7 / rows**0.5)
 
 
-def launches(run):
-    """The names of the kernels of a second call."""
+def launches(run, device):
+    """The names of the kernels of a second call. The emulator sees only the generated ones."""
     run()
+    if device.type != "cuda":
+        emulated_gpu.launches.clear()
+        run()
+        return emulated_gpu.launches
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
@@ -64,6 +76,21 @@ def test_matmuls_and_reductions_of_any_size(device, batch, narrow, wide):
     x = leaf(3, batch, narrow, device=device)
     up, down = weights(narrow, wide, device), weights(wide, narrow, device)
     assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
+
+
+@on(EMULATED)
+def test_a_teams_matmuls_and_reductions_without_a_gpu(device):
+    test_matmuls_and_reductions_of_any_size(device, 13, 37, 301)
+
+
+@on(EMULATED)
+@pytest.mark.parametrize(("barrier", "width"), [("__syncthreads", 70), ("wait_for_team", 140)])
+def test_the_emulator_notices_a_missing_barrier(device, monkeypatch, barrier, width):
+    x, (up, down) = torch.randn(3, 9, width), torch.randn(2, width, width) / width**0.5
+    monkeypatch.setattr(nvrtc, "compile_source", lambda text, _: text.replace(f"{barrier}()", ""))
+    monkeypatch.setattr(plan, "_plans", {})
+    with pytest.raises(AssertionError, match="not close"):
+        assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
 
 
 @pytest.mark.parametrize(
@@ -103,13 +130,13 @@ def with_cell(cell, x, compile):
     return scan(step, (h, h) if isinstance(cell, nn.LSTMCell) else h, x, compile=compile)[1]
 
 
-@pytest.mark.cuda
+@on(CUDA, EMULATED)
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.LSTMCell, nn.GRUCell])
-def test_torchs_cells_take_no_launch_for_each_step(kind):
-    cell, x = kind(20, 48, device="cuda"), leaf(300, 6, 20, device="cuda")
+def test_torchs_cells_take_no_launch_for_each_step(device, kind):
+    cell, x = kind(20, 48, device=device), leaf(300, 2, 20, device=device)
     loop = functools.partial(with_cell, cell)
     assert_like_plain(rolled, loop, x, parameters=cell.parameters(), **TOLERANCES)
-    names = launches(lambda: loop(x, True)[0].sum().backward())
+    names = launches(lambda: loop(x, True)[0].sum().backward(), device)
     assert nvrtc.KERNEL_NAME in names and len(names) < 100
 
 
@@ -132,10 +159,10 @@ def test_inputs_and_outputs_with_other_rows(device):
     assert_like_plain(rolled, masked, *masked_arguments(5, device), **TOLERANCES)
 
 
-@pytest.mark.cuda
-def test_other_rows_take_no_launch_for_each_step():
-    arguments = masked_arguments(300, "cuda")
-    assert len(launches(lambda: masked(*arguments, True)[0].sum().backward())) < 100
+@on(CUDA)
+def test_other_rows_take_no_launch_for_each_step(device):
+    arguments = masked_arguments(300, device)
+    assert len(launches(lambda: masked(*arguments, True)[0].sum().backward(), device)) < 100
 
 
 def by_parents(x, w, parents, compile):
@@ -149,21 +176,30 @@ def by_parents(x, w, parents, compile):
     return scan(step, states, (slots, parents[1:], x[1:]), compile=compile)[0].stack()
 
 
+@on("cpu", CUDA, EMULATED)
 def test_an_array_beside_a_teams_matmul(device):
     x, w = leaf(7, 11, 140, device=device), weights(140, 140, device)
     parents = (torch.rand(7, 11) * torch.arange(7)[:, None]).long().to(device)
     assert_like_plain(rolled, by_parents, x, w, parents, **TOLERANCES)
 
 
-@pytest.mark.cuda
+@on(CUDA, EMULATED)
 @pytest.mark.slow
 @pytest.mark.parametrize(("index", "phrase"), [(0, "already written"), (2, "out of range")])
-def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(index, phrase):
-    assert phrase in device_assertion(f"""
-        x, ta = torch.ones(3, 4, device="cuda"), TensorArray(size=2, contiguous=True)
-        slots = torch.tensor([0, {index}], device="cuda")
+def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(device, index, phrase):
+    statements = f"""
+        x, ta = torch.ones(3, 4, device="{device}"), TensorArray(size=2, contiguous=True)
+        slots = torch.tensor([0, {index}], device="{device}")
         scan(lambda ta, t: (ta.write(t, x), None), ta, slots, compile=True)
-    """)
+    """
+    if device.type == "cuda":
+        assert phrase in device_assertion(statements)
+    else:
+        with pytest.raises(RuntimeError, match=f"device-side assertion.*{phrase}"):
+            exec(
+                textwrap.dedent(statements),
+                {"torch": torch, "scan": scan, "TensorArray": TensorArray},
+            )
 
 
 @pytest.mark.cuda

@@ -69,17 +69,21 @@ def test_what_follows_cheaply_from_saved_values_is_not_saved(random):
     assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(8, 8))
 
 
-def test_a_broadcast_saves_its_operands_and_not_its_result(random):
-    def step(h, x, keys):
-        h = (h[:, None] + keys).tanh().mean(1) + x
-        return h, h
+def attending(h, x, keys):
+    h = (h[:, None] + keys).tanh().mean(1) + x
+    return h, h
 
-    def loop(h, x, keys, compile):
-        return scan(lambda h, x: step(h, x, keys), h, x, compile=compile)
 
-    plan = plan_of(step, (4, 8), (4, 8), (4, 9, 8))
+def test_a_broadcast_saves_its_operands_and_not_its_result():
+    plan = plan_of(attending, (4, 8), (4, 8), (4, 9, 8))
     assert [buffer.type.shape for buffer in plan.saving.saved] == [(4, 8)]
     assert all(call.is_kernel for phase in plan.backward().program.phases for call in phase.calls)
+
+
+def test_a_broadcast_that_backward_repeats(random):
+    def loop(h, x, keys, compile):
+        return scan(lambda h, x: attending(h, x, keys), h, x, compile=compile)
+
     assert_like_plain(rolled, loop, random(4, 8), random(6, 4, 8), random(4, 9, 8))
 
 
