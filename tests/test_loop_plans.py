@@ -1,5 +1,7 @@
 """What the planner moves out of a step, saves for backward, and shares."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,6 +101,28 @@ def test_backward_finds_the_element_that_was_the_maximum(function, two_threads):
     for _ in range(10):
         h, x, w = torch.rand(5), torch.rand(25, 5), torch.rand(5, 301, requires_grad=True)
         assert torch.autograd.grad(loop(h, x, w, True)[1].sum(), w)[0].isfinite().all()
+
+
+_calls = itertools.count()
+
+
+@torch.library.custom_op("test_loop_plans::rounded_anyhow", mutates_args=())
+def rounded_anyhow(x: torch.Tensor) -> torch.Tensor:
+    """Like a sum by atomic additions."""
+    return x * (1 + next(_calls) % 7 * 2**-22)
+
+
+rounded_anyhow.register_fake(torch.empty_like)
+
+
+def test_backward_finds_the_maximum_after_a_nondeterministic_operator(random):
+    def loop(h, x, w, compile):
+        def step(h, x):
+            return (h[:, :, None] + 2 * rounded_anyhow(w.detach())).amax(1) + x, h
+
+        return scan(step, h, x, compile=compile)
+
+    assert_like_plain(rolled, loop, random(9, 8), random(5, 9, 8), random(8, 8))
 
 
 def test_a_carry_that_is_a_view_does_not_get_its_base_saved():

@@ -1,6 +1,6 @@
 """Chooses what the backward pass computes again, and what the forward pass saves for it."""
 
-from .tasks import Task, Value, with_inputs
+from .tasks import Task, Value, with_inputs, with_users
 
 # Saving a value costs a page fault, a write and a read, which take as long as this many calls.
 _MOST_CALLS_TO_REPEAT = 2
@@ -14,9 +14,24 @@ def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set
     return needed, results.union(*(task.reads() for task in needed))
 
 
-def _is_cheap(task: Task) -> bool:
-    """Never ATen's: its last bit varies with the call's size, and `amax`'s derivative compares."""
-    return len(task.calls) <= _MOST_CALLS_TO_REPEAT and all(c.is_elementwise for c in task.calls)
+def _cheap_and_exact(forward: list[Task], varying: set[Value]) -> set[Task]:
+    """Those that are quick to repeat, and give the same bits, which `amax`'s derivative compares.
+
+    ATen's last bit varies with a call's size, its threads, and the order of atomic additions. So
+    that rules out its calls, and what follows from those that backward makes again.
+    """
+    shared = [task for task in forward if varying.isdisjoint(task.writes)]
+    inexact = with_users(
+        shared, lambda t: bool(t.reads()) and not all(c.is_kernel for c in t.calls)
+    )
+    inexact_values = {value for task in inexact for value in task.writes}
+    return {
+        task
+        for task in forward
+        if len(task.calls) <= _MOST_CALLS_TO_REPEAT
+        and all(call.is_elementwise for call in task.calls)
+        and inexact_values.isdisjoint(task.reads())
+    }
 
 
 def _expands(task: Task, operands: set[Value]) -> bool:
@@ -40,11 +55,11 @@ def choose_backward_tasks(
     at_hand = used | saved_carries
     # Not the other inputs, which the user may edit if the plain loop would not save them.
     may_be_saved = at_hand.union(*carries, *(task.writes for task in forward))
+    cheap = _cheap_and_exact(forward, varying)
     expansions = {
         task
-        for task in forward
-        if _is_cheap(task)
-        and (operands := varying.intersection(task.reads())) <= may_be_saved
+        for task in cheap
+        if (operands := varying.intersection(task.reads())) <= may_be_saved
         and _expands(task, operands)
     }
     at_hand.update(*(task.writes for task in expansions))
@@ -53,7 +68,7 @@ def choose_backward_tasks(
         if task.kind == "effect":
             return False
         return varying.isdisjoint(task.writes) or (
-            _is_cheap(task)
+            task in cheap
             and (task in expansions or varying.intersection(task.reads()) <= at_hand)
             and saved_carries.isdisjoint(task.writes)
         )
