@@ -212,7 +212,7 @@ def test_broadcasts_and_reductions_in_any_dimension(shape, device):
     assert_close(one_step(function, x), function(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("inner", [1, 7, 131])
+@pytest.mark.parametrize("inner", [1, 7, 261])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
     def operand(number, matrix):
@@ -233,7 +233,7 @@ def test_the_cpu_matmul_at_each_edge_of_a_tile(inner, transposed):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inner", "columns"), [(1, 65, 128), (7, 300, 65), (97, 40, 211), (250, 129, 64)]
+    ("rows", "inner", "columns"), [(1, 65, 128), (7, 300, 65), (29, 40, 211), (64, 129, 64)]
 )
 def test_the_cpu_matmul_on_panels_of_weights(rows, inner, columns, two_threads):
     def loop(x, up, down, bias, compile):

@@ -5,6 +5,8 @@ constexpr int kUsualVectors = kRegisters / 16 + 1;
 constexpr int kMostVectors = kUsualVectors + 1;  // So that the last panel is never a narrow one.
 constexpr int kFastestColumns = kRegisters / 8 * kLanes;  // Six rows of them fill the sums.
 constexpr int64_t kPanelDepth = 128;
+// Rows that lie this far apart share few cache sets, which matters when many tiles reread them.
+constexpr int64_t kFarStride = 128;
 constexpr int64_t kDepthPerPrefetch = 16;  // A piece arrives in about that time.
 
 // A few vectors' worth of the product's columns, over `depth` of the inner dimension. The last
@@ -105,8 +107,7 @@ template <int kVectors = kMostVectors>
       return multiply<kVectors - 1>(panel, rows, packed);
     }
   }
-  // Rows that lie far apart share few cache sets, which matters when many tiles reread them.
-  const bool rereads_from_afar = rows > 24 && panel.b.row_stride >= 128;
+  const bool rereads_from_afar = rows > 24 && panel.b.row_stride >= kFarStride;
   if (panel.b.column_stride != 1 || panel.columns < kLanes || rereads_from_afar) {
     pack<kVectors>(panel, packed);
   }
@@ -116,7 +117,9 @@ template <int kVectors = kMostVectors>
 void matmul(const KernelArguments& call) {
   alignas(64) float packed[kPanelDepth * kMostVectors * kLanes];
   const auto& [result, a, b, addend] = call.operands;
-  for (int64_t k = 0; k < call.inner; k += kPanelDepth) {
+  // Such a `b` is packed only if it is one vector wide, so twice as much of it fits.
+  const int64_t depth = (b.column_stride == 1 && b.row_stride < kFarStride ? 2 : 1) * kPanelDepth;
+  for (int64_t k = 0; k < call.inner; k += depth) {
     for (int64_t column = 0; column < call.columns;) {
       const int64_t left = call.columns - column;
       const Panel panel{result.shifted(0, column),
@@ -124,7 +127,7 @@ void matmul(const KernelArguments& call) {
                         b.shifted(k, column),
                         (k == 0 ? addend : result).shifted(0, column),
                         left <= kMostVectors * kLanes ? left : kUsualVectors * kLanes,
-                        std::min(call.inner - k, kPanelDepth),
+                        std::min(call.inner - k, depth),
                         call.prefetcher};
       multiply(panel, call.rows, packed);
       column += panel.columns;

@@ -16,7 +16,7 @@ from .._errors import CANNOT_ROLL
 from .array_calls import MARKERS, Array, marker_call
 from .aten_calls import aten_call, takes_any_layout
 from .joint import Type, must_run
-from .matmul_calls import matmul_call, panel_call
+from .matmul_calls import matmul_call, new_panels, panel_call
 from .tasks import Call, Ref, Task, Value
 from .terms import NoKernel, Term, kernel_call, number, require
 from .vector_rules import RULES
@@ -61,6 +61,9 @@ class Lowering:
         self.module, self.varying, self.arrays = module, varying, arrays
         self.refs: dict[Node, Any] = {}
         self.tasks: list[Task] = []
+        # Each weight's copies, which all its matmuls share.
+        self.panels: dict[Ref, Ref] = {}
+        self.contiguous_weights: dict[Ref, Ref] = {}
 
     def ref(self, node: Node) -> Any:
         """Lowers `node` if that is still to do."""
@@ -215,18 +218,26 @@ class Lowering:
         require(node.target in (aten.mm.default, aten.addmm.default) and not kwargs)
         *addend, a, b = args
         addend = [ref.expand(out.shape) for ref in addend]
-        make_call = matmul_call if node.args[-1] in self.varying else self._call_on_fixed_weights
+        reuses_b = node.args[-2] in self.varying and node.args[-1] not in self.varying
+        make_call = self._call_on_fixed_weights if reuses_b else matmul_call
         self._add([make_call(out, a, b, *addend)], [out], "matmul")
         return out
 
     def _call_on_fixed_weights(self, out: Ref, a: Ref, b: Ref, *addend: Ref) -> Call:
         """Lays `b` out once for the whole loop."""
         with contextlib.suppress(NoKernel):
-            call, copies = panel_call(out, a, b, *addend)
-            self._add([copy_call(*pair) for pair in copies], [call.args[2]])
-            return call
-        cublas_runs_it = b.type.device.type != "cpu" and not matmul_call(out, a, b).is_kernel
-        return matmul_call(out, a, b if cublas_runs_it else self._contiguous(b), *addend)
+            return panel_call(out, a, b, *addend, panels_of=self._panels_of)
+        if b.type.device.type != "cpu" and not matmul_call(out, a, b).is_kernel:
+            return matmul_call(out, a, b, *addend)  # cuBLAS takes any layout.
+        if b not in self.contiguous_weights:
+            self.contiguous_weights[b] = self._contiguous(b)
+        return matmul_call(out, a, self.contiguous_weights[b], *addend)
+
+    def _panels_of(self, b: Ref) -> Ref:
+        if b not in self.panels:
+            self.panels[b], copies = new_panels(b)
+            self._add([copy_call(*pair) for pair in copies], [self.panels[b]])
+        return self.panels[b]
 
     def _by_rule(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Any:
         require(node.target in RULES)
