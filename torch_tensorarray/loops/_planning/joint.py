@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import suspend_functionalization
+from torch._dispatch.python import no_python_dispatcher, suspend_functionalization
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import disable_functional_mode
@@ -70,7 +70,12 @@ class Joint:
 @contextlib.contextmanager
 def outside_any_trace() -> Iterator[None]:
     """Planning may start in the middle of an outer compile, which must not see it."""
-    with suspend_functionalization(), disable_functional_mode(), _disable_current_modes():
+    with (
+        suspend_functionalization(),
+        disable_functional_mode(),
+        _disable_current_modes(),
+        no_python_dispatcher(),
+    ):
         yield
 
 
