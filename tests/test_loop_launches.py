@@ -159,7 +159,7 @@ def test_inputs_and_outputs_with_other_rows(device):
     assert_like_plain(rolled, masked, *masked_arguments(5, device), **TOLERANCES)
 
 
-@on(CUDA)
+@on(CUDA, EMULATED)
 def test_other_rows_take_no_launch_for_each_step(device):
     arguments = masked_arguments(300, device)
     assert len(launches(lambda: masked(*arguments, True)[0].sum().backward(), device)) < 100
@@ -274,6 +274,10 @@ def test_every_kind_of_stage_compiles(monkeypatch, gpu):
     assert nvrtc.compile_source(kernel.source, gpu.architecture).startswith(b"\x7fELF")
 
 
+def saves_a_shared_value(x, w, compile):
+    return scan(lambda h, x: (x + h * w.atan().sum(0), h), x[0], x, compile=compile)
+
+
 def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
     runners = {}
 
@@ -287,6 +291,7 @@ def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
     for _ in range(2):
         arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
         assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
+        assert_like_plain(rolled, saves_a_shared_value, *arguments[:2])
 
 
 @pytest.mark.cuda

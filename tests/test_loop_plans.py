@@ -1,15 +1,17 @@
 """What the planner moves out of a step, saves for backward, and shares."""
 
 import itertools
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, rolled
+from loop_helpers import assert_like_plain, in_a_graph, rolled
 
-from torch_tensorarray import scan
+from torch_tensorarray import scan, while_loop
 from torch_tensorarray._native import binding
 from torch_tensorarray.loops._planning import Signature, Type, make_plan
+from torch_tensorarray.loops._planning import plan as plans
 from torch_tensorarray.loops._planning.assembly import Span
 
 
@@ -45,14 +47,16 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_large_weights_are_copied_once_for_each_pass(transposed):
     def step(h, x, w):
-        return torch.tanh(x + h @ (w.t() if transposed else w)), h
+        for _ in range(2):
+            h = torch.tanh(x + h @ (w.t() if transposed else w))
+        return h, h
 
     plan = plan_of(step, (4, 128), (4, 128), (128, 128))
     for program in (plan.saving.program, plan.backward().program):
         in_steps = [call for phase in program.phases if phase.per_step for call in phase.calls]
-        (weights,) = [call.args[2] for call in in_steps if call.is_matmul]
+        (weights,) = {call.args[2] for call in in_steps if call.is_matmul}
         assert weights.shape[1:] == (128, binding.panel_width)
-        assert sum(weights.value in [ref.value for ref in call.refs()] for call in in_steps) == 1
+        assert sum(weights.value in [ref.value for ref in call.refs()] for call in in_steps) == 2
     assert sum(128 in b.type.shape[:-1] for b in plan.saving.program.buffers) == 2  # With `w`.
 
 
@@ -115,14 +119,55 @@ def rounded_anyhow(x: torch.Tensor) -> torch.Tensor:
 rounded_anyhow.register_fake(torch.empty_like)
 
 
-def test_backward_finds_the_maximum_after_a_nondeterministic_operator(random):
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda h, w: (h[:, :, None] + 2 * w).amax(1),
+        lambda h, w: torch.cdist(h, w, math.inf),
+        lambda h, w: h.scatter_reduce(1, (h > 0).long(), w, "amax"),
+    ],
+)
+def test_backward_finds_the_maximum_after_a_nondeterministic_operator(largest, random):
     def loop(h, x, w, compile):
         def step(h, x):
-            return (h[:, :, None] + 2 * rounded_anyhow(w.detach())).amax(1) + x, h
+            return largest(h, rounded_anyhow(w.detach())) + x, h
 
         return scan(step, h, x, compile=compile)
 
-    assert_like_plain(rolled, loop, random(9, 8), random(5, 9, 8), random(8, 8))
+    assert_like_plain(rolled, loop, random(8, 8), random(5, 8, 8), random(8, 8))
+
+
+def test_what_aten_makes_of_the_closure_is_saved_once():
+    plan = plan_of(lambda h, x, keys: attending(h, x, keys.flip(1)), (4, 8), (4, 8), (4, 9, 8))
+    saved = [(buffer.type.shape, buffer.span) for buffer in plan.saving.saved]
+    assert saved == [((4, 8), Span.LOOP), ((4, 9, 8), Span.ONE)]
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_gradients_through_what_is_saved_once(roll, random, steps):
+    def loops(h, x, keys, compile):
+        def step(h, x):
+            return attending(h, x, keys.flip(1).atan())
+
+        def body(carry):
+            return carry[0] + 1, step(carry[1], 1)[0]
+
+        last = while_loop(lambda c: c[0] < steps, body, (torch.tensor(0), h), compile=compile)
+        return scan(step, h, x, compile=compile), last[1]
+
+    assert_like_plain(roll, loops, random(4, 8), random(steps, 4, 8), random(4, 9, 8))
+
+
+@pytest.mark.slow
+def test_a_plan_that_is_first_made_inside_torch_compile(random, monkeypatch):
+    def loop(h, x, w, compile):
+        def step(h, x):
+            return (h @ w).tanh() + x.transpose(0, 1).sin().sum(0), h
+
+        return scan(step, h, x, compile=compile)
+
+    monkeypatch.setattr(plans, "_plans", {})
+    assert_like_plain(in_a_graph, loop, random(2, 128), random(3, 2, 4, 128), random(128, 128) / 8)
 
 
 def test_a_carry_that_is_a_view_does_not_get_its_base_saved():

@@ -77,9 +77,14 @@ class Assembler:
         (self.sums if changes else self.given).add(value)
         return self.place(value, Buffer(value.type, Span.ONE))
 
-    def stepped_input(self, value: Value, buffer: Buffer | None = None, shift: int = 0) -> Buffer:
+    def stepped_input(self, value: Value) -> Buffer:
         self.stepped.add(value)
-        return self.place(value, buffer or Buffer(value.type, Span.LOOP), shift)
+        return self.place(value, Buffer(value.type, Span.LOOP))
+
+    def saved_input(self, value: Value, buffer: Buffer, shift: int) -> None:
+        """Where another pass has left it."""
+        (self.given if buffer.span is Span.ONE else self.stepped).add(value)
+        self.place(value, buffer, shift)
 
     def place(self, value: Value, buffer: Buffer, shift: int = 0) -> Buffer:
         self.homes[value] = buffer, shift

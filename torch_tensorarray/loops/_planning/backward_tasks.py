@@ -1,6 +1,8 @@
 """Chooses what the backward pass computes again, and what the forward pass saves for it."""
 
-from .tasks import Task, Value, with_inputs, with_users
+import torch
+
+from .tasks import Task, Value, with_inputs
 
 # Saving a value costs a page fault, a write and a read, which take as long as this many calls.
 _MOST_CALLS_TO_REPEAT = 2
@@ -14,24 +16,18 @@ def _needed_for(results: set[Value], tasks: list[Task]) -> tuple[list[Task], set
     return needed, results.union(*(task.reads() for task in needed))
 
 
-def _cheap_and_exact(forward: list[Task], varying: set[Value]) -> set[Task]:
-    """Those that are quick to repeat, and give the same bits, which `amax`'s derivative compares.
+def _repeats_exactly(task: Task) -> bool:
+    """Derivatives such as `amax`'s compare an operand with the saved result.
 
-    ATen's last bit varies with a call's size, its threads, and the order of atomic additions. So
-    that rules out its calls, and what follows from those that backward makes again.
+    The last bit of ATen's arithmetic varies with a call's size, its threads, and atomic additions.
     """
-    shared = [task for task in forward if varying.isdisjoint(task.writes)]
-    inexact = with_users(
-        shared, lambda t: bool(t.reads()) and not all(c.is_kernel for c in t.calls)
+    return not task.reads() or all(
+        call.is_elementwise or call.target is torch.ops.aten.copy_.default for call in task.calls
     )
-    inexact_values = {value for task in inexact for value in task.writes}
-    return {
-        task
-        for task in forward
-        if len(task.calls) <= _MOST_CALLS_TO_REPEAT
-        and all(call.is_elementwise for call in task.calls)
-        and inexact_values.isdisjoint(task.reads())
-    }
+
+
+def _is_cheap(task: Task) -> bool:
+    return len(task.calls) <= _MOST_CALLS_TO_REPEAT and all(c.is_elementwise for c in task.calls)
 
 
 def _expands(task: Task, operands: set[Value]) -> bool:
@@ -46,7 +42,7 @@ def choose_backward_tasks(
     varying: set[Value],
     carries: list[set[Value]],
 ) -> tuple[list[Task], set[Value]]:
-    """Returns the tasks, and the varying values that they use and do not repeat.
+    """Returns the tasks, and the varying or forward values that they use and do not repeat.
 
     `carries` has the values in each carry's buffer, which is saved whole or not at all.
     """
@@ -55,24 +51,25 @@ def choose_backward_tasks(
     at_hand = used | saved_carries
     # Not the other inputs, which the user may edit if the plain loop would not save them.
     may_be_saved = at_hand.union(*carries, *(task.writes for task in forward))
-    cheap = _cheap_and_exact(forward, varying)
     expansions = {
         task
-        for task in cheap
-        if (operands := varying.intersection(task.reads())) <= may_be_saved
+        for task in forward
+        if _is_cheap(task)
+        and (operands := varying.intersection(task.reads())) <= may_be_saved
         and _expands(task, operands)
     }
     at_hand.update(*(task.writes for task in expansions))
 
     def is_repeated(task: Task) -> bool:
-        if task.kind == "effect":
+        if task.kind == "effect" or not _repeats_exactly(task):
             return False
         return varying.isdisjoint(task.writes) or (
-            task in cheap
+            _is_cheap(task)
             and (task in expansions or varying.intersection(task.reads()) <= at_hand)
             and saved_carries.isdisjoint(task.writes)
         )
 
     repeated = list(filter(is_repeated, forward))
     tasks, used = _needed_for(results, [*repeated, *derivative])
-    return tasks, (varying & used).difference(*(task.writes for task in repeated))
+    used &= varying.union(*(task.writes for task in forward))
+    return tasks, used.difference(*(task.writes for task in repeated))

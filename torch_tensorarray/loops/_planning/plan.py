@@ -151,7 +151,7 @@ class _Planner:
         return Plan(key, self.signature, y_types, is_random, without_saving, saving, self.backward)
 
     def _forward(self, needed: set[Value]) -> tuple[Forward, Assembler]:
-        """A forward pass that keeps `needed` for every step."""
+        """A forward pass that keeps `needed`: for every step, or once if they all share it."""
         joint, assembler = self.joint, Assembler(self.forward_tasks, descends=False)
         varying = self._varying_values(self.forward_tasks)
         xs = [assembler.stepped_input(self._ref(x).value) for x in joint.xs]
@@ -171,7 +171,8 @@ class _Planner:
         saved = [buffer for buffer in assembler.carries if buffer.span is Span.LOOP]
         for value in (v for task in self.forward_tasks for v in task.writes):
             if value in needed and value not in assembler.homes:
-                saved.append(assembler.place(value, Buffer(value.type, Span.LOOP)))
+                span = Span.LOOP if value in varying else Span.ONE
+                saved.append(assembler.place(value, Buffer(value.type, span)))
         # After the saved values, so that the user may edit an output.
         ys = [self._output(assembler, self._ref(y), varying) for y in joint.ys]
         flag = Ref(new_values[0], (), ()) if self.signature.stops else None
@@ -254,7 +255,7 @@ class _Planner:
         varying = self.varying_values - zero
         assembler = Assembler(tasks, descends=True)
         for value, home in self.saved_homes.items():
-            assembler.stepped_input(value, *home)
+            assembler.saved_input(value, *home)
         for value in (zero & self.needed).difference(self.totals):
             assembler.fixed_input(value).constant = value.type.empty().zero_()
 

@@ -161,7 +161,7 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
         _saved_by_rerun(plan, inputs, kept) if signature.stops else (kept, inputs.clock.shape[0])
     )
     captured = [dense(tensor) for tensor in inputs.captured]
-    given = dict(zip([*plan.saving.saved, *backward.captured], [*saved, *captured]))
+    given = dict(zip([*plan.saving.saved, *backward.captured], [*map(dense, saved), *captured]))
     for buffer, tensor in zip([*backward.xs, *backward.y_gradients], [*inputs.xs, *gradients.ys]):
         if buffer is not None:
             given[buffer] = tensor
