@@ -195,6 +195,29 @@ def test_retained_gradient_survives_an_edit_of_the_read(contiguous):
     assert ta.grad().read(0).tolist() == [3, 3]
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ta: ta.read(0),
+        lambda ta: ta[:],
+        lambda ta: ta.stack(1),
+        lambda ta: ta.concat(),
+        lambda ta: ta.gather([0]),
+    ],
+)
+@pytest.mark.parametrize("stops_at_the_read", [False, True])
+def test_a_retained_gradient_follows_the_reads_hooks(read, stops_at_the_read, device, contiguous):
+    x = torch.ones(2, device=device, requires_grad=True)
+    ta = TensorArray(size=1, contiguous=contiguous).write(0, x)
+    ta.retain_grad()
+    result = read(ta)
+    result.retain_grad()
+    result.register_hook(lambda gradient: -2 * gradient)
+    (wanted,) = torch.autograd.grad(result.sum(), result if stops_at_the_read else x)
+    for got in (ta.grad().read(0), result.grad, wanted):
+        assert got.flatten().tolist() == [-2, -2]
+
+
 def test_another_source_redirects_later_passes():
     ta = TensorArray(size=1).write(0, torch.ones(2, requires_grad=True))
     ta.retain_grad("first")

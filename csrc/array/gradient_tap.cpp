@@ -1,10 +1,40 @@
 #include "array/gradient_tap.h"
 
+#include <torch/csrc/autograd/function.h>
+
 #include <algorithm>
 
 #include "array/arguments.h"
 
 namespace tensorarray {
+namespace {
+
+// Sees the gradient of a node's only result, if it has one.
+class GradientObserver final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit GradientObserver(std::function<void(const at::Tensor&)> observe)
+      : observe_(std::move(observe)) {}
+
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
+    if (gradients.at(0).defined()) {
+      observe_(gradients[0]);
+    }
+    return gradients;
+  }
+
+ private:
+  std::function<void(const at::Tensor&)> observe_;
+};
+
+// As with Tensor.retain_grad, `observe` runs after the user's hooks, which may change the gradient.
+void observe_gradient(const at::Tensor& result, std::function<void(const at::Tensor&)> observe) {
+  constexpr size_t kOwnKey = SIZE_MAX;  // Tensor.retain_grad uses the result's number.
+  if (const auto& node = result.grad_fn()) {
+    node->add_retains_grad_hook(std::make_unique<GradientObserver>(std::move(observe)), kOwnKey);
+  }
+}
+
+}  // namespace
 
 void GradientTap::send_to(const TensorArray::Handle& target) {
   const std::lock_guard lock(mutex_);
@@ -17,9 +47,8 @@ TensorArray::Handle GradientTap::target() {
 }
 
 void GradientTap::watch(const at::Tensor& result, std::function<Pieces(const at::Tensor&)> divide) {
-  result.register_hook([tap = shared_from_this(), divide = std::move(divide)](at::Tensor gradient) {
-    const TensorArray::Handle target = tap->target();
-    if (target && gradient.defined()) {
+  observe_gradient(result, [tap = shared_from_this(), divide](const at::Tensor& gradient) {
+    if (const TensorArray::Handle target = tap->target()) {
       const Pieces pieces = divide(gradient.detach().to_dense());
       target->receive_gradients(pieces.slots, pieces.gradients);
     }
