@@ -26,6 +26,15 @@ def with_arrays(x: Tensor, w: Tensor) -> Tensor:
     return outputs.stack()
 
 
+def with_contiguous_outputs(x: Tensor, w: Tensor) -> Tensor:
+    inputs, outputs = x.unbind(), TensorArray(size=x.size(0), contiguous=True)
+    h = x.new_zeros(x.shape[1:])
+    for t in range(x.size(0)):
+        h = torch.tanh(inputs[t] + h @ w)
+        outputs.write(t, h)
+    return outputs.stack()
+
+
 def with_buffer(x: Tensor, w: Tensor) -> Tensor:
     buffer, h = torch.empty_like(x), x.new_zeros(x.shape[1:])
     for t in range(x.size(0)):
@@ -42,7 +51,12 @@ def operands(steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def main() -> None:
     device = setup(__doc__).device
-    forms = {"list": with_list, "TensorArray": with_arrays, "buffer": with_buffer}
+    forms = {
+        "list": with_list,
+        "TensorArray": with_arrays,
+        "contiguous": with_contiguous_outputs,
+        "buffer": with_buffer,
+    }
     for mode, prepare in {"eager": lambda f: f, "scripted": torch.jit.script}.items():
         x, w = operands(STEPS, device)
         runs = {name: training(prepare(form), x, w) for name, form in forms.items()}

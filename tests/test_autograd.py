@@ -199,6 +199,7 @@ def test_retained_gradient_survives_an_edit_of_the_read(contiguous):
     "read",
     [
         lambda ta: ta.read(0),
+        lambda ta: ta.read(torch.tensor(0, device=ta.device)),
         lambda ta: ta[:],
         lambda ta: ta.stack(1),
         lambda ta: ta.concat(),
@@ -216,6 +217,14 @@ def test_a_retained_gradient_follows_the_reads_hooks(read, stops_at_the_read, de
     (wanted,) = torch.autograd.grad(result.sum(), result if stops_at_the_read else x)
     for got in (ta.grad().read(0), result.grad, wanted):
         assert got.flatten().tolist() == [-2, -2]
+
+
+def test_a_hook_survives_an_edit_of_the_read(device, contiguous):
+    x = torch.ones(2, device=device, requires_grad=True)
+    for index in (0, torch.tensor(0, device=device)):
+        result = TensorArray(size=1, contiguous=contiguous).write(index, x * 1).read(index)
+        result.register_hook(lambda gradient: -2 * gradient)
+        assert torch.autograd.grad(result.mul_(3).sum(), x)[0].tolist() == [-6, -6]
 
 
 def test_another_source_redirects_later_passes():

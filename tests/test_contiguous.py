@@ -283,8 +283,10 @@ def test_save_on_cpu_and_checkpointed_readers(x):
 def test_retained_gradients_of_rows(x):
     ta = block().unstack(x[:2]).write_rows([3, 3, 2], x[2])
     ta.retain_grad()
-    ta.read_rows([3, 0, 0]).sum().backward()
-    assert ta.grad()[:][..., 0].tolist() == [[0, 1, 1], [0, 0, 0], [0, 0, 0], [1, 0, 0]]
+    rows = ta.read_rows([3, 0, 0])
+    rows.register_hook(lambda gradient: 2 * gradient)
+    rows.mul_(3).sum().backward()
+    assert ta.grad()[:][..., 0].tolist() == [[0, 6, 6], [0, 0, 0], [0, 0, 0], [6, 0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -192,9 +192,8 @@ at::Tensor BlockStorage::load(const Request& request, Selection selection, at::I
   Block block = prepared(request, size, selection.is_per_row());
   selection.move_to(block.values.device());
   // Detached, a view shares the block's version counter and has no history of its own.
-  at::Tensor rows = as_view ? block.values.narrow(0, selection.first, selection.count).detach()
-                            : at::empty(stacked_shape(*request.spec.shape, selection.count),
-                                        block.values.options());
+  at::Tensor rows = as_view ? selection.view_of(block.values).detach()
+                            : at::empty(selection.shape_in(block.values), block.values.options());
   const at::Tensor trail = new_trail(block, selection, history_.is_recording());
   raise_if_faulty(
       request, selection,
@@ -206,7 +205,9 @@ at::Tensor BlockStorage::load(const Request& request, Selection selection, at::I
 }
 
 void BlockStorage::write(const Request& request, int64_t slot, const at::Tensor& value) {
-  write_stacked(request, slot, value.unsqueeze(0));
+  check_has_kernels(request.call, value.device());
+  store(request, Selection::range(slot, 1).as_element(), slot, value,
+        std::max(slot + 1, request.ledger.size()));
 }
 
 void BlockStorage::write_stacked(const Request& request, at::IntArrayRef slots,
@@ -229,7 +230,10 @@ void BlockStorage::write_unlocated(const Request& request, const Selection& sele
 }
 
 at::Tensor BlockStorage::read(const Request& request, int64_t slot) {
-  return read_stacked(request, slot, 0, /*as_view=*/false).squeeze(0);
+  const at::IntArrayRef shape = empty_slot_shape(request, slot);
+  return is_allocated()
+             ? load(request, Selection::range(slot, 1).as_element(), slot, /*as_view=*/false)
+             : zeros_of(shape, request.spec.options());
 }
 
 at::Tensor BlockStorage::read_stacked(const Request& request, at::IntArrayRef slots, int64_t dim,

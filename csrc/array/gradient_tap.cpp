@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "array/arguments.h"
+#include "kernels/transfer.h"
 
 namespace tensorarray {
 namespace {
@@ -74,20 +75,21 @@ void GradientTap::watch_concatenated(const at::Tensor& result, at::IntArrayRef l
   });
 }
 
-void GradientTap::watch_unlocated(const at::Tensor& rows, const at::Tensor& index) {
-  watch(rows, [index = index.to(rows.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true)](
-                  const at::Tensor& gradient) {
+void GradientTap::watch_unlocated(const at::Tensor& result, const Selection& selection) {
+  const at::Tensor index =
+      selection.index.to(result.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
+  watch(result, [index, is_stacked = selection.is_stacked](const at::Tensor& gradient) {
     std::vector<int64_t> slots = parse_integers({"retain_grad", ""}, "index", index.view(-1));
     if (index.dim() == 1) {
-      return Pieces{slots, gradient.unbind(0)};
+      return Pieces{slots, is_stacked ? gradient.unbind(0) : std::vector{gradient}};
     }
     std::sort(slots.begin(), slots.end());
     slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
-    at::DimVector row_shape(gradient.dim() - 1, 1);
+    at::DimVector row_shape(gradient.dim(), 1);
     row_shape[0] = -1;
     Pieces pieces{slots, {}};
     for (const int64_t slot : slots) {
-      pieces.gradients.push_back(gradient[0].masked_fill(index.ne(slot).view(row_shape), 0));
+      pieces.gradients.push_back(gradient.masked_fill(index.ne(slot).view(row_shape), 0));
     }
     return pieces;
   });

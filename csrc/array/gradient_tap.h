@@ -17,8 +17,7 @@ class GradientTap : public std::enable_shared_from_this<GradientTap> {
   at::Tensor watch_element(const at::Tensor& element, int64_t slot);
   void watch_stacked(const at::Tensor& result, at::IntArrayRef slots, int64_t dim);
   void watch_concatenated(const at::Tensor& result, at::IntArrayRef lengths);
-  // `index` is [items] for whole slots, or [1, rows] for one slot per row.
-  void watch_unlocated(const at::Tensor& rows, const at::Tensor& index);
+  void watch_unlocated(const at::Tensor& result, const Selection& selection);
 
  private:
   struct Pieces {

@@ -206,7 +206,9 @@ void TensorArray::write_one(const Call& call, const c10::IValue& index, bool cou
   if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false, value);
       on_device.defined()) {
     const at::Tensor slot = counts_back ? block_storage(call).counted_back(on_device) : on_device;
-    return write_unlocated(call, slot, value.unsqueeze(0));
+    ElementSpec spec = spec_;
+    spec.admit_type(call, value);
+    return write_unlocated(call, Selection::of(slot).as_element(), value, std::move(spec));
   }
   const int64_t slot = parse_index(call, index);
   write_slot(call, counts_back ? from_end(call, slot) : slot, value);
@@ -217,7 +219,7 @@ at::Tensor TensorArray::read_one(const Call& call, Access access, const c10::IVa
   if (const at::Tensor on_device = index_on_device(call, index, /*is_list=*/false);
       on_device.defined()) {
     const at::Tensor slot = counts_back ? block_storage(call).counted_back(on_device) : on_device;
-    return read_unlocated(call, access, slot).squeeze(0);
+    return read_unlocated(call, access, Selection::of(slot).as_element());
   }
   const int64_t slot = parse_index(call, index);
   return read_slot(call, access, counts_back ? from_end(call, slot) : slot);
@@ -247,7 +249,8 @@ void TensorArray::scatter(const c10::IValue& indices, const at::Tensor& value) {
   const Operation call(*this, "scatter");
   if (const at::Tensor on_device = index_on_device(call, indices, /*is_list=*/true, value);
       on_device.defined()) {
-    return write_unlocated(call, on_device, value);
+    return write_unlocated(call, Selection::of(on_device), value,
+                           admitted_rows(call, on_device.size(0), value));
   }
   write_stacked(call, parse_indices(call, indices), value);
 }
@@ -256,7 +259,7 @@ at::Tensor TensorArray::gather(const c10::IValue& indices) {
   const Operation call(*this, "gather");
   if (const at::Tensor on_device = index_on_device(call, indices, /*is_list=*/true);
       on_device.defined()) {
-    return read_unlocated(call, tensorflow_read(), on_device);
+    return read_unlocated(call, tensorflow_read(), Selection::of(on_device));
   }
   return read_stacked(call, tensorflow_read(), parse_indices(call, indices), 0, /*as_view=*/false);
 }

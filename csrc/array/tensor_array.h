@@ -19,6 +19,7 @@ namespace tensorarray {
 class BlockStorage;
 class GradientTap;
 class SlotStorage;
+struct Selection;
 
 struct Options {
   std::optional<at::ScalarType> dtype;
@@ -151,8 +152,10 @@ class TensorArray final : public torch::CustomClassHolder {
   // `index` as an int64 vector if it can stay on the GPU, else undefined. Writes give `value`.
   at::Tensor index_on_device(const Call& call, const c10::IValue& index, bool is_list,
                              const at::Tensor& value = {});
-  void write_unlocated(const Call& call, const at::Tensor& index, const at::Tensor& rows);
-  at::Tensor read_unlocated(const Call& call, Access access, const at::Tensor& index);
+  // `spec` has admitted the type of `values`.
+  void write_unlocated(const Call& call, const Selection& selection, const at::Tensor& values,
+                       ElementSpec spec);
+  at::Tensor read_unlocated(const Call& call, Access access, const Selection& selection);
 
   static Handle parse_state(const c10::IValue& state, bool is_nested);
 

@@ -80,20 +80,19 @@ at::Tensor TensorArray::index_on_device(const Call& call, const c10::IValue& ind
   return stays && tensor.numel() > 0 ? materialized(tensor.to(at::kLong)).view(-1) : at::Tensor();
 }
 
-void TensorArray::write_unlocated(const Call& call, const at::Tensor& index,
-                                  const at::Tensor& rows) {
-  ElementSpec spec = admitted_rows(call, index.size(0), rows);
-  spec.admit_shape(call, rows.sizes().slice(1));
-  block_storage(call).write_unlocated({call, Access::Write, spec, ledger_}, Selection::of(index),
-                                      rows, ledger_.size());
+void TensorArray::write_unlocated(const Call& call, const Selection& selection,
+                                  const at::Tensor& values, ElementSpec spec) {
+  spec.admit_shape(call, values.sizes().slice(selection.is_stacked ? 1 : 0));
+  block_storage(call).write_unlocated({call, Access::Write, spec, ledger_}, selection, values,
+                                      ledger_.size());
   commit_write({}, std::move(spec));
 }
 
-at::Tensor TensorArray::read_unlocated(const Call& call, Access access, const at::Tensor& index) {
-  at::Tensor rows =
-      block_storage(call).read_unlocated({call, access, spec_, ledger_}, Selection::of(index));
+at::Tensor TensorArray::read_unlocated(const Call& call, Access access,
+                                       const Selection& selection) {
+  at::Tensor rows = block_storage(call).read_unlocated({call, access, spec_, ledger_}, selection);
   if (should_tap(rows)) {
-    tap_->watch_unlocated(rows, index);
+    tap_->watch_unlocated(rows, selection);
   }
   return rows;
 }
@@ -101,7 +100,8 @@ at::Tensor TensorArray::read_unlocated(const Call& call, Access access, const at
 at::Tensor TensorArray::read_rows(const c10::IValue& index) {
   const Operation call(*this, "read_rows");
   block_storage(call);
-  return read_unlocated(call, Access::Read, row_index(call, index, spec_)).squeeze(0);
+  return read_unlocated(call, Access::Read,
+                        Selection::of(row_index(call, index, spec_)).as_element());
 }
 
 void TensorArray::write_rows(const c10::IValue& index, const at::Tensor& value,
@@ -112,15 +112,14 @@ void TensorArray::write_rows(const c10::IValue& index, const at::Tensor& value,
   spec.admit_type(call, value);
   spec.admit_shape(call, value.sizes());
   const at::Tensor slots = row_index(call, index, spec);
-  const Selection selection = Selection::of(slots, row_mask(call, mask, spec));
+  const Selection selection = Selection::of(slots, row_mask(call, mask, spec)).as_element();
   int64_t size = ledger_.size();
   if (ledger_.grows() && slots.numel() > 0) {
     const at::Tensor highest =
         (mask ? at::where(selection.mask.to(slots.device()), slots, -1) : slots).max();
     size = std::max(size, parse_index(call, highest) + 1);
   }
-  storage.write_unlocated({call, Access::Write, spec, ledger_}, selection, value.unsqueeze(0),
-                          size);
+  storage.write_unlocated({call, Access::Write, spec, ledger_}, selection, value, size);
   ledger_.extend(size, 0);
   commit_write({}, std::move(spec));
 }

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "array/element_spec.h"
 #include "autograd/gradient_blocks.h"
 #include "autograd/modes.h"
 
@@ -19,9 +18,8 @@ using torch::autograd::variable_list;
 // small, and must not be offloaded, recomputed or freed.
 struct Footprint : torch::CustomClassHolder {
   std::shared_ptr<GradientBlocks> gradients;
-  int64_t first = 0;
-  int64_t count = 0;
-  at::Tensor trail;  // If undefined, the slots are consecutive.
+  Selection selection;  // Without its index and mask, which the user may edit.
+  at::Tensor trail;     // If undefined, the slots are consecutive.
   size_t token_count = 0;
   c10::VariableVersion view_version{c10::VariableVersion::DISABLED};
   uint32_t view_version_when_read = 0;
@@ -32,8 +30,7 @@ c10::intrusive_ptr<Footprint> footprint_of(std::shared_ptr<GradientBlocks> gradi
                                            size_t token_count) {
   auto footprint = c10::make_intrusive<Footprint>();
   footprint->gradients = std::move(gradients);
-  footprint->first = selection.first;
-  footprint->count = selection.count;
+  footprint->selection = {selection.first, selection.count, {}, {}, selection.is_stacked};
   footprint->trail = trail;
   footprint->token_count = token_count;
   return footprint;
@@ -65,11 +62,11 @@ struct TensorArrayWrite : Function<TensorArrayWrite> {
     const Footprint& cells = saved(context);
     variable_list result(cells.token_count + 2);
     cells.gradients->with_block(/*create=*/false, [&](const at::Tensor& block) {
-      result[0] = at::empty(stacked_shape(block.sizes().slice(1), cells.count), block.options());
+      result[0] = at::empty(cells.selection.shape_in(block), block.options());
       if (cells.trail.defined()) {
         take_along_trail(block, cells.trail, result[0]);
       } else {
-        result[0].copy_(block.narrow(0, cells.first, cells.count));
+        result[0].copy_(cells.selection.view_of(block));
       }
     });
     return result;
@@ -102,7 +99,7 @@ struct TensorArrayRead : Function<TensorArrayRead> {
         if (cells.trail.defined()) {
           add_along_trail(block, cells.trail, gradient.to_dense());
         } else {
-          block.narrow(0, cells.first, cells.count).add_(gradient);
+          cells.selection.view_of(block).add_(gradient);
         }
       });
     }

@@ -12,8 +12,27 @@ struct Selection {
   int64_t count = 1;
   at::Tensor index;  // int64. [count] for whole slots, or [count, columns] for one slot per cell.
   at::Tensor mask;   // bool, [columns]. Optional.
+  // If not, the count is 1 and the values are a bare element. A squeeze would cost a backward node.
+  bool is_stacked = true;
 
   bool is_per_row() const { return index.defined() && index.dim() == 2; }
+
+  Selection as_element() && {
+    is_stacked = false;
+    return std::move(*this);
+  }
+
+  // Of the values that go to or from `block`.
+  at::DimVector shape_in(const at::Tensor& block) const {
+    at::DimVector shape(block.sizes());
+    shape[0] = count;
+    return {shape.begin() + !is_stacked, shape.end()};
+  }
+
+  // For consecutive slots.
+  at::Tensor view_of(const at::Tensor& block) const {
+    return is_stacked ? block.narrow(0, first, count) : block.select(0, first);
+  }
 
   void move_to(at::Device device) {
     for (at::Tensor* tensor : {&index, &mask}) {
