@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torch_tensorarray import TensorArray, scan, while_loop
 
-log, counter, norm = [], torch.zeros(()), nn.BatchNorm1d(2)
+log, counter, norm, cuts = [], torch.zeros(()), nn.BatchNorm1d(2), torch.tensor([1])
 outside = TensorArray(size=3, contiguous=True)
 
 
@@ -26,6 +26,7 @@ outside = TensorArray(size=3, contiguous=True)
         (lambda h, x: (h if x.sum() > 0 else -h, None), "branch"),
         (lambda h, x: (h * x.sum().item(), None), "depends on data"),
         (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
+        (lambda h, x: (h, x.tensor_split(cuts)), "depends on data"),
         (lambda h, x: (torch.cat([h, x]), None), r"shape from \[2, 2\] to \[4, 2\]"),
         (lambda h, x: (h.double(), None), "dtype mismatch"),
         (lambda h, x: ((h, h), None), "structure"),

@@ -79,6 +79,12 @@ def outside_any_trace() -> Iterator[None]:
         yield
 
 
+_DEPENDS_ON_DATA = (
+    CANNOT_ROLL + "the step has a number or a shape that depends on data ({}); keep it in a tensor "
+    "of fixed shape, or use compile=False"
+)
+
+
 @contextlib.contextmanager
 def _fake_tracing() -> Iterator[None]:
     """Keeps the caller's grad mode and autocast, and none of its hooks or cached casts."""
@@ -97,10 +103,11 @@ def _fake_tracing() -> Iterator[None]:
         fake_tensor.DataDependentOutputException,
         fake_tensor.DynamicOutputShapeException,
     ) as error:
-        raise RuntimeError(
-            f"{CANNOT_ROLL}the step has a number or a shape that depends on data ({error.func}); "
-            "keep it in a tensor of fixed shape, or use compile=False"
-        ) from None
+        raise RuntimeError(_DEPENDS_ON_DATA.format(error.func)) from None
+    except RuntimeError as error:
+        if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
+            raise RuntimeError(_DEPENDS_ON_DATA.format("a tensor given for sizes")) from error
+        raise
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
         torch._C._autograd._saved_tensors_hooks_set_tracing(skipped_hooks)
