@@ -128,6 +128,33 @@ def test_backward_is_linear_in_the_number_of_steps(mode, contiguous):
     assert 0 < backward_work(40) <= 11 * backward_work(4) * 1.3
 
 
+@pytest.mark.parametrize("key", [1, 3, slice(1, 3)])
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 2)])
+def test_a_sparse_gradient_reaches_the_slots_that_were_read(key, shape, device, contiguous):
+    values = [torch.ones(shape, device=device, requires_grad=True) for _ in range(4)]
+    ta = TensorArray(size=4, contiguous=contiguous)
+    for value in values:
+        ta.append(value)
+    wanted = torch.zeros(4, *shape, device=device)
+    wanted[key] = torch.rand_like(wanted[key]) + 1
+    got = torch.autograd.grad(ta[key], values, wanted[key].to_sparse(), materialize_grads=True)
+    assert_close(torch.stack([gradient.to_dense() for gradient in got]), wanted)
+
+
+def test_a_value_may_outlive_its_transforms(device, contiguous):
+    kept = []
+
+    def keeping(x):
+        kept.append(2 * x)
+        return x.square().sum()
+
+    x = torch.ones(1, device=device, requires_grad=True)
+    torch.func.grad(lambda x: torch.func.grad(keeping)(x).sum())(x)
+    ta = TensorArray(size=2, contiguous=contiguous).write(0, kept[0]).scatter([1], kept[0][None])
+    assert ta[:].tolist() == [[2], [2]]
+    assert torch.autograd.grad(ta[:].sum(), x)[0] == 4
+
+
 def test_no_reference_cycles(contiguous):
     gc.collect()
     gc.disable()

@@ -331,6 +331,14 @@ def test_calls_do_not_disturb_each_other(random):
     assert_close(in_turns, [[w] * 10 for w in wanted], rtol=1e-4, atol=1e-3)
 
 
+def test_sparse_gradients_of_the_results(random):
+    x, w = random(5, 3, 4), random(4, 4)
+    cotangents = [x[0].detach().relu(), x.detach().relu()]
+    got = torch.autograd.grad(rnn(x, w, True), (x, w), [c.to_sparse() for c in cotangents])
+    wanted = torch.autograd.grad(rnn(x, w, False), (x, w), cotangents)
+    assert_close(got, wanted, rtol=1e-4, atol=1e-5)
+
+
 def test_strided_inputs_and_gradients_across_chunks(random):
     def loop(x, w, compile):
         return rnn(x.transpose(0, 1), w.t() * 0.3, compile)[1].sum(0)

@@ -169,7 +169,10 @@ void BlockStorage::allocate(const Request& request) {
 }
 
 void BlockStorage::store(const Request& request, Selection selection, at::IntArrayRef slots,
-                         const at::Tensor& rows, int64_t size) {
+                         at::Tensor rows, int64_t size) {
+  if (rows.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) {
+    rows = rows.alias();  // Any operator unwraps a tensor that has outlived its transform.
+  }
   for (const at::Tensor& tensor : {rows, selection.index, selection.mask}) {
     check_plain(request.call, tensor);
   }

@@ -63,8 +63,8 @@ class BlockStorage final : public Storage {
                  bool may_capture = false) const;
   void commit(Block block);
   void check_unedited(const Call& call) const;
-  void store(const Request& request, Selection selection, at::IntArrayRef slots,
-             const at::Tensor& rows, int64_t size);
+  void store(const Request& request, Selection selection, at::IntArrayRef slots, at::Tensor rows,
+             int64_t size);
   at::Tensor load(const Request& request, Selection selection, at::IntArrayRef slots, bool as_view);
 
   Block block_;

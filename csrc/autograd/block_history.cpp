@@ -95,11 +95,13 @@ struct TensorArrayRead : Function<TensorArrayRead> {
                   "TensorArray.backward: a contiguous array has no double backward and no batched "
                   "gradients; use the default storage (contiguous=False)");
       const c10::NoGradGuard no_grad;
+      // ATen can add a sparse tensor at the wrong place of a view that has an offset.
+      const at::Tensor dense = gradient.to_dense();
       cells.gradients->with_block(/*create=*/true, [&](const at::Tensor& block) {
         if (cells.trail.defined()) {
-          add_along_trail(block, cells.trail, gradient.to_dense());
+          add_along_trail(block, cells.trail, dense);
         } else {
-          cells.selection.view_of(block).add_(gradient);
+          cells.selection.view_of(block).add_(dense);
         }
       });
     }

@@ -148,6 +148,7 @@ class _Loop(torch.autograd.Function):
             raise RuntimeError(
                 "A rolled loop has no double backward (create_graph=True); use compile=False"
             )
+        gradients = tuple(None if g is None else g.to_dense() for g in gradients)
         has_gradient = _has_gradient(ctx.plan, gradients)
         inputs, kept = passes.split(ctx.saved_tensors, [len(has_gradient)])
         results = iter(_loop_backward(ctx.plan.key, inputs, kept, gradients))
