@@ -48,12 +48,13 @@ TensorArray::Handle GradientTap::target() {
 }
 
 void GradientTap::watch(const at::Tensor& result, std::function<Pieces(const at::Tensor&)> divide) {
-  observe_gradient(result, [tap = shared_from_this(), divide](const at::Tensor& gradient) {
-    if (const TensorArray::Handle target = tap->target()) {
-      const Pieces pieces = divide(gradient.detach().to_dense());
-      target->receive_gradients(pieces.slots, pieces.gradients);
-    }
-  });
+  observe_gradient(
+      result, [tap = shared_from_this(), divide = std::move(divide)](const at::Tensor& gradient) {
+        if (const TensorArray::Handle target = tap->target()) {
+          const Pieces pieces = divide(gradient.detach().to_dense());
+          target->receive_gradients(pieces.slots, pieces.gradients);
+        }
+      });
 }
 
 at::Tensor GradientTap::watch_element(const at::Tensor& element, int64_t slot) {
