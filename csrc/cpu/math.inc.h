@@ -86,7 +86,7 @@ inline Vector log(Vector x) {
 
 inline Vector log1p(Vector x) {
   const Vector u = 1 + x;
-  return log(u) + ((u > 0) & (u < kInfinity) ? (x - (u - 1)) / u : Vector{});
+  return log(u) + (((u > 0) & (u < kInfinity)) ? (x - (u - 1)) / u : Vector{});
 }
 
 // Taylor's series near zero, and Abramowitz and Stegun's 7.1.26 elsewhere.
@@ -155,10 +155,10 @@ inline Vector div(Vector a, Vector b) {
   return a / b;
 }
 inline Vector maximum(Vector a, Vector b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 inline Vector minimum(Vector a, Vector b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 inline Vector lt(Vector a, Vector b) {
   return truth(a < b);

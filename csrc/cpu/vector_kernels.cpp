@@ -8,9 +8,21 @@
 #include <limits>
 #include <utility>
 
-#if defined(__x86_64__) && !defined(__clang__)
-#define TENSORARRAY_AVX
+#ifdef __x86_64__
 #include <immintrin.h>
+#endif
+
+// The functions between BEGIN and END may use those instructions.
+#define TENSORARRAY_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define TENSORARRAY_BEGIN_TARGET(features) \
+  TENSORARRAY_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TENSORARRAY_END_TARGET() TENSORARRAY_PRAGMA(clang attribute pop)
+#else
+#define TENSORARRAY_BEGIN_TARGET(features) \
+  TENSORARRAY_PRAGMA(GCC push_options) TENSORARRAY_PRAGMA(GCC target(features))
+#define TENSORARRAY_END_TARGET() TENSORARRAY_PRAGMA(GCC pop_options)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics.
 #endif
 
 // The same source is compiled once for each instruction set, in a namespace of its own.
@@ -46,9 +58,8 @@ inline void store(bool* to, Vector x) {
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::baseline
 
-#ifdef TENSORARRAY_AVX
-#pragma GCC push_options
-#pragma GCC target("avx2,fma")
+#ifdef __x86_64__
+TENSORARRAY_BEGIN_TARGET("avx2,fma")
 namespace tensorarray::cpu::avx2 {
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
@@ -84,11 +95,9 @@ inline Vector load_part(const float* from, int64_t stride, int64_t count) {
 
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::avx2
-#pragma GCC pop_options
+TENSORARRAY_END_TARGET()
 
-#pragma GCC push_options
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics.
+TENSORARRAY_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 namespace tensorarray::cpu::avx512 {
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
@@ -140,26 +149,27 @@ inline void store(bool* to, Vector x) {
 
 #include "cpu/kernel_table.inc.h"
 }  // namespace tensorarray::cpu::avx512
-#pragma GCC pop_options
+TENSORARRAY_END_TARGET()
 #endif
 
 namespace tensorarray::cpu {
 namespace {
 
 struct InstructionSet {
+  std::string_view name;
   decltype(baseline::kKernels)& kernels;
   int64_t panel_width;
 };
 
 InstructionSet chosen_by_aten() {
-#ifdef TENSORARRAY_AVX
+#ifdef __x86_64__
   if (const std::string capability = at::get_cpu_capability(); capability == "AVX2") {
-    return {avx2::kKernels, avx2::kFastestColumns};
+    return {"AVX2", avx2::kKernels, avx2::kFastestColumns};
   } else if (capability == "AVX512") {
-    return {avx512::kKernels, avx512::kFastestColumns};
+    return {"AVX512", avx512::kKernels, avx512::kFastestColumns};
   }
 #endif
-  return {baseline::kKernels, 0};
+  return {"baseline", baseline::kKernels, 0};
 }
 
 }  // namespace
@@ -171,6 +181,10 @@ Kernel find_kernel(std::string_view name) {
     }
   }
   return nullptr;
+}
+
+std::string_view instruction_set() {
+  return chosen_by_aten().name;
 }
 
 int64_t panel_width() {

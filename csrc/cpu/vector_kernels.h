@@ -38,6 +38,9 @@ using Kernel = void (*)(const KernelArguments&);
 // For the instructions that ATen has chosen on this processor. Null if there is no such kernel.
 Kernel find_kernel(std::string_view name);
 
+// Those instructions: "AVX512", "AVX2" or "baseline".
+std::string_view instruction_set();
+
 // How many columns `matmul` is fastest at. 0 if its instructions are no match for ATen's.
 int64_t panel_width();
 

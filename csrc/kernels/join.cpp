@@ -1,6 +1,5 @@
 #include "kernels/join.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>
@@ -13,6 +12,7 @@
 #include "cuda/launchers.h"
 #include "kernels/join_plan.h"
 #include "kernels/page_faults.h"
+#include "kernels/threads.h"
 
 namespace tensorarray {
 namespace {
@@ -75,7 +75,7 @@ struct JoinTables {
 void run_on_cpu(const JoinPlan& plan, int64_t total_bytes) {
   constexpr int64_t kBytesPerThread = 1 << 18;
   const int64_t grain = plan.tile_count / (total_bytes / kBytesPerThread + 1) + 1;
-  at::parallel_for(0, plan.tile_count, grain, [&](int64_t first, int64_t last) {
+  parallel_for(0, plan.tile_count, grain, [&](int64_t first, int64_t last) {
     for (int64_t number = first; number < last; ++number) {
       const auto [piece, begin, end] = plan.tile(number);
       if (piece->layout < 0) {

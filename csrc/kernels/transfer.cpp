@@ -1,7 +1,6 @@
 #include "kernels/transfer.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
@@ -10,6 +9,7 @@
 #include <cstring>
 
 #include "cuda/launchers.h"
+#include "kernels/threads.h"
 
 namespace tensorarray {
 namespace {
@@ -101,8 +101,8 @@ TransferFault run_on_cpu(const TransferPlan& plan) {
                 });
   if (plan.dense) {
     constexpr int64_t kBytesPerThread = 1 << 18;
-    at::parallel_for(0, plan.items, kBytesPerThread / (plan.columns * plan.cell_bytes) + 1,
-                     [&](int64_t first, int64_t last) { copy_cells(plan, first, last); });
+    parallel_for(0, plan.items, kBytesPerThread / (plan.columns * plan.cell_bytes) + 1,
+                 [&](int64_t first, int64_t last) { copy_cells(plan, first, last); });
   }
   return {};
 }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "kernels/threads.h"
 #include "loop/place.h"
 
 namespace tensorarray::loop {
@@ -75,8 +76,8 @@ class Parts {
     if (count_ / 2 < per_thread_) {
       return work(0, count_, prefetcher_);
     }
-    at::parallel_for(0, count_, per_thread_,
-                     [&](int64_t first, int64_t last) { work(first, last, nullptr); });
+    parallel_for(0, count_, per_thread_,
+                 [&](int64_t first, int64_t last) { work(first, last, nullptr); });
   }
 
  private:

@@ -63,10 +63,17 @@ class SlidingTensor {
   int64_t step_stride_;
 };
 
+c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
+  const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  TORCH_CHECK(op && op->schema() == schema, "TensorArray.scan: invalid state: the loop calls ",
+              schema, ", which has been removed or redefined since the step was traced");
+  return *op;
+}
+
 class BoundOperator {
  public:
   BoundOperator(const OperatorCall& call, const Run& run)
-      : op_(call.op), arguments_(call.arguments) {
+      : op_(find_operator(call.schema)), arguments_(call.arguments) {
     for (const auto& [operand, argument, item] : call.inputs) {
       const at::Tensor& tensor = inputs_.emplace_back(operand, run).at(0);
       if (item) {

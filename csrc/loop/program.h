@@ -69,7 +69,8 @@ struct OperatorCall {
     size_t argument;
     std::optional<size_t> item;  // Its place, if the argument is a list.
   };
-  c10::OperatorHandle op;
+  // Not a handle, which dangles once the library that defined the operator is destroyed.
+  c10::FunctionSchema schema;
   std::vector<c10::IValue> arguments;  // With stand-ins for the inputs.
   std::vector<Input> inputs;
   std::vector<std::optional<Operand>> results;  // Where to copy the tensors that it returns.

@@ -1,5 +1,6 @@
 #include "python/conversions.h"
 
+#include <ATen/core/functional.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -131,6 +132,34 @@ std::optional<std::vector<int64_t>> to_element_shape(const Call& call, py::handl
     shape = c10::ivalue::Tuple::create(std::move(lengths));
   }
   return parse_integers(call, "element_shape", shape);
+}
+
+c10::IValue to_state(py::handle object, int depth) {
+  constexpr int kMaxDepth = 8;
+  if (PyUnicode_Check(object.ptr())) {
+    return std::string(object.attr("encode")("utf-8", "replace").cast<py::bytes>());
+  }
+  if (!PyTuple_Check(object.ptr()) || depth == kMaxDepth) {
+    const bool is_leaf =
+        object.is_none() || PyLong_Check(object.ptr()) || THPVariable_Check(object.ptr());
+    return is_leaf ? to_integers(object) : c10::IValue(0.0);
+  }
+  std::vector<c10::IValue> fields;
+  for (const py::handle field : object) {
+    fields.push_back(to_state(field, depth + 1));
+  }
+  return c10::ivalue::Tuple::create(std::move(fields));
+}
+
+py::object state_to_python(const c10::IValue& state) {
+  if (state.isTuple()) {
+    return py::tuple(py::cast(c10::fmap(state.toTupleRef().elements(), state_to_python)));
+  }
+  return state.isTensor()   ? py::cast(state.toTensor())
+         : state.isString() ? py::cast(state.toStringRef())
+         : state.isBool()   ? py::cast(state.toBool())
+         : state.isNone()   ? py::none()
+                            : py::cast(state.toInt());
 }
 
 }  // namespace tensorarray::python

@@ -21,4 +21,9 @@ std::optional<at::ScalarType> to_dtype(const Call& call, py::handle object);
 std::optional<at::Device> to_device(const Call& call, py::handle object);
 std::optional<std::vector<int64_t>> to_element_shape(const Call& call, py::handle object);
 
+// A saved state is nested tuples of tensors, strings, bools, ints and None. An object of any other
+// kind becomes a field that fails the loader's checks.
+c10::IValue to_state(py::handle object, int depth = 0);
+py::object state_to_python(const c10::IValue& state);
+
 }  // namespace tensorarray::python

@@ -60,6 +60,8 @@ template <typename Result>
 py::object to_python(Result&& result) {
   if constexpr (std::is_same_v<std::decay_t<Result>, Handle>) {
     return wrap(std::move(result));
+  } else if constexpr (std::is_same_v<std::decay_t<Result>, py::object>) {
+    return std::forward<Result>(result);
   } else {
     return py::cast(std::forward<Result>(result));
   }
@@ -216,6 +218,10 @@ void close(PyObject* self) {
   Py_CLEAR(as_core(self).view);
 }
 
+py::object state(TensorArray& array) {
+  return state_to_python(without_gil([&] { return array.save(); }));
+}
+
 torch::jit::Object handle(TensorArray& array) {
   return c10::IValue(Handle::reclaim_copy(&array)).toObject();
 }
@@ -253,6 +259,7 @@ PyMethodDef methods[] = {
     method<member<&TensorArray::name>>("name"),
     method<member<&TensorArray::closed>>("closed"),
     method<member<&TensorArray::repr>>("repr"),
+    method<state>("state"),
     method<handle>("handle"),
     {},
 };

@@ -16,6 +16,12 @@
 namespace tensorarray::python {
 namespace {
 
+#ifdef __clang__
+constexpr const char* kCompiler = "Clang " __clang_version__;
+#else
+constexpr const char* kCompiler = "GCC " __VERSION__;
+#endif
+
 void wait_without_gil(std::mutex& mutex) {
   std::optional<py::gil_scoped_release> release;
   if (Py_IsInitialized() && PyGILState_Check()) {
@@ -47,26 +53,8 @@ py::object from_handle(py::handle handle) {
   return wrap(object.toCustomClass<TensorArray>());
 }
 
-// Saved states are nested tuples of these few kinds. Any other fails the loader's checks.
-c10::IValue to_state(py::handle object, int depth) {
-  constexpr int kMaxDepth = 8;
-  if (PyUnicode_Check(object.ptr())) {
-    return std::string(object.attr("encode")("utf-8", "replace").cast<py::bytes>());
-  }
-  if (!PyTuple_Check(object.ptr()) || depth == kMaxDepth) {
-    const bool is_leaf =
-        object.is_none() || PyLong_Check(object.ptr()) || THPVariable_Check(object.ptr());
-    return is_leaf ? to_integers(object) : c10::IValue(0.0);
-  }
-  std::vector<c10::IValue> fields;
-  for (const py::handle field : object) {
-    fields.push_back(to_state(field, depth + 1));
-  }
-  return c10::ivalue::Tuple::create(std::move(fields));
-}
-
 py::object from_state(py::handle state) {
-  return wrap(TensorArray::load(to_state(state, 0)));
+  return wrap(TensorArray::load(to_state(state)));
 }
 
 }  // namespace
@@ -79,6 +67,7 @@ PYBIND11_MODULE(_C, module) {
   add_foreign_memory(module);
   module.def("is_tracing", &is_tracing);
   module.attr("has_cuda") = cuda::kBuilt;
+  module.attr("compiler") = kCompiler;
   module.def("from_handle", torch::wrap_pybind_function(&from_handle));
   module.def("from_state", torch::wrap_pybind_function(&from_state));
   module.def("set_value_converter", &set_value_converter);

@@ -52,7 +52,7 @@ void add_operator(Program& program, const std::string& name, const std::string& 
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   const torch::jit::ToIValueAllowNumbersAsTensors numbers_as_tensors(true);
   loop::OperatorCall call{
-      op,
+      op.schema(),
       torch::jit::createStackForSchema(op.schema(), arguments, py::kwargs(keywords), std::nullopt),
       {},
       std::move(results)};
@@ -117,6 +117,7 @@ void add_program_type(py::module_& module) {
       .def(py::init<int64_t, std::vector<size_t>, std::vector<size_t>>())
       .def_readwrite("steps", &loop::Chunks::steps);
   module.attr("can_load_kernels") = cuda::can_load_kernels();
+  module.attr("instruction_set") = cpu::instruction_set();
   module.attr("panel_width") = cpu::panel_width();
   module.def("prepare_to_fill", &prepare_to_fill);
   module.def("has_kernel",

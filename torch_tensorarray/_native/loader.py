@@ -1,5 +1,6 @@
 """Finds the build that fits this torch, and compiles it once if there is none."""
 
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -63,8 +64,8 @@ def _compile_into_cache(name: str) -> None:
             log.write_text(run.stdout)
             errors = [line for line in run.stdout.splitlines() if "error" in line.lower()]
             raise recipe.BuildError(
-                f"torch_tensorarray did not compile for torch {torch.__version__}. It needs GCC 11 "
-                "or newer and Python's headers (on Debian and Ubuntu: apt install g++ "
+                f"torch_tensorarray did not compile for torch {torch.__version__}. It needs "
+                f"{recipe.COMPILERS}, and Python's headers (on Debian and Ubuntu: apt install g++ "
                 "python3-dev). "
                 f"To leave out the CUDA kernels, set TORCH_TENSORARRAY_CUDA=0. From {log}:\n"
                 + "\n".join(line[:300] for line in errors[:10])
@@ -81,6 +82,8 @@ def find_or_build() -> Path:
 
 
 def load_binding(directory: Path) -> ModuleType:
+    if not recipe.IS_LINUX:
+        ctypes.CDLL(str(directory / recipe.CORE_LIBRARY), ctypes.RTLD_GLOBAL)
     spec = importlib.util.spec_from_file_location(f"{__package__}._C", directory / recipe.BINDING)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)

@@ -25,12 +25,14 @@ DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 COMPILE_FLAGS = [
     "-O2",
     "-g0",
-    "-fopenmp",
+    "-fopenmp-simd",
     "-ffp-contract=fast",
-    "-fno-semantic-interposition",
     "-fvisibility-inlines-hidden",
     "-DAT_PER_OPERATOR_HEADERS",
 ]
+COMPILERS = "GCC 11 or newer, or Clang 14 or newer"
+# Only there is the binding linked to the core library. Elsewhere the loader loads that first.
+IS_LINUX = sys.platform == "linux"
 
 
 class BuildError(ImportError):
@@ -57,6 +59,10 @@ def _architectures() -> str:
 
 def _extra_flags() -> list[str]:
     return shlex.split(os.environ.get("TORCH_TENSORARRAY_CXXFLAGS", ""))
+
+
+def _on_linux(*flags: str) -> tuple[str, ...]:
+    return flags if IS_LINUX else ()
 
 
 def _digest(*parts: bytes) -> str:
@@ -97,7 +103,7 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
         str(csrc / "library.cpp"),
         *(_translation_unit(path, scratch) for path in folders),
     ]
-    flags = [*COMPILE_FLAGS, *_extra_flags()]
+    flags = [*COMPILE_FLAGS, *_on_linux("-fno-semantic-interposition"), *_extra_flags()]
     if toolkit:
         sources += map(str, sorted(csrc.glob("cuda/*.cu")))
         major, minor = map(int, str(torch.version.cuda).split(".")[:2])
@@ -107,7 +113,7 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
         sources,
         include_dirs=[str(csrc)],
         extra_compile_args={"cxx": flags, "nvcc": ["-O3"]},
-        extra_link_args=["-fopenmp", f"-Wl,-soname,{CORE_LIBRARY}", *_extra_flags()],
+        extra_link_args=[*_on_linux(f"-Wl,-soname,{CORE_LIBRARY}"), *_extra_flags()],
         py_limited_api=True,  # So that it does not link torch's Python library.
     )
     binding = cpp_extension.CppExtension(
@@ -116,8 +122,7 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
         include_dirs=[str(csrc)],
         extra_compile_args=[*flags, "-fvisibility=hidden"],
         extra_link_args=[
-            str(output / CORE_LIBRARY),
-            "-Wl,-rpath,$ORIGIN",
+            *_on_linux(str(output / CORE_LIBRARY), "-Wl,-rpath,$ORIGIN"),
             *_extra_flags(),
         ],
     )
@@ -144,7 +149,7 @@ def check_compiler() -> None:
     if shutil.which(compiler) is None:
         raise BuildError(
             f"torch_tensorarray is compiled for your torch ({torch.__version__}), and the C++ "
-            f"compiler '{compiler}' was not found. Install GCC 11 or newer (on Debian and Ubuntu: "
+            f"compiler '{compiler}' was not found. Install {COMPILERS} (on Debian and Ubuntu: "
             "apt install g++ python3-dev), or name a compiler in CXX."
         )
 
