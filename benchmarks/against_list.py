@@ -1,7 +1,15 @@
 """An RNN through TensorArrays, through a list, and through an indexed buffer."""
 
 import torch
-from measure import check_agreement, median_seconds, peak_bytes, report, setup, training
+from measure import (
+    HAS_TORCHSCRIPT,
+    check_agreement,
+    median_seconds,
+    peak_bytes,
+    report,
+    setup,
+    training,
+)
 from torch import Tensor
 
 from torch_tensorarray import TensorArray
@@ -57,7 +65,10 @@ def main() -> None:
         "contiguous": with_contiguous_outputs,
         "buffer": with_buffer,
     }
-    for mode, prepare in {"eager": lambda f: f, "scripted": torch.jit.script}.items():
+    modes = {"eager": lambda f: f}
+    if HAS_TORCHSCRIPT:
+        modes["scripted"] = torch.jit.script
+    for mode, prepare in modes.items():
         x, w = operands(STEPS, device)
         runs = {name: training(prepare(form), x, w) for name, form in forms.items()}
         check_agreement(runs)

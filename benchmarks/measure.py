@@ -11,6 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Run = Callable[[], object]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # Up to torch 2.15.
 
 
 def setup(

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from measure import training
+from measure import HAS_TORCHSCRIPT, training
 from torch import Tensor
 from workloads import WORKLOADS, Workload
 
@@ -83,7 +83,7 @@ def rolled(workload, x, parents, parameters):
 
 
 def torchscript(workload, x, parents, parameters):
-    if workload.reads_earlier_rows:
+    if workload.reads_earlier_rows or not HAS_TORCHSCRIPT:
         return None
 
     def flat_step(states: list[Tensor], row: Tensor, parameters: list[Tensor]):

@@ -1,9 +1,10 @@
-"""Trains a scripted character LSTM whose time loop reads and writes TensorArrays.
+"""Trains a character LSTM whose time loop reads and writes TensorArrays.
 
     python examples/char_lstm.py [TEXT_FILE]
     torchrun --nproc-per-node 2 examples/char_lstm.py [TEXT_FILE]
 
-It then saves the model, loads it again, and prints text that the loaded model generates.
+It then saves the model, loads it again, and prints text that the loaded model generates. The
+model is scripted where torch has TorchScript, which is up to 2.15.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from torch_tensorarray import TensorArray
 
 WINDOW = 64
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 
 class CharLSTM(nn.Module):
@@ -87,11 +89,22 @@ def train(model: nn.Module, codes: Tensor, steps: int, verbose: bool) -> None:
             print(f"step {step:4}/{steps}  loss {loss.item():.3f}  {elapsed:3.0f} s", flush=True)
 
 
-def save_and_generate(model: torch.jit.ScriptModule, first: Tensor, path: Path | None) -> None:
+def save_and_load(model: nn.Module, path: Path) -> nn.Module:
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(model, path)
+        return torch.jit.load(path)
+    options = {"alphabet": "".join(model.alphabet), "hidden": model.cell.hidden_size}
+    torch.save((options, model.state_dict()), path)
+    options, weights = torch.load(path)
+    loaded = CharLSTM(**options)
+    loaded.load_state_dict(weights, assign=True)  # The weights stay on their device.
+    return loaded
+
+
+def save_and_generate(model: nn.Module, first: Tensor, path: Path | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = path or Path(scratch, "char_lstm.pt")
-        model.save(path)
-        loaded = torch.jit.load(path)
+        loaded = save_and_load(model, path)
     print(f"Saved the model to {path} and loaded it again. It writes:\n")
     with torch.no_grad():
         print(loaded.generate(first, 400))
@@ -124,7 +137,11 @@ def main() -> None:
         print(f"Training on {len(text):,} characters ({len(alphabet)} distinct), on {device}")
 
     torch.manual_seed(rank)
-    model = torch.jit.script(CharLSTM(alphabet, args.hidden).to(device))
+    model = CharLSTM(alphabet, args.hidden).to(device)
+    if HAS_TORCHSCRIPT:
+        model = torch.jit.script(model)
+    elif rank == 0:
+        print(f"torch {torch.__version__} has no public TorchScript, so the model runs unscripted")
     if dist.is_torchelastic_launched():
         if has_gpus:
             torch.cuda.set_device(device)

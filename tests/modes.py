@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 import torch
+import torchscript
 from torch.testing import assert_close
 
 
@@ -20,7 +21,7 @@ def compiled(function, **options):
     return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
 
 
-MODES = {"eager": eager, "script": torch.jit.script, "compile": compiled}
+MODES = {"eager": eager, "script": torchscript.script, "compile": compiled}
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torchscript
 from modes import assert_same, compiled, raises
 from torch import Tensor
 from torch.testing import assert_close
@@ -54,7 +55,7 @@ def test_forward_mode_and_batched_gradients(x):
 
 
 def test_double_backward_in_torchscript(x):
-    assert torch.autograd.gradgradcheck(torch.jit.script(through_arrays), x)
+    assert torch.autograd.gradgradcheck(torchscript.script(through_arrays), x)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torchscript
 from modes import raises
 from torch import Tensor
 from torch.testing import assert_close
@@ -175,4 +176,4 @@ def test_an_array_that_was_never_initialized():
     with raises("invalid state"):
         type(TensorArray()._core)().size()
     with raises("invalid argument"):
-        TensorArray.from_handle(torch.jit.script(torch.nn.ReLU())._c)
+        TensorArray.from_handle(torchscript.script(torch.nn.ReLU())._c)

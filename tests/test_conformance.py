@@ -4,7 +4,7 @@ import functools
 import random
 
 import pytest
-import torch
+import torchscript
 from conformance.replay import (
     Operators,
     TensorIndices,
@@ -20,10 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*backward will not fill")
 
 RUNNERS = {
     "eager": built_inside(eager),
-    "script": built_inside(torch.jit.script),
-    "script-passed-in": passed_in(torch.jit.script),
+    "script": built_inside(torchscript.script),
+    "script-passed-in": passed_in(torchscript.script),
     "operators": built_inside(eager, Operators),
-    "script-operators": built_inside(torch.jit.script, Operators),
+    "script-operators": built_inside(torchscript.script, Operators),
 }
 
 

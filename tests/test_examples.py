@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.slow
@@ -31,6 +32,7 @@ def test_char_lstm_learns_a_users_text(tmp_path):
     output = run_example("char_lstm.py", text, "--steps", 60, "--hidden", 32)
     assert_loss_falls(output)
     assert "naïve café naïve" in output
+    assert ("unscripted" in output) != hasattr(torch.jit, "script")
 
 
 def test_char_lstm_names_a_wrong_encoding(tmp_path):
@@ -61,10 +63,11 @@ def test_beam_search():
     assert words[0] == "the" and len(set(words)) == 5 and len({len(word) for word in words}) > 1
 
 
-def test_a_cpp_program_gets_the_same_loss_and_gradient(monkeypatch):
+@pytest.mark.parametrize("name", ["build_and_run.py", "export_and_run.py"])
+def test_a_cpp_program_gets_pythons_results(name, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    output = run_example("libtorch/build_and_run.py")
-    numbers = [float(n) for n in re.findall(r"(?:loss|input gradient) (\S+)", output)]
+    output = run_example(f"libtorch/{name}").partition("In C++:")[2]
+    numbers = [float(n) for n in re.findall(r"(?:loss|gradient|states|norm) (\S+)", output)]
     assert len(numbers) == 4 and numbers[:2] == pytest.approx(numbers[2:], rel=1e-4)
 
 

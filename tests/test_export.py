@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torchscript
 from modes import assert_same, raises, run_python
 from test_autograd import through_arrays, through_lists
 from test_torchscript import History, reloaded
@@ -36,7 +37,7 @@ def exported(strict):
 def traced(module, arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
-        return reloaded(torch.jit.trace(module, arguments))
+        return reloaded(torchscript.trace(module, arguments))
 
 
 @pytest.fixture(params=[exported(True), exported(False), traced], ids=["strict", "loose", "trace"])

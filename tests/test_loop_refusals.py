@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torchscript
 from torch import nn
 from torch.compiler import set_stance
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -81,7 +82,7 @@ def test_a_loop_is_refused_only_while_dynamo_is_off():
 
 @pytest.mark.parametrize(
     "transform",
-    [torch.func.grad, make_fx, lambda f: partial(torch.jit.trace, f)],
+    [torch.func.grad, make_fx, lambda f: partial(torchscript.trace, f)],
     ids=["grad", "make_fx", "trace"],
 )
 def test_a_plain_scan_of_no_steps_says_why_it_traces(transform):

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torchscript
 from modes import run_python
 
 from torch_tensorarray import TensorArray
@@ -82,9 +83,9 @@ def test_a_deallocator_that_raises_is_reported_and_the_rest_run(monkeypatch):
 
 
 def test_a_deallocator_on_a_thread_that_python_did_not_start():
-    @torch.jit.script
+    @torchscript.script
     def close_elsewhere(ta: TensorArray) -> None:
-        torch.jit.wait(torch.jit.fork(close, ta))
+        torchscript.wait(torchscript.fork(close, ta))
 
     threads = []
     managed = allocate_tensor(torch.float32, [1])

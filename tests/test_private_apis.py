@@ -1,12 +1,54 @@
 """What we rely on that torch does not promise. A failure here names what a new torch changed."""
 
+import json
+import os
+import re
+from pathlib import Path
+
 import pytest
 import torch
-from modes import compiled
+from modes import compiled, run_python
 from torch._dynamo.testing import CompileCounter
 
-from torch_tensorarray._torch_private import never_compile_as_frame
+from torch_tensorarray import _torch_private
+from torch_tensorarray._torch_private import PLACES, never_compile_as_frame
 from torch_tensorarray._tracing import tracer
+
+
+def test_no_other_file_names_a_private_or_deprecated_api():
+    private = re.compile(r"\btorch(\.\w+)*(\._[a-zA-Z]|\.jit\.\w+\(|\.experimental| import _)")
+    own_file = Path(_torch_private.__file__)
+    lines = [
+        line
+        for path in set(own_file.parent.rglob("*.py")) - {own_file}
+        for line in path.read_text().splitlines()
+    ]
+    assert [line for line in lines if private.search(line) and "torch.ops." not in line] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", [0, 1])
+def test_without_an_api_only_the_features_that_need_it_fail(half):
+    script = Path(__file__).with_name("without_an_api.py")
+    source = f"import runpy; runpy.run_path({str(script)!r})['main']()"
+    output = run_python(
+        source, *PLACES[half::2], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=900
+    )
+    stopped = dict(json.loads(line) for line in output.splitlines() if line.startswith('["'))
+    assert list(stopped) == PLACES[half::2]
+    for place, features in stopped.items():
+        assert "plain loop" not in features or "_pytree" in place
+        if place.endswith(":make_fx"):
+            assert features == ["rolled loop"]
+        if place.endswith(":scan"):
+            assert features == ["exported loop"]
+
+
+def test_a_missing_member_is_named_with_the_version():
+    with pytest.raises(
+        RuntimeError, match=rf"Tensor._gone .* torch {re.escape(torch.__version__)}"
+    ):
+        _torch_private.member(torch.ones(1), "_gone")
 
 
 def test_a_skipped_frame_is_not_compiled_but_is_inlined():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from modes import raises, run_python
 from test_array import DTYPES
 from test_torchscript import History, reloaded
@@ -26,7 +27,7 @@ def by_torch_save(ta, **options):
 def by_jit_save(ta):
     module = History()
     module.seen = ta
-    return reloaded(torch.jit.script(module)).seen
+    return reloaded(torchscript.script(module)).seen
 
 
 def by_pickle(ta):
@@ -136,7 +137,7 @@ def test_format_1_model_loads_in_a_new_process():
     source = """
         import sys, torch
         from torch_tensorarray import TensorArray
-        model = torch.jit.load(sys.argv[1])
+        model = torch.jit._serialization.load(sys.argv[1])
         print(model(torch.ones(1)).tolist(), len(model.merged(TensorArray(dynamic_size=True))))
     """
     assert "[[6.0], [2.0]] 2" in run_python(source, DATA / "model_v1.pt")

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+import torchscript
 from conformance.replay import define
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -171,7 +172,7 @@ class Machine(RuleBasedStateMachine):
     )
     def call(self, call, scripted, **arguments):
         x = arguments["x"] = torch.randn(len(arguments["slots"]), ROWS, requires_grad=True)
-        function = torch.jit.script(FUNCTIONS[call]) if scripted else FUNCTIONS[call]
+        function = torchscript.script(FUNCTIONS[call]) if scripted else FUNCTIONS[call]
         trial = self.model.copy()
         try:
             wanted = CALLS[call](trial.require(not trial.closed, "closed"), **arguments)

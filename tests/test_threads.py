@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchscript
 from modes import raises, run_python
 from torch import Tensor
 
@@ -63,11 +64,11 @@ def fill(ta: TensorArray, x: Tensor, first: int) -> int:
 
 
 def test_forked_writers(contiguous):
-    @torch.jit.script
+    @torchscript.script
     def doubled(x: Tensor, contiguous: bool):
         ta = TensorArray(size=x.size(0), contiguous=contiguous)
-        for future in [torch.jit.fork(fill, ta, x, first) for first in range(4)]:
-            torch.jit.wait(future)
+        for future in [torchscript.fork(fill, ta, x, first) for first in range(4)]:
+            torchscript.wait(future)
         return ta.stack()
 
     x = torch.randn(400, 3, requires_grad=True)

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
+import torchscript
 from modes import assert_same, raises, run_python
 from torch import Tensor, nn
 from torch.testing import assert_close
@@ -32,12 +33,12 @@ class History(nn.Module):
 
 def reloaded(module):
     buffer = io.BytesIO()
-    torch.jit.save(module, buffer)
-    return torch.jit.load(io.BytesIO(buffer.getvalue()))
+    torchscript.save(module, buffer)
+    return torchscript.load(io.BytesIO(buffer.getvalue()))
 
 
 def test_arrays_cross_in_containers():
-    @torch.jit.script
+    @torchscript.script
     def pick(arrays: list[TensorArray], extra: TensorArray | None) -> dict[str, TensorArray]:
         assert extra is not None
         extra.write(0, arrays[1].read(0))
@@ -51,9 +52,9 @@ def test_arrays_cross_in_containers():
         extra.read(0)
 
 
-@pytest.mark.parametrize("prepare", [lambda m: m, reloaded, torch.jit.freeze])
+@pytest.mark.parametrize("prepare", [lambda m: m, reloaded, torchscript.freeze])
 def test_module_attribute(prepare, device, contiguous):
-    module = prepare(torch.jit.script(History(contiguous).eval()))
+    module = prepare(torchscript.script(History(contiguous).eval()))
     x = torch.randn(5, 2, device=device, requires_grad=True)
     for t in range(4):  # Past the runs after which TorchScript optimizes.
         assert_close(module(x[t]), 2 * x[: t + 1])
@@ -61,7 +62,7 @@ def test_module_attribute(prepare, device, contiguous):
 
 
 def test_a_loaded_model_takes_and_returns_arrays(contiguous):
-    module = torch.jit.script(History(contiguous))
+    module = torchscript.script(History(contiguous))
     module(torch.ones(2))
     mine = TensorArray(dynamic_size=True)
     merged = reloaded(module).merged(mine)
@@ -78,7 +79,7 @@ def test_handle_shares_the_state():
 
 
 def test_operators_keep_their_order_when_flow_is_ignored():
-    @torch.jit.script
+    @torchscript.script
     def careless(x: Tensor) -> Tensor:
         handle, flow = torch.ops.tensorarray.create(1, x.dtype, True)
         for i in range(3):
@@ -112,11 +113,11 @@ def test_operators_take_ints_and_tensors():
 
 @pytest.mark.slow
 def test_the_library_alone_runs_a_saved_model(tmp_path):
-    torch.jit.script(History()).save(tmp_path / "model.pt")
+    torchscript.script(History()).save(tmp_path / "model.pt")
     source = """
         import sys, torch
         torch.ops.load_library(sys.argv[1])
-        model = torch.jit.load(sys.argv[2])
+        model = torch.jit._serialization.load(sys.argv[2])
         print(model(torch.ones(1)).tolist(), "torch_tensorarray" in sys.modules)
     """
     assert "[[2.0]] False" in run_python(source, library_path(), tmp_path / "model.pt")
@@ -152,11 +153,11 @@ def test_the_optimizer_keeps_the_order_of_calls_on_one_state():
     x = torch.randn(20, 2, requires_grad=True)
     for function in (through_an_alias, through_gradient_arrays):
         for _ in range(4):
-            assert_same(torch.jit.script(function), function, x)
+            assert_same(torchscript.script(function), function, x)
 
 
 def test_the_optimizer_keeps_a_call_whose_only_effect_is_its_error():
-    @torch.jit.script
+    @torchscript.script
     def unused(x: Tensor, index: int) -> Tensor:
         TensorArray(size=1).write(index, x)
         return x

@@ -1,21 +1,158 @@
-"""Torch's private API for what Dynamo compiles. docs/architecture.md names its tests."""
+"""Everything that we use of torch's private and deprecated Python API.
+
+Importing a name from here never fails. If this torch lacks it, the name is a stand-in that raises
+when it is used, so only the feature that needs it is lost. Names are looked up on their first
+import, because most of them load Dynamo, which takes seconds.
+"""
 
 import contextlib
-from typing import Any
+import functools
+import pkgutil
+import warnings
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 
+# Each is a module, and the path to an object in it. The last part of that path is its name here.
+PLACES = [
+    # TorchScript. From torch 2.16 on, `script` is only in this private module.
+    "torch:classes.tensorarray.TensorArray",
+    "torch.jit._script:script",
+    "torch.jit:TracerWarning",
+    "torch.jit:is_scripting",
+    "torch.jit:is_tracing",
+    "torch.jit:script_if_tracing",
+    # Pytrees.
+    "torch.utils._pytree:tree_flatten",
+    "torch.utils._pytree:tree_leaves",
+    "torch.utils._pytree:tree_map",
+    "torch.utils._pytree:tree_map_only",
+    "torch.utils._pytree:tree_unflatten",
+    # Dynamo.
+    "torch._C:_dynamo.eval_frame._FrameAction",
+    "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    "torch._dynamo:config",
+    "torch._dynamo:eval_frame",
+    "torch._dynamo:graph_break",
+    "torch._dynamo.comptime:comptime",
+    "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "torch._guards:CompileContext",
+    "torch._guards:tracing",
+    "torch._higher_order_ops.scan:scan",
+    "torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",
+    "torch._higher_order_ops.wrap:tag_activation_checkpoint",
+    # Symbolic sizes, and checks in a graph.
+    "torch:_assert_async",
+    "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
+    "torch.fx.experimental.symbolic_shapes:guard_scalar",
+    "torch.fx.experimental.symbolic_shapes:has_static_value",
+    "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    # The dispatcher, and tracing on fake tensors.
+    "torch._C:_DisableAutocast",
+    "torch._C:_autograd._saved_tensors_hooks_set_tracing",
+    "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "torch._dispatch.python:no_python_dispatcher",
+    "torch._dispatch.python:suspend_functionalization",
+    "torch._ops:HigherOrderOperator",
+    "torch._ops:OpOverload",
+    "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "torch._subclasses.fake_tensor:FakeTensorMode",
+    "torch._subclasses.functional_tensor:disable_functional_mode",
+    "torch.fx.experimental.proxy_tensor:make_fx",
+    "torch.utils._python_dispatch:_disable_current_modes",
+    "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+]
+_PLACE_OF = {place.replace(":", ".").rpartition(".")[2].lstrip("_"): place for place in PLACES}
+
+
+def _unsupported(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"torch_tensorarray needs {what} for this, and torch {torch.__version__} does not have "
+        "it; upgrade torch_tensorarray, or install a torch that it supports"
+    )
+
+
+class _Missing:
+    def __init__(self, place: str) -> None:
+        self._path = place.replace(":", ".")
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _unsupported(self._path)
+
+    def __instancecheck__(self, instance: Any) -> NoReturn:
+        _unsupported(self._path)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Python and torch probe any object for such names.
+            raise AttributeError(name)
+        _unsupported(self._path)
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(_PLACE_OF[name])
+    except (ImportError, AttributeError):
+        return _Missing(_PLACE_OF[name])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _find(name)
+
+
+def _has(*names: str) -> bool:
+    return not any(isinstance(_find(name), _Missing) for name in names)
+
+
+def member(owner: Any, name: str) -> Any:
+    """A private attribute of one of torch's objects."""
+    if not hasattr(owner, name):
+        _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+    return getattr(owner, name)
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return member(operator, "_schema")
+
+
+def _never() -> bool:
+    return False
+
+
+# Without TorchScript nothing is scripted or traced. The compilers know torch's own by identity.
+is_scripting = _find("is_scripting") if _has("is_scripting") else _never
+is_tracing = _find("is_tracing") if _has("is_tracing") else _never
+
+
+@contextlib.contextmanager
+def optional_torchscript() -> Iterator[None]:
+    """For scripting at import, which must be silent, and work with whatever is left of the engine.
+
+    If it fails, the user's own first use of TorchScript meets the same cause.
+    """
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        yield
+
 
 def _set_frame_action(function: Any, name: str) -> None:
-    frames: Any = torch._C._dynamo.eval_frame
-    action = getattr(frames._FrameAction, name)
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action, action))
+    action = member(_find("FrameAction"), name)
+    _find("set_code_exec_strategy")(function.__code__, _find("FrameExecStrategy")(action, action))
 
 
 def never_compile_as_frame(function: Any) -> None:
-    """Dynamo still inlines `function` into its callers, but runs a direct call of it eagerly."""
+    """Dynamo still inlines `function` into its callers, but runs a direct call of it eagerly.
+
+    That only saves compilations, so it is left out on a torch that cannot do it.
+    """
     if hasattr(function, "__code__"):
-        _set_frame_action(function, "SKIP")
+        with contextlib.suppress(RuntimeError):
+            _set_frame_action(function, "SKIP")
 
 
 def compile_as_frame_again(function: Any) -> None:
@@ -23,9 +160,28 @@ def compile_as_frame_again(function: Any) -> None:
     _set_frame_action(function, "DEFAULT")
 
 
+def dynamo_frame(context: Any) -> Any:
+    """The frame that Dynamo is tracing, from the context of a `comptime` call."""
+    return member(context, "_i_will_not_complain_if_bc_breaks_InstructionTranslator")()
+
+
+def dynamo_variable(context: Any, name: str) -> Any:
+    """Dynamo's stand-in for a local variable of that frame."""
+    local = context.get_local(name)
+    return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
+
+
+def dynamo_settings(settings: dict[str, Any]) -> Any:
+    """A context in which Dynamo has those settings."""
+    config = _find("config")
+    for name in settings:
+        member(config, name)
+    return config.patch(settings)
+
+
 def stance_for_tracing() -> Any:
     """A context without the stances that delay a trace, replace its backend or skip its guards."""
-    now = torch._dynamo.eval_frame._stance
+    now = member(_find("eval_frame"), "_stance")
     delays = now.stance.endswith("_then_compile")
     if delays or now.backend or now.skip_guard_eval_unsafe:
         return torch.compiler.set_stance("default" if delays else now.stance)

@@ -4,7 +4,6 @@ TorchScript compiles this class, so its code keeps to that subset of Python. Sav
 it by this module's name, and to its `_handle` attribute.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._native import binding
-from ._torch_private import never_compile_as_frame
+from ._torch_private import is_scripting, never_compile_as_frame, optional_torchscript, script
 
 if TYPE_CHECKING:
     from typing import SupportsIndex
@@ -36,7 +35,7 @@ else:
     Shape = list[int]
     Device = torch.device
     DType = int
-    Handle = torch.classes.tensorarray.TensorArray
+    from ._torch_private import TensorArray as Handle
 
 
 def _traced() -> Any:
@@ -70,7 +69,7 @@ def _to_jagged(array: "TensorArray") -> Tensor:
 
 
 def _get_state(array: "TensorArray") -> Any:
-    return array.handle._get_method("__getstate__")()
+    return array._backend().state()
 
 
 def _set_state(array: "TensorArray", state: Any) -> None:
@@ -126,7 +125,7 @@ class TensorArray:
             overwrite,
             contiguous,
         )
-        if torch.jit.is_scripting():
+        if is_scripting():
             self._handle = torch.classes.tensorarray.TensorArray(*options)
         elif is_dynamo_compiling() or binding.is_tracing():
             self._core = _traced().new_core(options)
@@ -139,7 +138,7 @@ class TensorArray:
 
         In TorchScript the per-step methods go around this, for a reason that library.cpp gives.
         """
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._handle
         elif is_dynamo_compiling():
             return _traced().recorder_of(self._core)
@@ -148,7 +147,7 @@ class TensorArray:
 
     def write(self, index: Index, value: Value) -> "TensorArray":
         """Stores `value` at `index`, and returns this array."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             torch.ops.tensorarray._write(self, self._handle, index, value, [True])
         else:
             self._backend().write(index, value)
@@ -156,7 +155,7 @@ class TensorArray:
 
     def read(self, index: Index) -> Tensor:
         """The element at `index`. An empty slot gives zeros if the element shape is known."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tensorarray._read(self, self._handle, index, [])
         else:
             return self._backend().read(index)
@@ -222,7 +221,7 @@ class TensorArray:
 
     def append(self, value: Value) -> "TensorArray":
         """Writes `value` at `len(self)`, and returns this array."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             torch.ops.tensorarray._append(self, self._handle, value, [True])
         else:
             self._backend().append(value)
@@ -230,7 +229,7 @@ class TensorArray:
 
     def __getitem__(self, index: Key) -> Tensor:
         """Reads without clearing. A negative index counts back from `len(self)`."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tensorarray._get(self, self._handle, index, [])
         elif isinstance(index, slice):
             return self.slice(*_slice_bounds(self, index))
@@ -238,7 +237,7 @@ class TensorArray:
             return self._backend().get(index)
 
     def __setitem__(self, index: Index, value: Value) -> None:
-        if torch.jit.is_scripting():
+        if is_scripting():
             torch.ops.tensorarray._set(self, self._handle, index, value, [True])
         else:
             self._backend().set(index, value)
@@ -297,7 +296,7 @@ class TensorArray:
     @property
     def handle(self) -> Handle:
         """The `torch.classes.tensorarray.TensorArray` that holds this array's state."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             torch.ops.tensorarray._share(self)
         return self._handle
 
@@ -306,12 +305,12 @@ class TensorArray:
         """The array whose state is `handle`."""
         array = TensorArray()
         array._handle = handle
-        if torch.jit.is_scripting():
+        if is_scripting():
             torch.ops.tensorarray._share(array)
         return array
 
     def _sibling(self, backend: Handle) -> "TensorArray":
-        if torch.jit.is_scripting():
+        if is_scripting():
             # TorchScript makes objects only by their constructor, and has no defaults in here.
             array = TensorArray(None, 0, False, True, None, False, "", None, False, False)
             array._handle = backend
@@ -341,9 +340,8 @@ def _set_handle(array: TensorArray, handle: Handle) -> None:
     array._core = binding.from_handle(handle)
 
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # TorchScript is deprecated, which is no news for an import.
-    torch.jit.script(TensorArray)  # Now, so that a loaded model can return an array.
+with optional_torchscript():
+    script(TensorArray)  # Now, so that a loaded model can return an array.
 
 # An array crosses into and out of TorchScript by getattr and setattr on this name.
 TensorArray._handle = property(lambda array: array._backend().handle(), _set_handle)

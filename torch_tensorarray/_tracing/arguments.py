@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._native.values import holds_tensor
+from .._torch_private import is_tracing
 from . import tracer
 
 MAX_SLOTS = 2**26
@@ -77,7 +78,7 @@ def known(call: str, what: str, value: Any) -> Any:
     """`value`, which decides a shape, and so cannot be left to run time."""
     if not isinstance(value, Tensor):
         return value
-    if torch.compiler.is_dynamo_compiling() or not torch.jit.is_tracing():
+    if torch.compiler.is_dynamo_compiling() or not is_tracing():
         tracer.refuse(f"{call}a graph needs {what} as Python ints, not as a tensor")
     # Under jit.trace every length of a tensor is itself a tensor.
     fixed = value.tolist()

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
 
 from .._native import binding
+from .._torch_private import TracerWarning, is_tracing, tree_map_only
 from . import arguments, faults, tracer
 from .block import BlockStore
 from .rebuild import calls_that_rebuild
@@ -74,7 +74,7 @@ class Recorder:
             shape = tuple(
                 -1 if n is None else arguments.integer(call, "a length", n) for n in shape
             )
-            if not torch.jit.is_tracing():  # There a length is a tensor, and may stay one.
+            if not is_tracing():  # There a length is a tensor, and may stay one.
                 shape = tuple(arguments.known(call, "element_shape", n) for n in shape)
         if size < 0 or any(n < -1 for n in shape or ()):
             raise ValueError(f"{call}invalid argument: the size or an element length is negative")
@@ -125,7 +125,7 @@ class Recorder:
             result = self._apply(call, operation, values)
         if operation in ("read", "get") and not self.array.flags.contiguous:
             return result
-        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach(), result)
+        return tree_map_only(Tensor, lambda tensor: tensor.detach(), result)
 
     def _apply(self, call: str, operation: str, values: tuple[Any, ...]) -> Any:
         method = getattr(self.array, operation)
@@ -322,6 +322,8 @@ class Recorder:
     def handle(self) -> None:
         self._eager_only("handle")
 
+    state = handle
+
 
 class _WithoutTracerWarnings:
     """Under jit.trace, comparing two shapes warns. The rules compare them only to raise."""
@@ -331,7 +333,7 @@ class _WithoutTracerWarnings:
 
     def _quietly(self, name: str, *values: Any) -> Any:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            warnings.simplefilter("ignore", TracerWarning)
             return getattr(self._recorder, name)(*values)
 
     def __getattr__(self, name: str) -> Any:
@@ -340,8 +342,8 @@ class _WithoutTracerWarnings:
 
 def _attach(core: Any, live_core: Any) -> None:
     journal: list[Entry] = []
-    core.recorder = Recorder(journal, live_core)
-    core.journal = journal
+    tracer.assign(core, "recorder", Recorder(journal, live_core))
+    tracer.assign(core, "journal", journal)
 
 
 def new_core(options: tuple[Any, ...]) -> Any:
@@ -349,7 +351,7 @@ def new_core(options: tuple[Any, ...]) -> Any:
         core = binding.Core()
         _attach(core, None)
     else:  # Export and jit.trace run Python for real, and keep no array afterwards.
-        core = _WithoutTracerWarnings(Recorder([])) if torch.jit.is_tracing() else Recorder([])
+        core = _WithoutTracerWarnings(Recorder([])) if is_tracing() else Recorder([])
     recorder_of(core).init(*options)
     return core
 

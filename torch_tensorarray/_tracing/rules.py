@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from .._torch_private import guard_scalar, has_static_value
 from . import tracer
 from .arguments import MAX_SLOTS, Slots, check_not_too_large, known, wrap_dim
 from .block import BlockStore, check_equal_shapes

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from .._torch_private import guard_scalar
 from . import faults
 from .spec import Spec
 

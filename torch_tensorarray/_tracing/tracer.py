@@ -1,19 +1,34 @@
-"""Questions and requests to whichever tracer is running. All private torch APIs for it are here."""
+"""Questions and requests to whichever tracer is running."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
-import torch._dynamo
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import CompileContext
 from torch.compiler import is_dynamo_compiling
+
+from .._torch_private import (
+    CompileContext,
+    InstructionTranslator,
+    assert_async,
+    comptime,
+    config,
+    dynamo_frame,
+    dynamo_variable,
+    graph_break,
+    is_tracing,
+    member,
+    never_compile_as_frame,
+    script_if_tracing,
+)
 
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    # On torch 2.11, torch.compiler.is_exporting() is true in every Dynamo trace.
-    return bool(torch.compiler._is_exporting_flag)
+    """Runs for real, because Dynamo of torch 2.11 takes torch's own for true in every trace."""
+    return torch.compiler.is_exporting()
+
+
+never_compile_as_frame(is_exporting)
 
 
 @torch.compiler.assume_constant_result
@@ -32,14 +47,28 @@ def may_specialize() -> bool:
     """
     compile_id = CompileContext.current_compile_id()
     assert compile_id is not None and compile_id.frame_compile_id is not None
-    allowed = torch._dynamo.config.recompile_limit - 1 if wants_one_graph() else 1
+    allowed = member(config, "recompile_limit") - 1 if wants_one_graph() else 1
     return compile_id.frame_compile_id < allowed
+
+
+def _note_assignment(context: Any) -> None:
+    owner, name, value = (dynamo_variable(context, local) for local in ("owner", "name", "value"))
+    store = member(dynamo_frame(context).output.side_effects, "store_attr")
+    store(owner, name.as_python_constant(), value)
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    """Under Dynamo: sets an attribute for the rest of the trace, and for real after the graph.
+
+    A plain assignment does that too, but from torch 2.16 on not if the setter is written in C.
+    """
+    comptime(_note_assignment)
 
 
 def refuse(message: str) -> NoReturn:
     """Gives up on tracing this call. torch.compile runs it eagerly, unless it wants one graph."""
     if is_dynamo_compiling():
-        torch._dynamo.graph_break(msg=message)
+        graph_break(msg=message)
     raise RuntimeError(message)
 
 
@@ -49,16 +78,13 @@ def _raise_unless(condition: Tensor, message: str) -> Tensor:
     return condition  # A traced call needs a result.
 
 
-_scripted_raise_unless = torch.jit.script_if_tracing(_raise_unless)
-
-
 def require(condition: Tensor, message: str) -> None:
     """Makes the graph fail with `message` unless all of `condition` holds."""
-    if not is_dynamo_compiling() and torch.jit.is_tracing():
+    if not is_dynamo_compiling() and is_tracing():
         # jit.trace drops an operator that has no result, but keeps a scripted branch.
-        _scripted_raise_unless(condition.all(), message)
+        script_if_tracing(_raise_unless)(condition.all(), message)
     else:
-        torch._assert_async(condition.all(), _printable(message))
+        assert_async(condition.all(), _printable(message))
 
 
 @torch.compiler.assume_constant_result

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
 
 from .._native import binding
-from .._torch_private import never_compile_as_frame
+from .._torch_private import never_compile_as_frame, tree_leaves
 from . import _plain
 
 __all__ = ["scan", "while_loop"]
@@ -88,7 +87,7 @@ def _count(call: str, what: str, value: Any) -> Any:
 
 def _length(xs: Any, length: Any) -> Any:
     lengths = [] if length is None else [_count("scan", "length", length)]
-    for x in pytree.tree_leaves(xs):
+    for x in tree_leaves(xs):
         if x is not None and not isinstance(x, Tensor):
             raise TypeError(f"scan: invalid argument: xs holds a {type(x).__name__}, not a tensor")
         if x is not None and x.dim() == 0:

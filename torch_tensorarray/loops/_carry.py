@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from .._torch_private import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from .._tracing import carried, tracer
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
@@ -17,14 +17,14 @@ class Layout:
     """Where the tensors, the arrays and the Nones of a pytree go."""
 
     def __init__(self, tree: Any, allows_constants: bool = False) -> None:
-        leaves, self.structure = pytree.tree_flatten(tree)
+        leaves, self.structure = tree_flatten(tree)
         self.kinds = [_kind(leaf) for leaf in leaves]
         self.constants = [leaf for leaf, kind in zip(leaves, self.kinds) if kind == "constant"]
         if self.constants and not allows_constants:
             cannot_roll(f"the carry holds a {type(self.constants[0]).__name__}; make it a tensor")
 
     def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
-        leaves, structure = pytree.tree_flatten(tree)
+        leaves, structure = tree_flatten(tree)
         if structure != self.structure or [_kind(leaf) for leaf in leaves] != self.kinds:
             cannot_roll("the step changes the structure of the carry; return it as it came in")
         return (
@@ -39,7 +39,7 @@ class Layout:
             "constant": iter(self.constants),
         }
         leaves = [None if kind == "none" else next(supplies[kind]) for kind in self.kinds]
-        return pytree.tree_unflatten(leaves, self.structure)
+        return tree_unflatten(leaves, self.structure)
 
 
 def _kind(leaf: Any) -> str:
@@ -59,7 +59,7 @@ def can_roll(init: Any) -> bool:
         carried.obstacle(leaf._core) is None
         if isinstance(leaf, TensorArray)
         else _kind(leaf) != "constant"
-        for leaf in pytree.tree_leaves(init)
+        for leaf in tree_leaves(init)
     )
 
 
@@ -96,7 +96,7 @@ def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray
 
 
 def flipped(tree: Any) -> Any:
-    return pytree.tree_map(lambda x: None if x is None else x.flip(0), tree)
+    return tree_map(lambda x: None if x is None else x.flip(0), tree)
 
 
 def as_flag(result: Tensor | bool, device: torch.device | None = None) -> Tensor:

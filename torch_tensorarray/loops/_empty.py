@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
 
+from .._torch_private import tree_map_only
 from .._tracing import carried
 from . import _carry, _rolled
 from ._capture import Loop, example_outputs
@@ -43,4 +43,4 @@ def outputs(step: Any, init: Any, xs: Any) -> Any:
     def stacked(y: Tensor) -> Tensor:
         return _NoSteps.apply(Type.of(y), *(sources if y.requires_grad else []))
 
-    return pytree.tree_map_only(Tensor, stacked, examples)
+    return tree_map_only(Tensor, stacked, examples)

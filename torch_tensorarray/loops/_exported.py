@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.scan import scan as torch_scan
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._torch_private import scan as torch_scan
+from .._torch_private import statically_known_true
 from .._tracing import carried
 from .._tracing.block import BlockStore
 from ..tensor_array import TensorArray

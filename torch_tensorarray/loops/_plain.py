@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from .._torch_private import tree_flatten, tree_unflatten
 
 
 def step_result(result: Any) -> tuple[Any, Any]:
@@ -16,7 +17,7 @@ def step_result(result: Any) -> tuple[Any, Any]:
 
 
 def output_leaves(y: Any) -> tuple[list[Tensor | None], Any]:
-    leaves, structure = pytree.tree_flatten(y)
+    leaves, structure = tree_flatten(y)
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise TypeError(
@@ -46,11 +47,11 @@ def _stacked(values: Any) -> Tensor | None:
 
 
 def scan(step: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
-    leaves, x_structure = pytree.tree_flatten(xs)
+    leaves, x_structure = tree_flatten(xs)
     rows = [None if x is None else x.unbind() for x in leaves]  # x[t] has a quadratic backward.
     outputs, y_structure = [], None
     for t in reversed(range(length)) if reverse else range(length):
-        x = pytree.tree_unflatten([None if row is None else row[t] for row in rows], x_structure)
+        x = tree_unflatten([None if row is None else row[t] for row in rows], x_structure)
         carry, y = step_result(step(carry, x))
         y_leaves, structure = output_leaves(y)
         if y_structure is not None and structure != y_structure:
@@ -59,7 +60,7 @@ def scan(step: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[An
         outputs.append(y_leaves)
     assert y_structure is not None
     columns = zip(*(outputs[::-1] if reverse else outputs))
-    return carry, pytree.tree_unflatten([_stacked(column) for column in columns], y_structure)
+    return carry, tree_unflatten([_stacked(column) for column in columns], y_structure)
 
 
 def while_loop(cond: Any, body: Any, carry: Any, max_steps: int | None) -> Any:

@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
 
-from ..._torch_private import compile_as_frame_again, stance_for_tracing
+from ..._torch_private import (
+    compile_as_frame_again,
+    dynamo_bypassing_wrapper,
+    dynamo_settings,
+    stance_for_tracing,
+    tree_map,
+    tree_map_only,
+)
 from .._errors import CANNOT_ROLL
 from .markers import Loop, one_step
 from .step import Step
@@ -92,7 +97,7 @@ class _EagerCapture:
             "recompile_limit": 2**20,  # All loops share the cache of one function.
             "accumulated_recompile_limit": 2**20,
         }
-        with self.lock, torch._dynamo.config.patch(settings), stance_for_tracing():
+        with self.lock, dynamo_settings(settings), stance_for_tracing():
             if self.compiled is _traced_eagerly:  # During an export, torch.compile leaves it so.
                 self.compiled = torch.compile(
                     _traced_eagerly, backend=self._backend, fullgraph=True, dynamic=False
@@ -138,7 +143,7 @@ def roll(
     else:
         step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
         results = step.run(clock, carries, xs, [t for block in blocks for t in block], closure)
-    ys = pytree.tree_map(lambda at: None if at is None else results[at], y_positions)
+    ys = tree_map(lambda at: None if at is None else results[at], y_positions)
     first = len(results) - 3 * len(blocks)
     new_blocks = [
         list(results[first + 3 * n :][:3]) if used[n] else None for n in range(len(blocks))
@@ -149,4 +154,4 @@ def roll(
 def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
     """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
     step, closure, (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
-    return pytree.tree_map_only(int, step.example_output, y_positions), closure
+    return tree_map_only(int, step.example_output, y_positions), closure

@@ -192,5 +192,5 @@ class CarriedArray:
             "do anything else with it before or after the loop"
         )
 
-    unstack = split = jagged_parts = close = to = detach = repr = handle = _outside_only
+    unstack = split = jagged_parts = close = to = detach = repr = handle = state = _outside_only
     grad = grad_with_shape = retain_grad = _outside_only

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 from torch.overrides import TorchFunctionMode
+
+from ..._torch_private import comptime, dynamo_frame, dynamo_variable, member
 
 
 def _is_scalar_index(part: Any) -> bool:
@@ -46,13 +47,11 @@ class _IndexingMode(TorchFunctionMode):
 
 
 def _modes(context: Any) -> Any:
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    return frame.symbolic_torch_function_state
+    return member(dynamo_frame(context), "symbolic_torch_function_state")
 
 
 def _push(context: Any) -> None:
-    mode = context.get_local("mode")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    _modes(context).push_torch_function_mode(mode)
+    _modes(context).push_torch_function_mode(dynamo_variable(context, "mode"))
 
 
 def _pop(context: Any) -> None:

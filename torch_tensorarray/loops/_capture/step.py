@@ -8,8 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ..._torch_private import (
+    free_unbacked_symbols,
+    is_functorch_wrapped_tensor,
+    is_traceable_wrapper_subclass,
+    tag_activation_checkpoint,
+)
 from .._errors import CANNOT_ROLL
 from .._planning import Plan, Signature, Type, make_plan
 from .._running import run_loop
@@ -32,7 +37,7 @@ class _Replay(Interpreter):
     def run_node(self, node: Any) -> Any:
         # An outer compile may make a tensor of a Python float. Pinning it adds a guard.
         if node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat):
-            if not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(_example(node)):
+            if not free_unbacked_symbols(_example(node)):
                 return float(_example(node))
         if node.target is enter:
             return self.entered
@@ -42,7 +47,7 @@ class _Replay(Interpreter):
             node.target is operator.getitem and node.args[0].target is leave
         ):
             return None
-        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+        if node.target is tag_activation_checkpoint:
             (region, *operands), _ = self.fetch_args_kwargs_from_env(node)
             return region(*operands)  # The plan decides what is saved.
         if node.target is operator.setitem:  # From torch 2.14 on, Dynamo hides these from the mode.
@@ -150,7 +155,7 @@ def _check_plain(tensors: list[Tensor]) -> None:
             raise RuntimeError(
                 f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
             )
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (
+        if is_functorch_wrapped_tensor(tensor) or (
             torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
         ):
             raise RuntimeError(

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..._native import binding, nvrtc
+from ..._torch_private import schema_of, tree_map_only
 from .cuda_launch import find_launch
 from .cuda_source import Home, write_kernel
 from .fusion import fused_runs, has_independent_rows, scratch_slots, tile_rows
@@ -248,7 +248,7 @@ class Assembler:
             inputs.append((torch.empty(0, device="cpu"), self._operand(ref)))
             return inputs[-1][0]
 
-        args, kwargs = pytree.tree_map_only(Ref, stand_in, (tuple(call.args), call.kwargs))
+        args, kwargs = tree_map_only(Ref, stand_in, (tuple(call.args), call.kwargs))
         results = [None if ref is None else self._operand(ref) for ref in call.results]
-        schema = call.target._schema
+        schema = schema_of(call.target)
         program.add_operator(schema.name, schema.overload_name, args, kwargs, inputs, results)

@@ -4,9 +4,8 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import OpOverload, member, schema_of, tree_leaves
 from .tasks import Call, Ref
 
 # Besides the pointwise ones. Some others misread a layout that their caller did not prepare, and
@@ -22,7 +21,7 @@ _INDIFFERENT_TO_LAYOUT = set(
 def takes_any_layout(op: OpOverload) -> bool:
     """Whether it works alike on inputs of any strides, and fills an `out` just where that lies."""
     return op.namespace == "aten" and (
-        torch.Tag.pointwise in op.tags or op._opname in _INDIFFERENT_TO_LAYOUT
+        torch.Tag.pointwise in op.tags or member(op, "_opname") in _INDIFFERENT_TO_LAYOUT
     )
 
 
@@ -31,11 +30,11 @@ def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
     """The overload that writes its one result into a given tensor, and that argument's name."""
 
     def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
 
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        outs = [a.name for a in other._schema.arguments if a.is_out]
+        outs = [a.name for a in schema_of(other).arguments if a.is_out]
         if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
             return other, outs[0]
     return None
@@ -45,4 +44,4 @@ def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> Ca
     """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
     if takes_any_layout(op) and isinstance(out, Ref) and (variant := _out_variant(op)):
         return Call(variant[0], args, {**kwargs, variant[1]: out})
-    return Call(op, args, kwargs, pytree.tree_leaves(out) if op._schema.returns else [])
+    return Call(op, args, kwargs, tree_leaves(out) if schema_of(op).returns else [])

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Interpreter
-from torch.utils import _pytree as pytree
+
+from ..._torch_private import OpOverload, schema_of, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -14,10 +14,10 @@ aten = torch.ops.aten
 def _edited(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return []
-    parameters = op._schema.arguments
+    parameters = schema_of(op).arguments
     given = dict(zip((p.name for p in parameters), args)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    return [leaf for leaf in pytree.tree_leaves(written) if leaf is not None]
+    return [leaf for leaf in tree_leaves(written) if leaf is not None]
 
 
 class _EditsByCopy(Interpreter):
@@ -31,10 +31,10 @@ class _EditsByCopy(Interpreter):
                 args and tensor is args[0] and (op is aten.copy_.default or tensor.is_contiguous())
             )
         }
-        args, kwargs = pytree.tree_map_only(Tensor, lambda t: twins.get(t, t), (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, lambda t: twins.get(t, t), (args, kwargs))
         results = op(*args, **kwargs)
         originals = {twin: tensor.copy_(twin) for tensor, twin in twins.items()}
-        return pytree.tree_map_only(Tensor, lambda t: originals.get(t, t), results)
+        return tree_map_only(Tensor, lambda t: originals.get(t, t), results)
 
 
 def functionalize(module: GraphModule) -> Any:

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import tree_map_only
 from .matmul_calls import aten_matmul_call
 from .tasks import Call, Ref, Task, Value, with_inputs, with_users
 from .terms import NoKernel, require
@@ -51,9 +51,7 @@ def _stacked(ref: Ref, rank: int = 0) -> Ref:
 
 
 def _mapped(call: Call, change: Callable[[Ref], Ref]) -> Call:
-    parts: Any = pytree.tree_map_only(
-        Ref, change, (list(call.args), call.kwargs, list(call.results))
-    )
+    parts: Any = tree_map_only(Ref, change, (list(call.args), call.kwargs, list(call.results)))
     return Call(call.target, *parts)
 
 

@@ -7,14 +7,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher, suspend_functionalization
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import disable_functional_mode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._torch_private import (
+    DataDependentOutputException,
+    DisableAutocast,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    disable_current_modes,
+    disable_functional_mode,
+    make_fx,
+    member,
+    no_python_dispatcher,
+    saved_tensors_hooks_set_tracing,
+    schema_of,
+    suspend_functionalization,
+    tracing,
+)
 from .._errors import CANNOT_ROLL
 from .decompositions import DECOMPOSITIONS, PlainCells
 from .functional import functionalize
@@ -73,7 +84,7 @@ def outside_any_trace() -> Iterator[None]:
     with (
         suspend_functionalization(),
         disable_functional_mode(),
-        _disable_current_modes(),
+        disable_current_modes(),
         no_python_dispatcher(),
     ):
         yield
@@ -90,27 +101,24 @@ def _fake_tracing() -> Iterator[None]:
     """Keeps the caller's grad mode and autocast, and none of its hooks or cached casts."""
     grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
-    skipped_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    skipped_hooks = saved_tensors_hooks_set_tracing(True)
     try:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(grad_mode),
-            torch._guards.tracing(None),
-            fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+            tracing(None),
+            FakeTensorMode(allow_non_fake_inputs=True),
         ):
             yield
-    except (
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.DynamicOutputShapeException,
-    ) as error:
-        raise RuntimeError(_DEPENDS_ON_DATA.format(error.func)) from None
     except RuntimeError as error:
+        if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
+            raise RuntimeError(_DEPENDS_ON_DATA.format(error.func)) from None
         if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
             raise RuntimeError(_DEPENDS_ON_DATA.format("a tensor given for sizes")) from error
         raise
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
-        torch._C._autograd._saved_tensors_hooks_set_tracing(skipped_hooks)
+        saved_tensors_hooks_set_tracing(skipped_hooks)
 
 
 def _examples(types: Any) -> list[Tensor]:
@@ -132,10 +140,10 @@ def trace(step: Any, signature: Signature) -> Joint:
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
         # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
-        versions = [t._version for t in (*carries, *xs, *captured)]
+        versions = [member(t, "_version") for t in (*carries, *xs, *captured)]
         with PlainCells():
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
-        if versions != [t._version for t in (*carries, *xs, *captured)]:
+        if versions != [member(t, "_version") for t in (*carries, *xs, *captured)]:
             raise RuntimeError(_MUTATES)
         return [*new_carries, *new_flows], list(ys)
 
@@ -144,7 +152,7 @@ def trace(step: Any, signature: Signature) -> Joint:
         inputs = [t for t in (*carries, *xs, *captured) if t.requires_grad]
         outputs = [t for t, flag in zip([*new_carries, *ys], has_cotangent) if flag]
         pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             gradients: Any = [torch.zeros_like(t) for t in inputs]
             if pairs:
                 outputs, cotangents = map(list, zip(*pairs))
@@ -170,7 +178,7 @@ def trace(step: Any, signature: Signature) -> Joint:
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
         _check(module)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), DisableAutocast():
             inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
             module = make_fx(functionalize(module))(*inputs)
 
@@ -215,7 +223,7 @@ def _check(module: GraphModule) -> None:
             raise RuntimeError(
                 f"{CANNOT_ROLL}the step has a sparse tensor or gradient; use dense ones"
             )
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             raise RuntimeError(
                 f"{CANNOT_ROLL}the step uses {node.target.name()}, a branch or loop on data of "
                 "torch's own; use torch.where, or this package's loops"
@@ -236,4 +244,4 @@ def must_run(node: Node) -> bool:
         or node.target is aten._assert_tensor_metadata.default
     ):
         return False
-    return is_random(node) or not node.target._schema.returns
+    return is_random(node) or not schema_of(node.target).returns

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
 from .._errors import CANNOT_ROLL
 from .array_calls import MARKERS, Array, marker_call
 from .aten_calls import aten_call, takes_any_layout
@@ -46,7 +45,7 @@ def _is_view(node: Node) -> bool:
     return all(
         v.dtype == source.dtype
         and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
-        for v in pytree.tree_leaves(node.meta["val"])
+        for v in tree_leaves(node.meta["val"])
     )
 
 
@@ -103,12 +102,12 @@ class Lowering:
         args, kwargs = _arguments(node, self.ref)
         if _is_view(node):
             return self._view(node, args, kwargs)
-        out = pytree.tree_map(
+        out = tree_map(
             lambda v: Ref.new(Type.of(v)) if isinstance(v, Tensor) else None, node.meta.get("val")
         )
         if node.target in MARKERS:
             call = marker_call(node.target, self.arrays, args, out, self._contiguous)
-            self._add([call], pytree.tree_leaves(out), "effect")
+            self._add([call], tree_leaves(out), "effect")
             return out
         if node.target in _VIEW_OF_SCATTER:
             return self._scatter_into_copy(node, args, kwargs)
@@ -128,7 +127,7 @@ class Lowering:
         except RuntimeError:  # Our layout is not the traced one, and this one cannot be viewed so.
             source = self.copy(source)
             views = node.target(source.meta(), *args[1:], **kwargs)  # type: ignore[operator]
-        return pytree.tree_map(source.like, views)
+        return tree_map(source.like, views)
 
     def _as_traced(self, node: Node) -> Any:
         """With the strides that the trace relied on, to drop a copy or to choose a formula."""
@@ -168,7 +167,7 @@ class Lowering:
             kind = "embedding"
         if not takes_any_layout(op):
             args, kwargs = _arguments(node, self._as_traced)
-        self._add([aten_call(op, args, kwargs, out)], pytree.tree_leaves(out), kind)
+        self._add([aten_call(op, args, kwargs, out)], tree_leaves(out), kind)
 
     def _scatter_into_copy(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Ref:
         """ATen's own would copy all of the first operand's storage, which holds every step."""
@@ -242,7 +241,7 @@ class Lowering:
     def _by_rule(self, node: Node, args: list[Any], kwargs: dict[str, Any], out: Any) -> Any:
         require(node.target in RULES)
         calls: list[Call] = []
-        args, kwargs = pytree.tree_map_only(Ref, lambda ref: Term(ref, calls), (args, kwargs))
+        args, kwargs = tree_map_only(Ref, lambda ref: Term(ref, calls), (args, kwargs))
         terms = RULES[node.target](*args, **kwargs)
 
         def shaped(term: Term | None, wanted: Ref | None) -> Ref | None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 
+from ..._torch_private import OpOverload
 from .matmul_calls import matmul_call
 from .tasks import Call, Ref, Task
 from .terms import NoKernel, kernel_call

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import OpOverload, tree_leaves
 from .joint import Type
 
 # The kernels that combine each row into one number: how, and from what.
@@ -125,7 +124,7 @@ class Call:
         return self.args[0].type.device
 
     def refs(self) -> list[Ref]:
-        leaves = pytree.tree_leaves((list(self.args), self.kwargs, list(self.results)))
+        leaves = tree_leaves((list(self.args), self.kwargs, list(self.results)))
         return [leaf for leaf in leaves if isinstance(leaf, Ref)]
 
 

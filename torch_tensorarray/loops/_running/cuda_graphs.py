@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private import member
 from .._planning.assembly import Pass, Span
 from . import chunks
 from .chunks import Given, allocate
@@ -51,7 +52,7 @@ def _gains_from_a_graph(program: Pass) -> bool:
 
 
 def _is_capturable(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op._opname in _CAPTURABLE
+    return torch.Tag.pointwise in op.tags or member(op, "_opname") in _CAPTURABLE
 
 
 class StagedRunner:

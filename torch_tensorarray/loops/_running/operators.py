@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._torch_private import never_compile_as_frame
+from ..._torch_private import disable_current_modes, never_compile_as_frame
 from .._planning import Plan, find_plan
 from . import passes
 from .passes import Inputs, Outputs
@@ -50,7 +49,7 @@ def _(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
         forward, steps = plan.saving or plan.without_saving, inputs.clock.shape[0]
         ys, saved = ([b.empty(steps) for b in group] for group in (forward.ys, forward.saved))
         return Outputs(carries, ys, blocks, saved).flat()
-    with _disable_current_modes():
+    with disable_current_modes():
         states = passes.random_states(plan)
     kept = [torch.empty((), dtype=torch.int64, device="cpu")]
     kept += [torch.empty(state.shape, dtype=state.dtype, device="cpu") for state in states]

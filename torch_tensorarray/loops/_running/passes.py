@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_private import DisableAutocast
 from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
@@ -188,7 +189,7 @@ def backward(plan: Plan, inputs: Inputs, kept: Sequence[Tensor], gradients: Outp
     if steps == 0:  # Zero times an infinite factor of `finish` would be NaN.
         captured_gradients = [torch.zeros_like(tensor) for tensor in captured]
     else:
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             captured_gradients = backward.finish(*[given[b] for b in backward.sums], *captured)
     return Inputs(
         None,
