@@ -3,9 +3,9 @@
 import subprocess
 import tempfile
 import warnings
-from pathlib import Path
 
 import torch
+from cmake_build import build_program
 from torch import Tensor, nn
 
 from torch_tensorarray import TensorArray, library_path
@@ -26,14 +26,21 @@ class RNN(nn.Module):
 
 def main() -> None:
     warnings.filterwarnings("ignore", ".*torch.jit.* is deprecated")
+    if hasattr(torch.jit, "script"):
+        script = torch.jit.script
+    else:
+        print(
+            f"torch {torch.__version__} has no public TorchScript, so this uses its private "
+            "remains. export_and_run.py shows the way that lasts.",
+            flush=True,
+        )
+        script = torch.jit._script.script
     model = RNN()
     with tempfile.TemporaryDirectory() as folder:
-        torch.jit.script(model).save(f"{folder}/model.pt")
-        torch_root = f"-DTORCH_ROOT={Path(torch.__file__).parent}"
-        subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", folder, torch_root], check=True)
-        subprocess.run(["cmake", "--build", folder], check=True)
+        script(model).save(f"{folder}/model.pt")
+        run_model = build_program("run_model", folder)
         print("\nIn C++:", flush=True)
-        subprocess.run([f"{folder}/run_model", library_path(), f"{folder}/model.pt"], check=True)
+        subprocess.run([run_model, library_path(), f"{folder}/model.pt"], check=True)
 
     x = torch.linspace(-1, 1, 30).view(5, 2, 3).requires_grad_()
     loss = model(x).square().sum()
