@@ -1,0 +1,3 @@
+"""The version of the package. pyproject.toml reads it from here."""
+
+__version__ = "0.1.0"
