@@ -1,8 +1,9 @@
-# The first run makes a virtual environment. TORCH chooses its torch: make test TORCH=torch==2.14.1
+# The first run makes a virtual environment. TORCH chooses its torch: make test TORCH=torch==2.16.0
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
+CLANG ?= clang++
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(subst =,,$(TORCH))
@@ -17,13 +18,25 @@ SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: demo test sanitize sanitize-cuda benchmark lint format library
+.PHONY: demo test test-clang gpu-check sanitize sanitize-cuda benchmark lint format library
 
 demo: library
 	$(BIN)/python examples/char_lstm.py $(TEXT)
 
 test: library
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+# A build's name leaves out the compiler, so this one gets a cache of its own.
+test-clang: export CXX = $(CLANG)
+test-clang: export XDG_CACHE_HOME = $(abspath $(VENV))/clang
+test-clang: $(INSTALLED)
+	$(BIN)/python -m torch_tensorarray
+	$(BIN)/pytest -q -n 2 -m 'not slow and not cuda' $(PYTEST_ARGS) \
+		tests/test_contiguous.py tests/test_join.py tests/test_loop_kernels.py
+
+# Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
+gpu-check:
+	PYTHONPATH=tests $(PYTHON) -m gpu_check $(CHECK_ARGS)
 
 # It builds first, since the preload slows the compiler too.
 # Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
