@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from torch_tensorarray import TensorArray, scan
 from torch_tensorarray._native import binding, nvrtc
-from torch_tensorarray.loops._planning import Type, cuda_launch, cuda_source, plan
+from torch_tensorarray.loops._planning import Type, cuda_launch, cuda_source
 from torch_tensorarray.loops._planning.array_calls import Array, add_call, transfer_call
 from torch_tensorarray.loops._planning.tasks import Call, Ref
 from torch_tensorarray.loops._planning.terms import kernel_call
@@ -88,7 +88,7 @@ def test_a_teams_matmuls_and_reductions_without_a_gpu(device):
 def test_the_emulator_notices_a_missing_barrier(device, monkeypatch, barrier, width):
     x, (up, down) = torch.randn(3, 9, width), torch.randn(2, width, width) / width**0.5
     monkeypatch.setattr(nvrtc, "compile_source", lambda text, _: text.replace(f"{barrier}()", ""))
-    monkeypatch.setattr(plan, "_plans", {})
+    torch.compiler.reset()
     with pytest.raises(AssertionError, match="not close"):
         assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
 
@@ -209,7 +209,7 @@ def test_without_nvrtc_and_on_gpus_without_clusters(monkeypatch, shared_bytes):
     smaller = shared_bytes and gpu._replace(shared_bytes=min(shared_bytes, gpu.shared_bytes))
     monkeypatch.setattr(nvrtc, "find_gpu", lambda device: smaller)
     monkeypatch.setattr(cuda_launch, "_FIRST_WITH_CLUSTERS", 10**6)
-    monkeypatch.setattr(plan, "_plans", {})
+    torch.compiler.reset()
     width = 170 + (shared_bytes or 0) // 2**16  # A plan of its own.
     x, w = leaf(5, 9, width, device="cuda"), weights(width, width, "cuda")
     assert_like_plain(rolled, rnn, x, w, **TOLERANCES)

@@ -11,7 +11,6 @@ from loop_helpers import assert_like_plain, in_a_graph, rolled
 from torch_tensorarray import scan, while_loop
 from torch_tensorarray._native import binding
 from torch_tensorarray.loops._planning import Signature, Type, make_plan
-from torch_tensorarray.loops._planning import plan as plans
 from torch_tensorarray.loops._planning.assembly import Span
 
 
@@ -23,7 +22,7 @@ def plan_of(step, *shapes, dtype=torch.float32):
         return [h], flows, [y]
 
     h, x, *captured = (Type(shape, dtype, torch.device("cpu"), needs_grad=True) for shape in shapes)
-    return make_plan(flat_step, Signature((h,), (x,), tuple(captured), (), False))
+    return make_plan(flat_step, Signature((h,), (x,), tuple(captured), (), False, True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -159,14 +158,13 @@ def test_gradients_through_what_is_saved_once(roll, random, steps):
 
 
 @pytest.mark.slow
-def test_a_plan_that_is_first_made_inside_torch_compile(random, monkeypatch):
+def test_a_plan_that_is_first_made_inside_torch_compile(random):
     def loop(h, x, w, compile):
         def step(h, x):
             return (h @ w).tanh() + x.transpose(0, 1).sin().sum(0), h
 
         return scan(step, h, x, compile=compile)
 
-    monkeypatch.setattr(plans, "_plans", {})
     assert_like_plain(in_a_graph, loop, random(2, 128), random(3, 2, 4, 128), random(128, 128) / 8)
 
 

@@ -19,7 +19,6 @@ PLACES = [
     # TorchScript. From torch 2.16 on, `script` is only in this private module.
     "torch:classes.tensorarray.TensorArray",
     "torch.jit._script:script",
-    "torch.jit:TracerWarning",
     "torch.jit:is_scripting",
     "torch.jit:is_tracing",
     "torch.jit:script_if_tracing",
@@ -32,12 +31,16 @@ PLACES = [
     # Dynamo.
     "torch._C:_dynamo.eval_frame._FrameAction",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame.reset_code",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "torch._dynamo:config",
     "torch._dynamo:eval_frame",
     "torch._dynamo:graph_break",
     "torch._dynamo.comptime:comptime",
+    "torch._dynamo.convert_frame:compile_lock",
+    "torch._dynamo.guards:install_guard",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "torch._dynamo.trace_rules:is_callable_allowed",
     "torch._guards:CompileContext",
     "torch._guards:tracing",
     "torch._higher_order_ops.scan:scan",
@@ -51,17 +54,23 @@ PLACES = [
     "torch.fx.experimental.symbolic_shapes:statically_known_true",
     # The dispatcher, and tracing on fake tensors.
     "torch._C:_DisableAutocast",
+    "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",
+    "torch._library.custom_ops:_maybe_get_opdef",
     "torch._ops:HigherOrderOperator",
     "torch._ops:OpOverload",
+    "torch._ops:OpOverloadPacket",
     "torch._subclasses.fake_tensor:DataDependentOutputException",
     "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "torch._subclasses.fake_tensor:FakeTensorMode",
     "torch._subclasses.functional_tensor:disable_functional_mode",
+    "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.proxy_tensor:make_fx",
+    "torch.overrides:_get_current_function_mode_stack",
+    "torch.overrides:_pop_mode_temporarily",
     "torch.utils._python_dispatch:_disable_current_modes",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
 ]
@@ -84,6 +93,11 @@ class _Missing:
 
     def __instancecheck__(self, instance: Any) -> NoReturn:
         _unsupported(self._path)
+
+    def __enter__(self) -> NoReturn:
+        _unsupported(self._path)
+
+    __exit__ = __call__
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # Python and torch probe any object for such names.
@@ -169,6 +183,33 @@ def dynamo_variable(context: Any, name: str) -> Any:
     """Dynamo's stand-in for a local variable of that frame."""
     local = context.get_local(name)
     return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
+
+
+def memory_budget() -> float:
+    """The share of its activations that a compiled function may save."""
+    return member(pkgutil.resolve_name("torch._functorch.config"), "activation_memory_budget")
+
+
+@contextlib.contextmanager
+def as_a_compilation() -> Iterator[None]:
+    """Waits for other threads' compilations, and says that one is running.
+
+    Up to torch 2.15, FX tracing sets a flag for the whole process. Unless the second flag is set
+    too, a compiled function that another thread calls meanwhile raises.
+    """
+    with _find("compile_lock"), contextlib.ExitStack() as stack:
+        if (was_set := getattr(torch.compiler, "_is_compiling_flag", None)) is not None:
+            stack.callback(setattr, torch.compiler, "_is_compiling_flag", was_set)
+            vars(torch.compiler)["_is_compiling_flag"] = True
+        yield
+
+
+@contextlib.contextmanager
+def no_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in _find("get_current_function_mode_stack")():
+            stack.enter_context(_find("pop_mode_temporarily")())
+        yield
 
 
 def dynamo_settings(settings: dict[str, Any]) -> Any:

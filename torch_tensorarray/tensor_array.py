@@ -64,8 +64,12 @@ def _iterate(array: "TensorArray") -> Iterator[Tensor]:
 def _to_jagged(array: "TensorArray") -> Tensor:
     """The first `len(array)` elements as a jagged nested tensor, without clearing them."""
     values, lengths = array._backend().jagged_parts()
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(values.device)
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
+    lengths = lengths.tolist() if isinstance(lengths, Tensor) else lengths
+    offsets = torch.tensor([0, *lengths], device="cpu").cumsum(0).to(values.device)
+    # Without the longest length, torch pads to the sum of all.
+    return torch.nested.nested_tensor_from_jagged(
+        values, offsets, min_seqlen=min(lengths, default=0), max_seqlen=max(lengths, default=0)
+    )
 
 
 def _get_state(array: "TensorArray") -> Any:

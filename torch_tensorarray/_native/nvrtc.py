@@ -49,7 +49,7 @@ def _text(program: Any, what: str) -> bytes:
     return text
 
 
-@functools.cache
+@functools.lru_cache(256)
 def compile_source(source: str, architecture: int) -> bytes:
     options = [
         f"--gpu-architecture=sm_{architecture}",

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
-from .._torch_private import TracerWarning, is_tracing, tree_map_only
+from .._torch_private import is_tracing, tree_map_only
 from . import arguments, faults, tracer
 from .block import BlockStore
 from .rebuild import calls_that_rebuild
@@ -250,7 +250,7 @@ class Recorder:
         start, stop = (None if at is None else self._index("slice", at) for at in (start, stop))
         return self._query("slice", start, stop)
 
-    def jagged_parts(self) -> tuple[Tensor, Tensor]:
+    def jagged_parts(self) -> tuple[Tensor, list[int]]:
         return self._query("jagged_parts")
 
     def size(self) -> int:
@@ -333,7 +333,7 @@ class _WithoutTracerWarnings:
 
     def _quietly(self, name: str, *values: Any) -> Any:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TracerWarning)
+            warnings.filterwarnings("ignore", module=__package__)
             return getattr(self._recorder, name)(*values)
 
     def __getattr__(self, name: str) -> Any:

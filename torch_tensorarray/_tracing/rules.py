@@ -268,9 +268,8 @@ class TracedArray:
             call, self.slot_range(call, clamp(start, 0), clamp(stop, length)), False
         )
 
-    def jagged_parts(self, call: str) -> tuple[Tensor, Tensor]:
-        values, lengths = self.load_concatenated(call, self.length(call), clears=False)
-        return values, torch.tensor(lengths, dtype=torch.int64, device="cpu")
+    def jagged_parts(self, call: str) -> tuple[Tensor, list[int]]:
+        return self.load_concatenated(call, self.length(call), clears=False)
 
     def block_by_rows(self, call: str, spec: Spec, *per_row: Tensor) -> BlockStore:
         if not self.flags.contiguous:

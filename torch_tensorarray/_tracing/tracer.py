@@ -65,6 +65,12 @@ def assign(owner: Any, name: str, value: Any) -> None:
     comptime(_note_assignment)
 
 
+@torch.compiler.assume_constant_result
+def python_draws() -> int:
+    """Under Dynamo: how many numbers the frame has drawn from Python's `random` so far."""
+    return len(member(InstructionTranslator.current_tx().output, "random_calls"))
+
+
 def refuse(message: str) -> NoReturn:
     """Gives up on tracing this call. torch.compile runs it eagerly, unless it wants one graph."""
     if is_dynamo_compiling():

@@ -5,6 +5,7 @@ that into programs, and `_running` runs them behind one differentiable operator.
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from .._torch_private import never_compile_as_frame, tree_leaves
 from . import _plain
 
 __all__ = ["scan", "while_loop"]
+
+_MOST_STEPS = 2**56  # Two years, at a step each nanosecond.
 
 
 def scan(
@@ -72,7 +75,12 @@ def while_loop(
     """
     if max_steps is not None:
         max_steps = _count("while_loop", "max_steps", max_steps)
-    return _strategy("while_loop", init, compile).while_loop(cond, body, init, max_steps)
+    strategy = _strategy("while_loop", init, compile)
+    if strategy is not _plain and isinstance(max_steps, int) and max_steps > sys.maxsize:
+        if compile:
+            raise ValueError(f"while_loop: max_steps {max_steps} is too large; pass None instead")
+        max_steps = None  # No loop gets that far.
+    return strategy.while_loop(cond, body, init, max_steps)
 
 
 def _count(call: str, what: str, value: Any) -> Any:
@@ -96,6 +104,8 @@ def _length(xs: Any, length: Any) -> Any:
             lengths.append(x.shape[0])
     if not lengths:
         raise ValueError("scan: invalid argument: pass xs or length")
+    if isinstance(lengths[0], int) and lengths[0] > _MOST_STEPS:
+        raise ValueError(f"scan: length {lengths[0]} is too large; the limit is {_MOST_STEPS}")
     if any(other != lengths[0] for other in lengths[1:]):
         raise ValueError(f"scan: length mismatch: length and the tensors of xs give {lengths}")
     return lengths[0]
@@ -110,11 +120,13 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     from .._tracing import tracer
     from . import _carry, _exported, _rolled
 
-    if not compile and not (is_dynamo_compiling() or tracer.is_exporting()):
+    # Before torch 2.16, that flag is also set while another thread exports.
+    is_exporting = (is_dynamo_compiling() or binding.is_tracing()) and tracer.is_exporting()
+    if not compile and not (is_dynamo_compiling() or is_exporting):
         return _plain
     if not compile and not _carry.can_roll(init):
         return _plain
-    return _exported if tracer.is_exporting() else _rolled
+    return _exported if is_exporting else _rolled
 
 
 # If Dynamo gives up on a loop, it must run whole in eager mode, and not piece by piece.

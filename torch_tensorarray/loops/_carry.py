@@ -72,6 +72,20 @@ def check_arrays(arrays: list[TensorArray]) -> None:
             cannot_roll("the carry holds one TensorArray twice")
 
 
+def _is_subclass(kind: type) -> bool:
+    """Operations on a parameter give plain tensors, so it has nothing to lose."""
+    return kind is not Tensor and not issubclass(kind, torch.nn.Parameter)
+
+
+def check_no_subclass(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if _is_subclass(type(tensor)):
+            cannot_roll(
+                f"it takes only plain tensors, and {type(tensor).__name__} is a subclass; convert "
+                "it with as_subclass(torch.Tensor), or use compile=False"
+            )
+
+
 def check_kept(before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
     for old, new in zip(before, after):
         if not same_shape(old.shape, new.shape):

@@ -11,7 +11,7 @@ from .._tracing import carried
 from .._tracing.block import BlockStore
 from ..tensor_array import TensorArray
 from . import _carry, _plain
-from ._capture.indexing import call_with_tensor_indexing
+from ._capture.calling import call_step
 
 # Earlier versions of torch's scan give wrong gradients when the first carry needs none.
 _SCAN_HAS_GRADIENTS = torch.__version__ >= "2.13"
@@ -97,7 +97,7 @@ def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any
 
     def run_step(carry: Any, x: Any) -> tuple[list[Tensor], Any]:
         carry_tree, x_tree = flat.unflatten(carry[1:]), x_layout.put_together(x[1:])
-        new_carry, y = _plain.step_result(call_with_tensor_indexing(step, carry_tree, x_tree))
+        new_carry, y = _plain.step_result(call_step(step, carry_tree, x_tree))
         return [carry[0].clone(), *flat.flatten(new_carry)], y
 
     def flat_step(carry: Any, x: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -124,7 +124,7 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
         return flag.clone() if max_steps is None else flag & (count < max_steps)
 
     def flat_body(_: Tensor, count: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        carry = call_with_tensor_indexing(body, flat.unflatten(tensors))
+        carry = call_step(body, flat.unflatten(tensors))
         flag = _carry.as_flag(_plain.condition(cond(carry)))
         return flag.cpu().clone(), count + 1, *flat.flatten(carry)
 

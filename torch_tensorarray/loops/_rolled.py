@@ -32,11 +32,13 @@ def _run(step: Any, init: Any, xs: Any, clock: Tensor, stops: bool) -> tuple[Any
         )
     carry_layout, x_layout = _carry.Layout(init), _carry.Layout(xs)
     carries, arrays = carry_layout.take_apart(init)
+    inputs = x_layout.take_apart(xs)[0]
+    _carry.check_no_subclass([*carries, *inputs])
     _carry.check_arrays(arrays)
     descriptions = [carried.describe(array._core) for array in arrays]
     blocks = [carried.block_of(array._core) for array in arrays]
     loop = Loop(step, carry_layout, x_layout, descriptions, stops, checks_carry=True)
-    carries, ys, new_blocks = roll(loop, clock, carries, x_layout.take_apart(xs)[0], blocks)
+    carries, ys, new_blocks = roll(loop, clock, carries, inputs, blocks)
     for array, before, after in zip(arrays, blocks, new_blocks):
         if after is not None:
             _store(array, before, after)

@@ -5,7 +5,8 @@ which, and give that one step the results of the whole loop, so an outer trace c
 `Step` then cuts the step out from between them.
 """
 
-import threading
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch_private import (
-    compile_as_frame_again,
     dynamo_bypassing_wrapper,
-    dynamo_settings,
-    stance_for_tracing,
     tree_map,
     tree_map_only,
 )
 from .._errors import CANNOT_ROLL
+from . import eager
 from .markers import Loop, one_step
 from .step import Step
 
@@ -28,6 +27,7 @@ __all__ = ["Loop", "example_outputs", "roll"]
 
 Blocks = list[list[Tensor]]
 
+_LIBRARIES = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"]
 _ROLLING_FAILED = CANNOT_ROLL + "{cause}\nA plain loop (compile=False) allows any Python."
 _NO_STEPS_FAILED = (
     "scan: at length 0 the step is traced to learn the shapes of ys, but {cause}\n"
@@ -50,65 +50,13 @@ def _traced(
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, clock, carries, xs, blocks)
 
 
-def _traced_eagerly(*arguments: Any) -> Any:
-    return _traced(*arguments)  # Dynamo keeps its cache on this function's code.
-
-
-class _EagerCapture:
-    """Uses Dynamo outside torch.compile, for its cache and its guards alone.
-
-    Dynamo sees blank tensors of one step, so that it guards on nothing that varies between calls of
-    one loop: the length, strides, aliasing, or which inputs need gradients.
-    """
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # Some versions of Dynamo share their config between threads.
-        self.found: Any = None
-        self.compiled: Any = _traced_eagerly
-
-    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
-        (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
-        step = Step.of(getattr(graph, node.args[1].target))
-
-        def note_operands(*operands: Any) -> list[None]:
-            self.found = step, step.closure(operands)
-            return [None] * len(step.result_order)
-
-        node.target, node.args = note_operands, node.args[2:]
-        graph.recompile()
-        return graph.forward
-
-    def __call__(
-        self, loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
-    ) -> tuple[Step, list[Any], Any]:
-        """The step, the present values of its closure, and what `one_step` says of its outputs."""
-        blanks = (
-            torch.empty(1, 0, device="cpu"),
-            [torch.empty(c.shape, dtype=c.dtype, device=c.device) for c in carries],
-            [torch.empty((1, *x.shape[1:]), dtype=x.dtype, device=x.device) for x in xs],
-            [[torch.empty(1, 0) for _ in range(3)] for _ in loop.descriptions],
-        )
-        settings = {
-            "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
-            "skip_nnmodule_hook_guards": False,
-            # Shortcuts of torch 2.11, which miss that a new step has other values.
-            "skip_guards_on_constant_func_defaults": False,
-            "use_recursive_dict_tags_for_guards": False,
-            "recompile_limit": 2**20,  # All loops share the cache of one function.
-            "accumulated_recompile_limit": 2**20,
-        }
-        with self.lock, dynamo_settings(settings), stance_for_tracing():
-            if self.compiled is _traced_eagerly:  # During an export, torch.compile leaves it so.
-                self.compiled = torch.compile(
-                    _traced_eagerly, backend=self._backend, fullgraph=True, dynamic=False
-                )
-            compile_as_frame_again(_traced_eagerly)
-            try:
-                _, outputs = self.compiled(loop, *blanks)
-            except RuntimeError as error:
-                raise RuntimeError(failure.format(cause=_explain(error))) from error
-            (step, closure), self.found = self.found, None
-        return step, closure, outputs
+def _capture_eagerly(
+    loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
+) -> tuple[Step, list[Any], Any]:
+    try:
+        return eager.capture(_traced, loop, carries, xs)
+    except RuntimeError as error:
+        raise RuntimeError(failure.format(cause=_explain(error))) from error
 
 
 def _explain(error: Exception) -> str:
@@ -125,10 +73,9 @@ def _explain(error: Exception) -> str:
         cause = "the step has a branch or a shape that depends on data; use torch.where"
     else:
         cause = f"the step could not be traced:\n{summary}"
-    return f"{cause}\n{source}".strip()
-
-
-_capture_eagerly = _EagerCapture()
+    frames = re.split(r'\n(?= *File ")', source)
+    users = [frame for frame in frames if not any(folder in frame for folder in _LIBRARIES)]
+    return "\n".join([cause, *filter(str.strip, users)]).strip()
 
 
 def roll(

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, dynamo_frame, dynamo_variable, member
+from .views import link_edited_rows, pick
 
 
 def _is_scalar_index(part: Any) -> bool:
@@ -26,8 +27,7 @@ def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
             dim = sum([_dimensions(other) for other in before])
             if any(other is Ellipsis for other in before):
                 dim = tensor.dim() - 1 - sum([_dimensions(other) for other in after])
-            picked = tensor[(*[slice(None)] * dim, part.reshape(1))].squeeze(dim)
-            return _index(picked, (*before, *after))
+            return _index(pick(tensor, dim, part), (*before, *after))
     return tensor[key]
 
 
@@ -40,7 +40,9 @@ class _IndexingMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.__getitem__:
-            return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+            key = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(_is_scalar_index(part) for part in key):
+                return _index(args[0], key)
         if function is Tensor.__setitem__:
             args = setitem_arguments(*args)
         return function(*args, **(kwargs or {}))
@@ -67,4 +69,5 @@ def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
     comptime(_push)
     result = function(*arguments)
     comptime(_pop)
+    comptime(link_edited_rows)
     return result

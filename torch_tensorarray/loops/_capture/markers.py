@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private import comptime
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
+from .calling import call_step
 from .carried_array import CarriedArray
-from .indexing import call_with_tensor_indexing
+from .guards import guard_all_that_was_read
 
 
 class Loop:
@@ -91,7 +93,9 @@ def one_step(
         arrays[-1]._core = CarriedArray(number, description, flow, loop.checks_carry)
 
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
-    new_carry, y = _plain.step_result(call_with_tensor_indexing(loop.step, carry, x))
+    new_carry, y = _plain.step_result(call_step(loop.step, carry, x))
+    if torch.compiler.is_dynamo_compiling():
+        comptime(guard_all_that_was_read)
     if loop.checks_carry:
         new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
         _carry.check_kept(carries, new_carries)
@@ -103,6 +107,7 @@ def one_step(
     for leaf in leaves:
         positions.append(None if leaf is None else len(carries) + len(ys))
         ys += [] if leaf is None else [leaf]
+    _carry.check_no_subclass([*carries, *ys])
     cores = [array._core for array in arrays]
     results = leave(
         carries,

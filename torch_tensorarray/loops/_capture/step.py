@@ -1,7 +1,6 @@
 """Dynamo's graph of `one_step`, as a function of flat tensors."""
 
 import operator
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from ..._torch_private import (
+    as_a_compilation,
     free_unbacked_symbols,
     is_functorch_wrapped_tensor,
     is_traceable_wrapper_subclass,
@@ -20,6 +20,9 @@ from .._planning import Plan, Signature, Type, make_plan
 from .._running import run_loop
 from .indexing import setitem_arguments
 from .markers import enter, leave
+
+# For each trace. They differ in what needs gradients, and in the sizes of a dynamic graph.
+_MOST_PLANS = 16
 
 
 def _example(node: Node) -> Any:
@@ -36,9 +39,10 @@ class _Replay(Interpreter):
 
     def run_node(self, node: Any) -> Any:
         # An outer compile may make a tensor of a Python float. Pinning it adds a guard.
-        if node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat):
-            if not free_unbacked_symbols(_example(node)):
-                return float(_example(node))
+        if node.op == "call_method" and node.target == "item":
+            if isinstance(_example(node), torch.SymFloat):
+                if not free_unbacked_symbols(_example(node)):
+                    return float(_example(node))
         if node.target is enter:
             return self.entered
         if node.target is leave:
@@ -72,8 +76,7 @@ class Step:
         ]
         results: Any = graph.graph.output_node().args[0]
         self.result_order = [node.args[1] for node in results]
-        self.plans: dict[Any, Plan] = {}
-        self.lock = threading.Lock()
+        self.plans: dict[Any, Plan] = {}  # The oldest first.
 
     @staticmethod
     def of(graph: GraphModule) -> "Step":
@@ -121,18 +124,26 @@ class Step:
         _check_plain([*carries, *xs, *captured])
         signature = Signature(
             carries=tuple(Type.of(carry) for carry in carries),
-            xs=tuple(Type.of(x, skip=1) for x in xs),
+            xs=tuple(map(_row_type, xs)),
             captured=tuple(Type.of(tensor) for tensor in captured),
             elements=tuple(
-                Type.of(element)._replace(needs_grad=Type.of(values, skip=1).needs_grad)
+                Type.of(element)._replace(needs_grad=_row_type(values).needs_grad)
                 for element, values in zip(self.elements, blocks[::3])
             ),
             stops=bool(self.stops),
+            grad_mode=torch.is_grad_enabled(),
         )
-        with self.lock:
-            if (signature, numbers) not in self.plans:
-                self.plans[signature, numbers] = make_plan(self._flat_function(numbers), signature)
-        return run_loop(self.plans[signature, numbers], clock, carries, xs, captured, blocks)
+        return run_loop(self._plan(signature, numbers), clock, carries, xs, captured, blocks)
+
+    def _plan(self, signature: Signature, numbers: tuple[Any, ...]) -> Plan:
+        key = signature, repr(numbers)  # As text, 0.0 differs from -0.0, and NaN equals NaN.
+        plan = self.plans.get(key)
+        if plan is None:
+            with as_a_compilation():
+                plan = self.plans[key] = make_plan(self._flat_function(numbers), signature)
+                if len(self.plans) > _MOST_PLANS:
+                    del self.plans[next(iter(self.plans))]
+        return plan
 
     def _flat_function(self, numbers: tuple[Any, ...]) -> Any:
         def step(
@@ -147,6 +158,12 @@ class Step:
             return carries, flows, ys
 
         return step
+
+
+def _row_type(stacked: Tensor) -> Type:
+    """The plain loop takes a row outside the step, so it has no gradient under no_grad."""
+    row = Type.of(stacked, skip=1)
+    return row._replace(needs_grad=row.needs_grad and torch.is_grad_enabled())
 
 
 def _check_plain(tensors: list[Tensor]) -> None:

@@ -9,6 +9,7 @@
 """
 
 from .joint import Signature, Type
-from .plan import Plan, find_plan, make_plan
+from .plan import Plan, make_plan
+from .registry import find_plan
 
 __all__ = ["Plan", "Signature", "Type", "find_plan", "make_plan"]

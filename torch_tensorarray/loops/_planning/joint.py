@@ -20,6 +20,7 @@ from ..._torch_private import (
     disable_functional_mode,
     make_fx,
     member,
+    no_function_modes,
     no_python_dispatcher,
     saved_tensors_hooks_set_tracing,
     schema_of,
@@ -41,7 +42,8 @@ class Type(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor, skip: int = 0) -> "Type":
-        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        # Also under no_grad, which the step may turn off.
+        needs_grad = tensor.requires_grad and not torch.is_inference_mode_enabled()
         return Type(tuple(map(int, tensor.shape[skip:])), tensor.dtype, tensor.device, needs_grad)
 
     def empty(self, *leading: int) -> Tensor:
@@ -56,6 +58,7 @@ class Signature(NamedTuple):
     captured: tuple[Type, ...]
     elements: tuple[Type, ...]
     stops: bool
+    grad_mode: bool
 
 
 @dataclass
@@ -80,8 +83,12 @@ class Joint:
 
 @contextlib.contextmanager
 def outside_any_trace() -> Iterator[None]:
-    """Planning may start in the middle of an outer compile, which must not see it."""
+    """Planning may start in the middle of an outer compile, which must not see it.
+
+    Nor must the user's function modes, since Dynamo has already put their work into the step.
+    """
     with (
+        no_function_modes(),
         suspend_functionalization(),
         disable_functional_mode(),
         disable_current_modes(),
@@ -98,14 +105,16 @@ _DEPENDS_ON_DATA = (
 
 @contextlib.contextmanager
 def _fake_tracing() -> Iterator[None]:
-    """Keeps the caller's grad mode and autocast, and none of its hooks or cached casts."""
-    grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    """Keeps the caller's autocast, and none of its hooks or cached casts."""
+    caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     skipped_hooks = saved_tensors_hooks_set_tracing(True)
     try:
         with (
             torch.inference_mode(False),
-            torch.set_grad_enabled(grad_mode),
+            torch.enable_grad(),
+            # An inner loop is planned during backward too, and this thread holds the lock.
+            torch.autograd.set_multithreading_enabled(False),
             tracing(None),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
@@ -130,6 +139,17 @@ def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
     return [next(supply) if flag else None for flag in is_present]
 
 
+def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]) -> Any:
+    """The carries keep their gradients if the step turned them on to compute one.
+
+    The `ys` never do, since the plain loop stacks them outside the step.
+    """
+    given = {tensor.untyped_storage() for tensor in inputs}
+    if not any(c.grad_fn is not None and c.untyped_storage() not in given for c in carries):
+        carries = [carry.detach() for carry in carries]
+    return carries, [y.detach() for y in ys]
+
+
 def trace(step: Any, signature: Signature) -> Joint:
     count = len(signature.carries)
     flows = [
@@ -140,11 +160,18 @@ def trace(step: Any, signature: Signature) -> Joint:
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
         # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
-        versions = [member(t, "_version") for t in (*carries, *xs, *captured)]
-        with PlainCells():
+        inputs = [*carries, *xs, *captured]
+        versions = [member(t, "_version") for t in inputs]
+        with PlainCells(), torch.set_grad_enabled(signature.grad_mode):
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
-        if versions != [member(t, "_version") for t in (*carries, *xs, *captured)]:
+            if torch.is_grad_enabled() != signature.grad_mode:
+                raise RuntimeError(_LEAVES_GRAD_MODE)
+        if versions != [member(t, "_version") for t in inputs]:
             raise RuntimeError(_MUTATES)
+        if not signature.grad_mode:
+            if any(flow.requires_grad for flow in new_flows):
+                raise RuntimeError(_WRITES_WITH_GRAD)
+            new_carries, ys = _under_no_grad(inputs, new_carries, ys)
         return [*new_carries, *new_flows], list(ys)
 
     def joint(carries: Any, xs: Any, captured: Any, cotangents: list[Tensor]) -> Any:
@@ -174,6 +201,9 @@ def trace(step: Any, signature: Signature) -> Joint:
             if needs == [type.needs_grad for type in carry_types]:
                 break
             carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
+        if not signature.grad_mode and not any(carry.requires_grad for carry in new_carries):
+            carries, xs, captured = ([t.detach() for t in g] for g in (carries, xs, captured))
+            needs = [False] * len(needs)
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
@@ -211,6 +241,13 @@ _MUTATES = (
     f"{CANNOT_ROLL}the step has a side effect: it changes its carry, its input or a tensor of its "
     "closure in place; return the new value in the carry, or use compile=False"
 )
+_LEAVES_GRAD_MODE = (
+    f"{CANNOT_ROLL}the step has a side effect: it leaves the grad mode changed; use a with block"
+)
+_WRITES_WITH_GRAD = (
+    f"{CANNOT_ROLL}under no_grad, the step turns gradients on to write to a TensorArray; turn them "
+    "on around the whole loop"
+)
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
@@ -231,9 +268,10 @@ def _check(module: GraphModule) -> None:
 
 
 def is_random(node: Node) -> bool:
-    return (
-        isinstance(node.target, OpOverload)
-        and torch.Tag.nondeterministic_seeded in node.target.tags
+    """Whether it may draw random numbers. What another library's operator does is unknown."""
+    return isinstance(node.target, OpOverload) and (
+        torch.Tag.nondeterministic_seeded in node.target.tags
+        or node.target.namespace not in ("aten", "prims", "_tensorarray_internal")
     )
 
 

@@ -1,7 +1,6 @@
 """A loop's passes, and how its inputs, outputs and saved values map to their buffers."""
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +16,11 @@ from .backward_tasks import choose_backward_tasks
 from .graphs import ancestors, descendants
 from .joint import Joint, Signature, Type
 from .lowering import Lowering
+from .registry import register
 from .sum_tasks import adds_in_place, sum_task
 from .sums import accumulator_dtype, find_sums
 from .tasks import Ref, Task, Value
 
-_plans: dict[str, "Plan"] = {}
 _lock = threading.RLock()
 
 
@@ -49,18 +48,20 @@ class Backward:
     sums: list[Buffer]
     finish: torch.fx.GraphModule
     captured_has_gradient: list[bool]
+    reads_captured: list[bool]
 
 
 @dataclass
 class Plan:
-    key: str  # Names the plan to its operator, which can take only plain arguments.
     signature: Signature
     y_types: list[Type]
     is_random: bool
+    read_by_autograd: list[bool]  # For each captured tensor: whether the plain loop saves it.
     without_saving: Forward
     saving: Forward | None
     _plan_backward: Callable[[tuple[bool, ...]], Backward]
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
+    key: str = ""
 
     def backward(self, gradients: Sequence[Any] | None = None) -> Backward:
         """For these gradients of the carries and `ys`, some of which may be None, or for all."""
@@ -78,30 +79,22 @@ def _planning() -> Iterator[None]:
         yield
 
 
-def find_plan(key: str) -> Plan:
-    if key not in _plans:
-        raise RuntimeError(
-            "invalid state: a rolled loop came from a cache or a file, but its plan lives in the "
-            "process that traced it; use torch.export to save a loop"
-        )
-    return _plans[key]
-
-
 def make_plan(step: Any, signature: Signature) -> Plan:
     """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`."""
     with joint_graph.outside_any_trace():
         joint = joint_graph.trace(step, signature)
-        constants = [
-            getattr(joint.module, node.target)
-            for node in joint.module.graph.find_nodes(op="get_attr")
-        ]
-        contents = [(c.dtype, getattr(c, "constant", c).tolist()) for c in constants]
-        text = repr((joint.module.code, signature, contents, torch.get_default_dtype()))
-        key = hashlib.sha256(text.encode()).hexdigest()[:32]
-        if key not in _plans:
-            with _planning():
-                _plans.setdefault(key, _Planner(joint, signature).plan(key))
-    return _plans[key]
+    with _planning():
+        plan = _Planner(joint, signature).plan()
+    saved = plan.saving and [(buffer.type, buffer.span) for buffer in plan.saving.saved]
+    plan.key = register(plan, repr((joint.module.code, signature, plan.y_types, saved)))
+    return plan
+
+
+def _is_read_by(readers: set[Node], node: Node) -> bool:
+    return any(
+        user in readers or (getattr(user.target, "is_view", False) and _is_read_by(readers, user))
+        for user in node.users
+    )
 
 
 class _Planner:
@@ -113,6 +106,8 @@ class _Planner:
         derived = descendants(graph, cotangents)
         self.varying = descendants(graph, [*joint.carries, *joint.xs, *cotangents, *effects])
         self.backward_effects = [node for node in effects if node in derived]
+
+        self.read_by_autograd = [_is_read_by(derived, node) for node in joint.captured]
 
         self.arrays = [Array.of(element) for element in signature.elements]
         self.lowering = Lowering(joint.module, self.varying, self.arrays)
@@ -137,7 +132,7 @@ class _Planner:
                 varying.update(task.writes)
         return varying
 
-    def plan(self, key: str) -> Plan:
+    def plan(self) -> Plan:
         joint = self.joint
         saving = None
         without_saving, assembler = self._forward(set())
@@ -148,7 +143,15 @@ class _Planner:
             for y, g in zip(joint.ys, joint.y_gradients)
         ]
         is_random = any(map(joint_graph.is_random, joint.module.graph.nodes))
-        return Plan(key, self.signature, y_types, is_random, without_saving, saving, self.backward)
+        return Plan(
+            self.signature,
+            y_types,
+            is_random,
+            self.read_by_autograd,
+            without_saving,
+            saving,
+            self.backward,
+        )
 
     def _forward(self, needed: set[Value]) -> tuple[Forward, Assembler]:
         """A forward pass that keeps `needed`: for every step, or once if they all share it."""
@@ -287,6 +290,13 @@ class _Planner:
         live_terms = {
             term for term, total in zip(self.sums.terms, self.totals) if total not in zero
         }
+        finish, captured_has_gradient = self.sums.finish(live_terms)
+        read = {value for task in assembler.tasks for value in task.reads()}
+        in_finish = finish.graph.find_nodes(op="placeholder")[len(sums) :]
+        reads_captured = [
+            self._ref(node).value in read or bool(twin.users)
+            for node, twin in zip(joint.captured, in_finish)
+        ]
         return Backward(
             assembler.finish(),
             carried,
@@ -296,5 +306,7 @@ class _Planner:
             x_gradients,
             gradient_blocks,
             sums,
-            *self.sums.finish(live_terms),
+            finish,
+            captured_has_gradient,
+            reads_captured,
         )

@@ -24,6 +24,7 @@ _CAPTURABLE = set(
     native_layer_norm_backward select_backward slice_backward stack sum take_gradient transfer_cells
     """.split()
 )
+_MOST_RUNNERS = 16
 
 
 def suits(program: Pass, steps: int) -> bool:
@@ -35,7 +36,7 @@ def suits(program: Pass, steps: int) -> bool:
     )
 
 
-@functools.cache
+@functools.lru_cache(_MOST_RUNNERS)  # An entry keeps its pass alive.
 def _gains_from_a_graph(program: Pass) -> bool:
     """A loop that stops waits for its flag at each step, and a graph cannot hold CPU work."""
     calls = [call for phase in program.phases for call in phase.calls]
@@ -157,7 +158,6 @@ def _layout(given: Given) -> Any:
 
 
 _lock = threading.RLock()  # Calls share a runner's buffers, and only one capture may run at a time.
-_MOST_RUNNERS = 16
 # In order of last use. None marks a pass and layout that has been seen once.
 _runners: dict[tuple[Pass, Any], GraphRunner | None] = {}
 

@@ -8,46 +8,45 @@ from torch import Tensor
 
 from ..._torch_private import disable_current_modes, never_compile_as_frame
 from .._planning import Plan, find_plan
-from . import passes
+from . import outer_graphs, passes
 from .passes import Inputs, Outputs
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
 
-def _operator(schema: str) -> Any:
+def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
     """As torch.library.custom_op, whose handling of lists would cost as much as a short loop."""
-
-    def define(function: Any) -> Any:
-        # It runs Python, which may wait for the device or capture a graph of its own.
-        name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe])
-        never_compile_as_frame(function)
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        return getattr(torch.ops._tensorarray_internal, name).default
-
-    return define
+    # It runs Python, which may wait for the device or capture a graph of its own.
+    name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe, *tags])
+    never_compile_as_frame(function)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops._tensorarray_internal, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
 
 
 def run_loop(plan: Plan, *inputs: Any) -> list[Tensor]:
     """Takes the fields of `Inputs`. Returns the carries, the `ys` and the blocks."""
-    outputs = Outputs.of(plan, _Loop.apply(plan, *Inputs(*inputs).flat()))
+    # Under no_grad, a step may have turned gradients on.
+    with torch.set_grad_enabled(plan.saving is not None):
+        outputs = Outputs.of(plan, _Loop.apply(plan, *Inputs(*inputs).flat()))
     return outputs._replace(kept=[]).flat()
 
 
-@_operator("loop(str key, Tensor[] inputs, Tensor unique) -> Tensor[]")
-def _loop(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
+def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     plan = find_plan(key)
     return passes.forward(plan, Inputs.of(plan, inputs)).flat()
 
 
-@torch.library.register_fake(_loop, lib=_library)
-def _(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
+def _fake_forward(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     plan = find_plan(key)
+    outer_graphs.keep_with_graph(plan, unique)
     inputs = Inputs.of(plan, flat_inputs)
     carries = [type.empty() for type in plan.signature.carries]
     blocks = passes.starting_blocks(plan, inputs.blocks)
     if not plan.signature.stops:
         forward, steps = plan.saving or plan.without_saving, inputs.clock.shape[0]
-        ys, saved = ([b.empty(steps) for b in group] for group in (forward.ys, forward.saved))
+        ys, saved = passes.allocate_outputs(forward, steps)
         return Outputs(carries, ys, blocks, saved).flat()
     with disable_current_modes():
         states = passes.random_states(plan)
@@ -69,10 +68,7 @@ def _has_gradient(plan: Plan, gradients: Sequence[Any]) -> list[bool]:
     ).flat()
 
 
-@_operator(
-    "loop_backward(str key, Tensor?[] inputs, Tensor[] kept, Tensor?[] gradients) -> Tensor[]"
-)
-def _loop_backward(
+def _backward(
     key: str,
     inputs: Sequence[Tensor | None],
     kept: Sequence[Tensor],
@@ -83,8 +79,7 @@ def _loop_backward(
     return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
-@torch.library.register_fake(_loop_backward, lib=_library)
-def _(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[Tensor]:
+def _fake_backward(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[Tensor]:
     plan = find_plan(key)
     signature, inputs = plan.signature, Inputs.of(plan, flat_inputs)
     results = Inputs(
@@ -101,6 +96,41 @@ def _(key: str, flat_inputs: Sequence[Any], kept: Any, gradients: Any) -> list[T
     return [result for result, flag in zip(results.flat(), _has_gradient(plan, gradients)) if flag]
 
 
+_LOOP_SCHEMA = "(str key, Tensor[] inputs, Tensor unique) -> Tensor[]"
+_loop = _operator(f"loop{_LOOP_SCHEMA}", _forward, _fake_forward)
+_random_loop = _operator(
+    f"random_loop{_LOOP_SCHEMA}", _forward, _fake_forward, torch.Tag.nondeterministic_seeded
+)
+_loop_backward = _operator(
+    "loop_backward(str key, Tensor?[] inputs, Tensor[] kept, Tensor?[] gradients) -> Tensor[]",
+    _backward,
+    _fake_backward,
+)
+
+
+def _inputs_for_backward(plan: Plan, inputs: Inputs) -> Inputs:
+    """With copies of those that backward reads, but the plain loop would not have saved.
+
+    Their owner is free to refill them, also in ways that autograd cannot see, as through NumPy.
+    """
+    backward, runs_again = plan.backward(), plan.signature.stops
+    captured = [
+        tensor.clone() if (runs_again or is_read) and not is_saved else tensor
+        for tensor, is_read, is_saved in zip(
+            inputs.captured, backward.reads_captured, plan.read_by_autograd
+        )
+    ]
+    if runs_again:
+        return inputs._replace(carries=[c.clone() for c in inputs.carries], captured=captured)
+    return Inputs(
+        inputs.clock,
+        [None] * len(inputs.carries),
+        [None if buffer is None else x for buffer, x in zip(backward.xs, inputs.xs)],
+        captured,
+        [t for cells in inputs.blocks[1::3] for t in (None, cells, None)],
+    )
+
+
 def _keep_for_backward(
     ctx: Any, plan: Plan, inputs: Sequence[Tensor], output: list[Tensor]
 ) -> None:
@@ -109,13 +139,7 @@ def _keep_for_backward(
         ctx.mark_non_differentiable(*output)
         return
     backward = plan.backward()
-    needed, outputs = Inputs.of(plan, inputs), Outputs.of(plan, output)
-    if not plan.signature.stops:
-        needed = needed._replace(
-            carries=[None] * len(needed.carries),
-            xs=[None if buffer is None else x for buffer, x in zip(backward.xs, needed.xs)],
-            blocks=[t for cells in needed.blocks[1::3] for t in (None, cells, None)],
-        )
+    needed, outputs = _inputs_for_backward(plan, Inputs.of(plan, inputs)), Outputs.of(plan, output)
     is_differentiable = Outputs(
         [n in backward.carried for n in range(len(outputs.carries))],
         [type.needs_grad for type in plan.y_types],
@@ -137,7 +161,10 @@ class _Loop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
         # An empty tensor is never merged with another, so neither are two loops that draw numbers.
-        outputs = _loop(plan.key, inputs, torch.empty(0, device="cpu"))
+        operator = _random_loop if plan.is_random else _loop
+        outputs = operator(plan.key, inputs, torch.empty(0, device="cpu"))
+        if plan.is_random:
+            outer_graphs.forbid_recomputation(operator)
         _keep_for_backward(ctx, plan, inputs, outputs)
         return tuple(outputs)
 

@@ -87,8 +87,18 @@ def starting_blocks(plan: Plan, blocks: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
+def allocate_outputs(forward: Forward, steps: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Room for the `ys`, and for what backward needs."""
+    try:
+        return [b.empty(steps) for b in forward.ys], [b.empty(steps) for b in forward.saved]
+    except RuntimeError as error:  # The type stays, since programs catch OutOfMemoryError.
+        raise type(error)(
+            f"The loop is too large: the results of {steps} steps do not fit in memory ({error})"
+        ) from None
+
+
 def _run_forward(plan: Plan, forward: Forward, inputs: Inputs, steps: int) -> tuple[Outputs, int]:
-    ys, saved = ([to_fill(b.empty(steps)) for b in group] for group in (forward.ys, forward.saved))
+    ys, saved = ([to_fill(t) for t in group] for group in allocate_outputs(forward, steps))
     blocks = starting_blocks(plan, inputs.blocks)
     buffers = [*forward.xs, *forward.captured, *forward.blocks, *forward.ys, *forward.saved]
     given = dict(zip(buffers, [*inputs.xs, *map(dense, inputs.captured), *blocks, *ys, *saved]))

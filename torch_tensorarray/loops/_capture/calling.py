@@ -1,0 +1,20 @@
+"""Calls a user's step for a trace that has to stand for every step."""
+
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from ..._tracing import tracer
+from .._carry import cannot_roll
+from .indexing import call_with_tensor_indexing
+
+
+def call_step(step: Any, *arguments: Any) -> Any:
+    draws = tracer.python_draws() if is_dynamo_compiling() else 0
+    result = call_with_tensor_indexing(step, *arguments)
+    if is_dynamo_compiling() and tracer.python_draws() != draws:
+        cannot_roll(
+            "the step uses Python's random module, which would draw once for all steps; use "
+            "torch.rand, or draw beforehand and pass the numbers in xs"
+        )
+    return result

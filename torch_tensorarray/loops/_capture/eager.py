@@ -1,0 +1,101 @@
+"""Uses Dynamo outside torch.compile, for its traces and their guards alone."""
+
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch_private import (
+    compile_as_frame_again,
+    compile_lock,
+    config,
+    dynamo_bypassing_wrapper,
+    dynamo_settings,
+    member,
+    reset_code,
+    stance_for_tracing,
+)
+from .markers import Loop
+from .step import Step
+
+# Each takes a megabyte or so. A higher recompile_limit of Dynamo's raises it.
+MOST_TRACES = 64
+
+_SETTINGS = {
+    "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
+    # Shortcuts of torch 2.11, which miss that a new step has other values.
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "recompile_limit": 2**20,  # Old traces are dropped instead.
+    "accumulated_recompile_limit": 2**20,
+}
+
+
+class _Traces:
+    """The traces of one step at one set of shapes. They differ in what its closure holds."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # Dynamo keeps its cache on a function's code, so a copy of the code is a cache of our own.
+        self.function = types.FunctionType(function.__code__.replace(), function.__globals__)
+        self.compiled: Any = self.function
+        self.steps: weakref.WeakSet[Step] = weakref.WeakSet()
+        self.found: Any = None
+
+    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
+        (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
+        step = Step.of(getattr(graph, node.args[1].target))
+        self.steps.add(step)
+
+        def note_operands(*operands: Any) -> list[None]:
+            self.found = step, step.closure(operands)
+            return [None] * len(step.result_order)
+
+        node.target, node.args = note_operands, node.args[2:]
+        graph.recompile()
+        return graph.forward
+
+    def find(self, *arguments: Any) -> tuple[Step, list[Any], Any]:
+        with dynamo_settings(_SETTINGS), stance_for_tracing():
+            if self.compiled is self.function:  # During an export, torch.compile leaves it so.
+                self.compiled = torch.compile(
+                    self.function, backend=self._backend, fullgraph=True, dynamic=False
+                )
+            compile_as_frame_again(self.function)
+            _, outputs = self.compiled(*arguments)
+        (step, closure), self.found = self.found, None
+        return step, closure, outputs
+
+
+_traces: dict[Hashable, _Traces] = {}  # In order of last use.
+
+
+def _drop_old_traces() -> None:
+    most = max(MOST_TRACES, member(config, "recompile_limit"))
+    while sum(max(len(traces.steps), 1) for traces in _traces.values()) > most:
+        reset_code(_traces.pop(next(iter(_traces))).function.__code__)
+
+
+def capture(
+    function: Callable[..., Any], loop: Loop, carries: list[Tensor], xs: list[Tensor]
+) -> tuple[Step, list[Any], Any]:
+    """The step, the present values of its closure, and what `one_step` says of its outputs.
+
+    Dynamo sees `function` on blank tensors of one step, so that it guards on nothing that varies
+    between calls of one loop: the length, strides, aliasing, or which inputs need gradients.
+    """
+    carries = [torch.empty(c.shape, dtype=c.dtype, device=c.device) for c in carries]
+    xs = [torch.empty((1, *x.shape[1:]), dtype=x.dtype, device=x.device) for x in xs]
+    blocks = [[torch.empty(1, 0) for _ in range(3)] for _ in loop.descriptions]
+    key = getattr(loop.step, "__code__", type(loop.step)), *(t.shape for t in (*carries, *xs))
+    # Some versions of torch share Dynamo's settings, and the state of FX, between threads.
+    with compile_lock:
+        traces = _traces[key] = _traces.pop(key, None) or _Traces(function)
+        count = len(traces.steps)
+        try:
+            return traces.find(loop, torch.empty(1, 0, device="cpu"), carries, xs, blocks)
+        finally:
+            if count == 0 or len(traces.steps) > count:
+                _drop_old_traces()

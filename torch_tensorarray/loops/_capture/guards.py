@@ -1,0 +1,186 @@
+"""Guards on what a trace depends on, and Dynamo takes for granted.
+
+Dynamo assumes that classes, methods, operators and hooks stay as they are, and that equal numbers
+act alike. A stale trace would give a wrong answer, so each object that it has read gets the checks
+here as well.
+"""
+
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..._torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    dynamo_frame,
+    install_guard,
+    is_callable_allowed,
+    maybe_get_opdef,
+    member,
+)
+
+Check = Callable[[Any], bool]  # Takes the object's successor in a later call.
+
+# Dynamo puts these into the graph as they are, or runs them as it traces.
+_KNOWN_BY_IDENTITY = (
+    type,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    np.ufunc,
+)
+_HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"]
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_OWN_PACKAGE = __name__.partition(".")[0]
+
+
+def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """With properties and the like. Dynamo guards plain data itself."""
+    return {
+        name: value
+        for name, value in list(namespace.items())
+        if callable(value) or hasattr(type(value), "__get__")
+    }
+
+
+def _keeps_its_methods(owner: Any) -> Check:
+    namespace = vars(owner)
+    methods, size = _methods(namespace), len(namespace)
+    # Reloading a module may give a function new code in place.
+    unwrapped = (getattr(m, "fget", getattr(m, "__func__", m)) for m in methods.values())
+    functions = [f for f in unwrapped if isinstance(f, types.FunctionType) and owner is not Tensor]
+    code_of = operator.attrgetter("__code__")
+    codes = list(map(code_of, functions))
+
+    def check(_: Any) -> bool:
+        return (
+            all(map(operator.is_, map(namespace.get, methods), methods.values()))
+            and all(map(operator.is_, map(code_of, functions), codes))
+            and (len(namespace) == size or _methods(namespace).keys() == methods.keys())
+        )
+
+    return check
+
+
+def _changeable_classes(kind: type) -> list[type]:
+    """Not nn.Module itself, which torch's tracers patch while they run."""
+    return [
+        base
+        for base in kind.__mro__
+        if not base.__flags__ & _IMMUTABLE_TYPE
+        and base is not nn.Module
+        and str(base.__module__).partition(".")[0] != _OWN_PACKAGE
+    ]
+
+
+def _method_owners(value: Any) -> list[Any]:
+    """Where the step may have looked up a method of `value`, or the formulas of an operator."""
+    if isinstance(value, (OpOverload, OpOverloadPacket)):
+        name = member(getattr(value, "overloadpacket", value), "_qualified_op_name")
+        definition = maybe_get_opdef(name)
+        return [] if definition is None else [definition]
+    if isinstance(value, Tensor):
+        return [Tensor]
+    return _changeable_classes(value if isinstance(value, type) else type(value))
+
+
+def _number_kinds(value: Any) -> Any:
+    """Tells apart what `==` does not: 0.0 and -0.0, or 1 and 1.0 in a tuple."""
+    if isinstance(value, complex):
+        return _number_kinds(value.real), _number_kinds(value.imag)
+    if isinstance(value, float):
+        return float, value == 0 and math.copysign(1, value) < 0
+    if isinstance(value, (tuple, list)):
+        return [_number_kinds(item) for item in value]
+    return type(value)
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return bool(value) and all(map(_holds_only_numbers, value))
+    return isinstance(value, (int, float, complex))
+
+
+def _hook_ids(owner: Any, prefix: str) -> list[tuple[int, ...]]:
+    return [tuple(member(owner, prefix + name)) for name in _HOOKS]
+
+
+def _hook_counts(module: nn.Module) -> list[int]:
+    """Dynamo guards the hooks that a module has, but not that it has none."""
+    return [len(ids) for ids in _hook_ids(module, "_")]
+
+
+def _global_hook_ids(_: Any) -> list[tuple[int, ...]]:
+    return _hook_ids(torch.nn.modules.module, "_global_")
+
+
+def _same(describe: Callable[[Any], Any], value: Any) -> Check:
+    description = describe(value)
+    return lambda successor: describe(successor) == description
+
+
+def _builtin_identity(function: Any) -> Any:
+    """A built-in method is a new object at each access."""
+    owner = function.__self__
+    return function.__name__, owner if isinstance(owner, (type, types.ModuleType)) else type(owner)
+
+
+def _checks_of_value(value: Any) -> Iterator[Check]:
+    if isinstance(value, (*_KNOWN_BY_IDENTITY, OpOverload, OpOverloadPacket)):
+        yield functools.partial(operator.is_, value)
+    elif isinstance(value, types.BuiltinFunctionType):
+        yield _same(_builtin_identity, value)
+    elif isinstance(value, types.FunctionType):
+        if is_callable_allowed(value):  # Dynamo has not looked at its closure.
+            yield functools.partial(operator.is_, value)
+        elif str(value.__module__).partition(".")[0] not in (_OWN_PACKAGE, "torch"):
+            yield _same(lambda function: (function.__code__, id(function.__globals__)), value)
+    elif _holds_only_numbers(value):
+        if not isinstance(value, int):
+            yield _same(_number_kinds, value)
+    elif not isinstance(value, Tensor) and (classes := _changeable_classes(type(value))):
+        if hasattr(value, "__dict__"):
+            names = {name for kind in classes for name in _methods(vars(kind))}
+            yield _same(lambda instance: names.intersection(vars(instance)), value)
+    if isinstance(value, nn.Module) and "_forward_hooks" in vars(value):
+        yield _same(_hook_counts, value)
+
+
+def _passes(checks: list[Check], value: Any) -> bool:
+    try:
+        return all(check(value) for check in checks)
+    except (AttributeError, TypeError):  # It is an object of another kind now.
+        return False
+
+
+def guard_unchanged(builder: Any, guard: Any) -> None:
+    """Dynamo calls this for each object, as it builds the guards of a frame."""
+    value = builder.get(guard)
+    checks = list(_checks_of_value(value))
+    covered = vars(builder).setdefault("tensorarray_covered", set())  # Each is checked once a call.
+    for owner in _method_owners(value):
+        if id(owner) not in covered:
+            covered.add(id(owner))
+            checks.append(_keeps_its_methods(owner))
+    if isinstance(value, nn.Module) and "global hooks" not in covered:
+        covered.add("global hooks")
+        checks.append(_same(_global_hook_ids, value))
+    if checks:
+        reason = f"{guard.name} is the same object, with the same methods and hooks"
+        builder.get_guard_manager(guard).add_lambda_guard(
+            functools.partial(_passes, checks), [reason], None
+        )
+
+
+def guard_all_that_was_read(context: Any) -> None:
+    """For `comptime`, after the step."""
+    for source in list(member(dynamo_frame(context).output, "variable_tracker_cache")):
+        if source.guard_source.name != "CONSTANT":
+            install_guard(source.make_guard(guard_unchanged))

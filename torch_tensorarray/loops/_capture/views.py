@@ -1,0 +1,118 @@
+"""Makes `tensor[t]` act as a view, though at a tensor `t` the graph has to copy the row.
+
+That matters only to a step that edits the row or the tensor in place. Its graph gets a call after
+each use of either, which carries any edit over to the other one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from ..._torch_private import dynamo_frame, get_data_attr, member, tree_leaves
+from .._errors import CANNOT_ROLL
+
+
+def _key(dim: int, index: Tensor) -> tuple[Any, ...]:
+    return (*[slice(None)] * dim, index.reshape(1))
+
+
+@torch.compiler.allow_in_graph
+def pick(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    """A copy of `tensor.select(dim, index)`."""
+    return tensor[_key(dim, index)].squeeze(dim)
+
+
+def _version(tensor: Tensor) -> int:
+    return member(tensor, "_version")
+
+
+class _Link:
+    """Ties a picked row to its place. The row holds it, and so is passed to each method."""
+
+    def __init__(self, row: Tensor, base: Tensor, dim: int, index: Tensor) -> None:
+        self.base, self.dim, self.index = base, dim, index.clone()
+        self.shape = base.shape
+        self._note_versions(row)
+
+    def _note_versions(self, row: Tensor) -> None:
+        self.row_version, self.base_version = _version(row), _version(self.base)
+
+    def _check_shapes(self, row: Tensor) -> None:
+        if self.base.shape != self.shape or row.dim() != len(self.shape) - 1:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the step reshapes in place a tensor that it has indexed with a "
+                "tensor, or that view; use the method without the underscore"
+            )
+
+    def write_back(self, row: Tensor) -> None:
+        if _version(row) != self.row_version:
+            self._check_shapes(row)
+            self.base[_key(self.dim, self.index)] = row.unsqueeze(self.dim)
+            self._note_versions(row)
+
+    def refresh(self, row: Tensor) -> None:
+        if _version(self.base) != self.base_version:
+            self._check_shapes(row)
+            row.copy_(pick(self.base, self.dim, self.index))
+            self._note_versions(row)
+
+
+def pick_linked(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    row = pick(tensor, dim, index)
+    row.tensorarray_link = _Link(row, tensor, dim, index)  # type: ignore[attr-defined]
+    return row
+
+
+@torch.fx.node.has_side_effect
+def pass_edits_on(*rows: Any) -> None:
+    """A row may be picked from an earlier one, so edits go up first, and then down."""
+    for row in reversed(rows):
+        row.tensorarray_link.write_back(row)
+    for row in rows:
+        row.tensorarray_link.refresh(row)
+
+
+def _examples(nodes: Any) -> list[Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _link_edited_rows(graph: torch.fx.Graph) -> None:
+    # Edits through `.data` leave the version alone, so neither we nor autograd would see them.
+    data_nodes = graph.find_nodes(op="call_function", target=get_data_attr)
+    for node in data_nodes:
+        node.target = torch.detach
+    picks = graph.find_nodes(op="call_function", target=pick)
+    linked = _examples([*picks, *(node.args[0] for node in picks)])
+    if not any(map(_version, [*linked, *_examples(data_nodes)])):
+        return
+    storages = {tensor.untyped_storage() for tensor in linked}
+    rows: list[Node] = []
+    for node in list(graph.nodes):
+        if node.target is pick:
+            node.target = pick_linked
+            rows.append(node)
+        elif rows and node.op != "output":
+            if any(t.untyped_storage() in storages for t in _examples(node.all_input_nodes)):
+                with graph.inserting_after(node):
+                    graph.call_function(pass_edits_on, tuple(rows)).meta["example_value"] = None
+
+
+def _regions(output: Any, graph: torch.fx.Graph) -> Iterator[GraphModule]:
+    """What the step runs as graphs of their own, such as checkpoints and custom functions."""
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(module := output.nn_modules.get(node.target), GraphModule):
+            yield from (part for part in module.modules() if isinstance(part, GraphModule))
+
+
+def link_edited_rows(context: Any) -> None:
+    """For `comptime`, after the step."""
+    output = dynamo_frame(context).output
+    graph = member(output, "current_tracer").graph
+    _link_edited_rows(graph)
+    for region in _regions(output, graph):
+        _link_edited_rows(region.graph)
+        region.recompile()
