@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._torch_private import InstructionTranslator, member, statically_known_true
 from .._torch_private import scan as torch_scan
-from .._torch_private import statically_known_true
 from .._tracing import carried
 from .._tracing.block import BlockStore
 from ..tensor_array import TensorArray
 from . import _carry, _plain
 from ._capture.calling import call_step
+from ._capture.refusals import explain
+from ._errors import CANNOT_ROLL
 
 # Earlier versions of torch's scan give wrong gradients when the first carry needs none.
 _SCAN_HAS_GRADIENTS = torch.__version__ >= "2.13"
@@ -22,12 +25,51 @@ def _fresh(tensors: Any) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
+def _without_known_values(tensors: list[Tensor]) -> list[Tensor]:
+    """A tracer remembers the value of `torch.tensor(0)`, and would use it at every step."""
+    return [
+        torch.where(torch.ones((), dtype=torch.bool, device=t.device), t, t)
+        if statically_known_true(t.numel() == 1)
+        else t
+        for t in tensors
+    ]
+
+
 def _refusing_backward(tensors: list[Tensor]) -> list[Tensor]:
     """Adds a zero that ATen cannot differentiate, so that backward raises instead of being wrong.
 
     The gradients of torch's while_loop are wrong if its first carry needs none, or at no steps.
     """
     return [t + t.flatten()[:0].sum() // 1 if t.is_floating_point() else t for t in tensors]
+
+
+@torch.compiler.assume_constant_result
+def _count_transforms() -> int:
+    """Under Dynamo: how often the graph so far has entered a transform of `torch.func`."""
+    graph = member(InstructionTranslator.current_tx().output, "current_tracer").graph
+    return sum("_increment_nesting" in str(node.target) for node in graph.nodes)
+
+
+def _call_step(step: Any, *arguments: Any) -> Any:
+    """Export loses track of the tensors that a transform wraps, and stores fake ones instead."""
+    transforms = _count_transforms() if is_dynamo_compiling() else 0
+    result = call_step(step, *arguments)
+    if is_dynamo_compiling() and _count_transforms() != transforms:
+        _carry.cannot_roll(
+            "export cannot keep torch.func's transforms in a step; write the derivative out, or "
+            "use compile=False"
+        )
+    return result
+
+
+def _run(torchs_loop: Any, *arguments: Any) -> Any:
+    """Frees our own refusals from what torch wraps them in."""
+    try:
+        return torchs_loop(*arguments)
+    except RuntimeError as error:
+        if CANNOT_ROLL not in str(error):
+            raise
+        raise RuntimeError(CANNOT_ROLL + explain(error)) from error
 
 
 class _FlatCarry:
@@ -82,7 +124,9 @@ def _scan_by_while_loop(
 
     start = torch.zeros(1, dtype=torch.int64, device="cpu")
     buffers = [y.new_zeros((length, *y.shape)) for y in first_ys]
-    _, *state = torch.while_loop(lambda t, *_: t[0] < length, body, (start, *carries, *buffers))
+    _, *state = _run(
+        torch.while_loop, lambda t, *_: t[0] < length, body, (start, *carries, *buffers)
+    )
     state = _refusing_backward(state)
     return state[:count], state[count:]
 
@@ -92,12 +136,12 @@ def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any
         _carry.cannot_roll("to export a scan, give it an example with at least one step")
     flat, x_layout = _FlatCarry(init), _carry.Layout(xs)
     # Torch's scan needs at least one carry and one input.
-    carries = [torch.zeros(()), *flat.flatten(init)]
+    carries = [torch.zeros(()), *_without_known_values(flat.flatten(init))]
     inputs = [torch.zeros(length), *x_layout.take_apart(_carry.flipped(xs) if reverse else xs)[0]]
 
     def run_step(carry: Any, x: Any) -> tuple[list[Tensor], Any]:
         carry_tree, x_tree = flat.unflatten(carry[1:]), x_layout.put_together(x[1:])
-        new_carry, y = _plain.step_result(call_step(step, carry_tree, x_tree))
+        new_carry, y = _plain.step_result(_call_step(step, carry_tree, x_tree))
         return [carry[0].clone(), *flat.flatten(new_carry)], y
 
     def flat_step(carry: Any, x: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -110,7 +154,7 @@ def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any
     firsts = [*first_carry[1:], *y_layout.take_apart(first_y)[0]]
     has_gradients = [tensor.requires_grad for tensor in firsts]
     if not any(has_gradients) or (_SCAN_HAS_GRADIENTS and all(has_gradients)):
-        carry, ys = torch_scan(flat_step, carries, inputs)
+        carry, ys = _run(torch_scan, flat_step, carries, inputs)
     else:  # Torch's scan fails if some of its results have gradients and others do not.
         carry, ys = _scan_by_while_loop(flat_step, carries, inputs, y_layout.take_apart(first_y)[0])
     ys = y_layout.put_together(ys)
@@ -124,11 +168,12 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
         return flag.clone() if max_steps is None else flag & (count < max_steps)
 
     def flat_body(_: Tensor, count: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        carry = call_step(body, flat.unflatten(tensors))
-        flag = _carry.as_flag(_plain.condition(cond(carry)))
+        carry = _call_step(body, flat.unflatten(tensors))
+        flag = _carry.as_flag(_plain.condition(_call_step(cond, carry)))
         return flag.cpu().clone(), count + 1, *flat.flatten(carry)
 
     first = _carry.as_flag(_plain.condition(cond(init))).cpu().clone()
     count = torch.zeros((), dtype=torch.int64, device="cpu")
-    _, _, *tensors = torch.while_loop(goes_on, flat_body, (first, count, *flat.flatten(init)))
+    carries = _without_known_values(flat.flatten(init))
+    _, _, *tensors = _run(torch.while_loop, goes_on, flat_body, (first, count, *carries))
     return flat.unflatten(_refusing_backward(tensors), flat.arrays)

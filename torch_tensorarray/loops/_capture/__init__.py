@@ -5,8 +5,6 @@ which, and give that one step the results of the whole loop, so an outer trace c
 `Step` then cuts the step out from between them.
 """
 
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,13 +19,13 @@ from ..._torch_private import (
 from .._errors import CANNOT_ROLL
 from . import eager
 from .markers import Loop, one_step
+from .refusals import explain
 from .step import Step
 
 __all__ = ["Loop", "example_outputs", "roll"]
 
 Blocks = list[list[Tensor]]
 
-_LIBRARIES = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"]
 _ROLLING_FAILED = CANNOT_ROLL + "{cause}\nA plain loop (compile=False) allows any Python."
 _NO_STEPS_FAILED = (
     "scan: at length 0 the step is traced to learn the shapes of ys, but {cause}\n"
@@ -56,26 +54,7 @@ def _capture_eagerly(
     try:
         return eager.capture(_traced, loop, carries, xs)
     except RuntimeError as error:
-        raise RuntimeError(failure.format(cause=_explain(error))) from error
-
-
-def _explain(error: Exception) -> str:
-    text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
-    summary, _, source = text.partition("from user code:")
-    if CANNOT_ROLL in summary:
-        cause = summary.partition(CANNOT_ROLL)[2].splitlines()[0]
-    elif "side effect" in summary.lower() or "mutat" in summary.lower():
-        cause = (
-            "the step has a side effect, which would happen once and not at every step; keep "
-            "what changes, TensorArrays included, in the carry"
-        )
-    elif "data-dependent" in summary.lower() or "data dependent" in summary.lower():
-        cause = "the step has a branch or a shape that depends on data; use torch.where"
-    else:
-        cause = f"the step could not be traced:\n{summary}"
-    frames = re.split(r'\n(?= *File ")', source)
-    users = [frame for frame in frames if not any(folder in frame for folder in _LIBRARIES)]
-    return "\n".join([cause, *filter(str.strip, users)]).strip()
+        raise RuntimeError(failure.format(cause=explain(error))) from error
 
 
 def roll(

@@ -50,9 +50,14 @@ def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _names(namespace: Mapping[str, Any]) -> set[str]:
+    """Those that may hide another. Python and torch leave notes under two underscores."""
+    return {name for name in list(namespace) if not name.startswith("__")} | {*_methods(namespace)}
+
+
 def _keeps_its_methods(owner: Any) -> Check:
     namespace = vars(owner)
-    methods, size = _methods(namespace), len(namespace)
+    methods, names, size = _methods(namespace), _names(namespace), len(namespace)
     # Reloading a module may give a function new code in place.
     unwrapped = (getattr(m, "fget", getattr(m, "__func__", m)) for m in methods.values())
     functions = [f for f in unwrapped if isinstance(f, types.FunctionType) and owner is not Tensor]
@@ -63,7 +68,7 @@ def _keeps_its_methods(owner: Any) -> Check:
         return (
             all(map(operator.is_, map(namespace.get, methods), methods.values()))
             and all(map(operator.is_, map(code_of, functions), codes))
-            and (len(namespace) == size or _methods(namespace).keys() == methods.keys())
+            and (len(namespace) == size or _names(namespace) == names)
         )
 
     return check
@@ -147,7 +152,7 @@ def _checks_of_value(value: Any) -> Iterator[Check]:
             yield _same(_number_kinds, value)
     elif not isinstance(value, Tensor) and (classes := _changeable_classes(type(value))):
         if hasattr(value, "__dict__"):
-            names = {name for kind in classes for name in _methods(vars(kind))}
+            names = {name for kind in classes for name in _names(vars(kind))}
             yield _same(lambda instance: names.intersection(vars(instance)), value)
     if isinstance(value, nn.Module) and "_forward_hooks" in vars(value):
         yield _same(_hook_counts, value)

@@ -1,5 +1,6 @@
 """Lets a step index a tensor with a 0-d tensor, such as a counter in the carry."""
 
+import operator
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class _IndexingMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is Tensor.__getitem__:
+        # Strict export passes the operator in place of the method.
+        if function is Tensor.__getitem__ or function is operator.getitem:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(_is_scalar_index(part) for part in key):
                 return _index(args[0], key)

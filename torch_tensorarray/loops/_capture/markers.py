@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch_private import comptime
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
 from .calling import call_step
 from .carried_array import CarriedArray
-from .guards import guard_all_that_was_read
 
 
 class Loop:
@@ -94,8 +92,6 @@ def one_step(
 
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
     new_carry, y = _plain.step_result(call_step(loop.step, carry, x))
-    if torch.compiler.is_dynamo_compiling():
-        comptime(guard_all_that_was_read)
     if loop.checks_carry:
         new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
         _carry.check_kept(carries, new_carries)

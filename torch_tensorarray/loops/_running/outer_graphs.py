@@ -29,7 +29,7 @@ def forbid_recomputation(operator: Any) -> None:
     if mode is None:
         return
     call = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is operator)
-    for node in (call, *call.users):
+    for node in call.users:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if memory_budget() == 0:  # That budget alone would overrule the above.
         call.meta["memory_budget"] = sys.float_info.epsilon
