@@ -174,6 +174,7 @@ def test_to_jagged(device):
     jagged = ta.to_jagged()
     assert jagged.layout == torch.jagged
     assert_close(jagged.unbind(), (x[:2], x[:0], x[2:]))
+    assert jagged.to_padded_tensor(0.0).shape == (3, 3, 2)
     assert_same(lambda _: ta.to_jagged().sin().values(), torch.sin, x)
 
 

@@ -351,6 +351,11 @@ def test_jagged_and_iteration(x):
         return ta.to_jagged().sin().values() + sum(piece.sum() for piece in ta)
 
     assert_same(compiled(ragged), lambda x: x.sin() + x.sum(), x)
+    for dynamic in (False, True):
+        padded = compiled(
+            lambda x: new(2).split(x, [1, 3]).to_jagged().to_padded_tensor(0.0), dynamic=dynamic
+        )
+        assert padded(x).shape[:2] == (2, 3)
 
 
 def test_an_error_about_dynamic_shapes_keeps_its_phrase(x):

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch_private import (
+    comptime,
     dynamo_bypassing_wrapper,
     tree_map,
     tree_map_only,
 )
 from .._errors import CANNOT_ROLL
 from . import eager
+from .indexing import note_callers_modes
 from .markers import Loop, one_step
 from .refusals import explain
 from .step import Step
@@ -45,6 +47,7 @@ def _as_operator(graph: torch.fx.GraphModule) -> Any:
 def _traced(
     loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
 ) -> Any:
+    comptime(note_callers_modes)
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, clock, carries, xs, blocks)
 
 

@@ -50,16 +50,26 @@ class _IndexingMode(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _modes(context: Any) -> Any:
-    return member(dynamo_frame(context), "symbolic_torch_function_state")
+def _mode_stack(context: Any) -> Any:
+    return member(dynamo_frame(context), "symbolic_torch_function_state").mode_stack
 
 
-def _push(context: Any) -> None:
-    _modes(context).push_torch_function_mode(dynamo_variable(context, "mode"))
+def note_callers_modes(context: Any) -> None:
+    """For `comptime`. Each mode steps aside as it passes the loop on, but must act in its step."""
+    dynamo_frame(context).output.modes_of_the_loops_caller = list(_mode_stack(context))
 
 
-def _pop(context: Any) -> None:
-    _modes(context).pop_torch_function_mode()
+def _enter_modes(context: Any) -> None:
+    frame, stack = dynamo_frame(context), _mode_stack(context)
+    frame.modes_outside_the_step = list(stack)
+    modes = vars(frame.output).pop("modes_of_the_loops_caller", list(stack))
+    stack.clear()
+    stack.extend([*modes, dynamo_variable(context, "mode")])
+
+
+def _leave_modes(context: Any) -> None:
+    _mode_stack(context).clear()
+    _mode_stack(context).extend(dynamo_frame(context).modes_outside_the_step)
 
 
 def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
@@ -68,8 +78,8 @@ def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
         with mode:
             return function(*arguments)
     # Dynamo would refuse a `with` block here as a side effect.
-    comptime(_push)
+    comptime(_enter_modes)
     result = function(*arguments)
-    comptime(_pop)
+    comptime(_leave_modes)
     comptime(link_edited_rows)
     return result

@@ -21,7 +21,11 @@ def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
     never_compile_as_frame(function)
     _library.impl(name, function, "CompositeExplicitAutograd")
     operator = getattr(torch.ops._tensorarray_internal, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(
+        operator,
+        lambda key, *rest: outer_graphs.keep_with_graph(find_plan(key), fake(key, *rest)),
+        lib=_library,
+    )
     return operator
 
 
@@ -40,7 +44,6 @@ def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]
 
 def _fake_forward(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     plan = find_plan(key)
-    outer_graphs.keep_with_graph(plan, unique)
     inputs = Inputs.of(plan, flat_inputs)
     carries = [type.empty() for type in plan.signature.carries]
     blocks = passes.starting_blocks(plan, inputs.blocks)
@@ -164,7 +167,7 @@ class _Loop(torch.autograd.Function):
         operator = _random_loop if plan.is_random else _loop
         outputs = operator(plan.key, inputs, torch.empty(0, device="cpu"))
         if plan.is_random:
-            outer_graphs.forbid_recomputation(operator)
+            outer_graphs.keep_random_numbers(operator, outputs)
         _keep_for_backward(ctx, plan, inputs, outputs)
         return tuple(outputs)
 

@@ -1,35 +1,39 @@
 """What a graph that is traced around a loop has to know of it."""
 
-import sys
-import weakref
 from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..._torch_private import get_proxy_mode, member, memory_budget
+from ..._torch_private import get_proxy_mode, memory_budget
 from .._planning import Plan
 
-# A traced graph keeps its fake tensors, and so their mode, for as long as it may be run.
-_plans_of_graphs: "weakref.WeakKeyDictionary[Any, dict[str, Plan]]" = weakref.WeakKeyDictionary()
+_RECOMPUTED = CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
 
 
-def keep_with_graph(plan: Plan, fake: Tensor) -> None:
-    """The graph has only the plan's name, and a backward pass may outlive Dynamo's caches."""
-    _plans_of_graphs.setdefault(member(fake, "fake_mode"), {})[plan.key] = plan
+def keep_with_graph(plan: Plan, fakes: list[Tensor]) -> list[Tensor]:
+    """Ties the plan to the fake results of its operator, which a traced graph keeps as examples.
+
+    The graph has only the plan's name, and its backward pass may outlive all of Dynamo's caches.
+    """
+    for fake in fakes:
+        vars(fake.untyped_storage())["tensorarray_plan"] = plan
+    return fakes
 
 
-def forbid_recomputation(operator: Any) -> None:
-    """Makes the graph that is being traced save the results of its last call of `operator`.
+def keep_random_numbers(operator: Any, outputs: list[Tensor]) -> None:
+    """Makes backward see the numbers that the last traced call of `operator` draws.
 
-    To save memory, AOTAutograd runs operators again in backward, and it knows only some of them to
-    be random. The loop would then draw other numbers.
+    To save memory, AOTAutograd runs operators again in backward. It restores the generator only for
+    those that are marked for recomputation, and for an operator like ours only the CPU's.
     """
     mode = get_proxy_mode()
     if mode is None:
         return
     call = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is operator)
-    for node in call.users:
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    if memory_budget() == 0:  # That budget alone would overrule the above.
-        call.meta["memory_budget"] = sys.float_info.epsilon
+    wants_memory = call.meta.get("recompute") in _RECOMPUTED or memory_budget() < 1
+    is_replayed = wants_memory and all(output.is_cpu for output in outputs)
+    for node in (call, *call.users):
+        node.meta["recompute"] = _RECOMPUTED[0] if is_replayed else CheckpointPolicy.MUST_SAVE
+    if not is_replayed and memory_budget() < 1:
+        call.meta["memory_budget"] = 1.0  # A smaller one would overrule that mark.
