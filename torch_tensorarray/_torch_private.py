@@ -9,6 +9,7 @@ import contextlib
 import functools
 import pkgutil
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ PLACES = [
     # Dynamo.
     "torch._C:_dynamo.eval_frame._FrameAction",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame._debug_get_cache_entry_list",
     "torch._C:_dynamo.eval_frame.reset_code",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "torch._dynamo:config",
@@ -172,6 +174,21 @@ def never_compile_as_frame(function: Any) -> None:
 def compile_as_frame_again(function: Any) -> None:
     """After some failures, Dynamo skips the function for good."""
     _set_frame_action(function, "DEFAULT")
+
+
+def forget_traces(function: Any) -> None:
+    """Drops what Dynamo has compiled for `function`, and what it would keep of that for good."""
+    entries = _find("debug_get_cache_entry_list")(function.__code__)
+    guards = {id(entry.guard_manager) for entry in entries}
+    # Guards wait in finalizers for the death of objects that never die, such as torch's functions.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        callback = (finalizer.peek() or (None, None))[1]
+        owner = getattr(getattr(callback, "func", callback), "__self__", None)
+        if type(owner).__name__ == "CheckFunctionManager":
+            if id(getattr(owner, "guard_manager", None)) in guards:
+                finalizer.detach()
+    _find("reset_code")(function.__code__)
+    _find("FakeTensorMode").cache_clear()  # It has entries for every shape that it has seen.
 
 
 def dynamo_frame(context: Any) -> Any:

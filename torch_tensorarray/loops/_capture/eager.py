@@ -14,8 +14,8 @@ from ..._torch_private import (
     config,
     dynamo_bypassing_wrapper,
     dynamo_settings,
+    forget_traces,
     member,
-    reset_code,
     stance_for_tracing,
 )
 from .markers import Loop
@@ -34,6 +34,22 @@ _SETTINGS = {
 }
 
 
+_found: list[tuple[Step, list[Any]]] = []  # What the graph that has just run was called with.
+
+
+def _backend(graph: torch.fx.GraphModule, _: Any) -> Any:
+    (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
+    step = Step.of(getattr(graph, node.args[1].target))
+
+    def note_operands(*operands: Any) -> list[None]:
+        _found.append((step, step.closure(operands)))
+        return [None] * len(step.result_order)
+
+    node.target, node.args = note_operands, node.args[2:]
+    graph.recompile()
+    return graph.forward
+
+
 class _Traces:
     """The traces of one step at one set of shapes. They differ in what its closure holds."""
 
@@ -42,30 +58,17 @@ class _Traces:
         self.function = types.FunctionType(function.__code__.replace(), function.__globals__)
         self.compiled: Any = self.function
         self.steps: weakref.WeakSet[Step] = weakref.WeakSet()
-        self.found: Any = None
-
-    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Any:
-        (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
-        step = Step.of(getattr(graph, node.args[1].target))
-        self.steps.add(step)
-
-        def note_operands(*operands: Any) -> list[None]:
-            self.found = step, step.closure(operands)
-            return [None] * len(step.result_order)
-
-        node.target, node.args = note_operands, node.args[2:]
-        graph.recompile()
-        return graph.forward
 
     def find(self, *arguments: Any) -> tuple[Step, list[Any], Any]:
         with dynamo_settings(_SETTINGS), stance_for_tracing():
             if self.compiled is self.function:  # During an export, torch.compile leaves it so.
                 self.compiled = torch.compile(
-                    self.function, backend=self._backend, fullgraph=True, dynamic=False
+                    self.function, backend=_backend, fullgraph=True, dynamic=False
                 )
             compile_as_frame_again(self.function)
             _, outputs = self.compiled(*arguments)
-        (step, closure), self.found = self.found, None
+        step, closure = _found.pop()
+        self.steps.add(step)
         return step, closure, outputs
 
 
@@ -75,7 +78,7 @@ _traces: dict[Hashable, _Traces] = {}  # In order of last use.
 def _drop_old_traces() -> None:
     most = max(MOST_TRACES, member(config, "recompile_limit"))
     while sum(max(len(traces.steps), 1) for traces in _traces.values()) > most:
-        reset_code(_traces.pop(next(iter(_traces))).function.__code__)
+        forget_traces(_traces.pop(next(iter(_traces))).function)
 
 
 def capture(

@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -158,34 +159,54 @@ def _checks_of_value(value: Any) -> Iterator[Check]:
         yield _same(_hook_counts, value)
 
 
-def _passes(checks: list[Check], value: Any) -> bool:
+class _Checks(dict[str, list[Check]]):
+    """The checks of one frame, by Dynamo's name for each object.
+
+    They refer to the user's classes, and so must go with the trace. Dynamo keeps its guards for
+    longer, so those have only a weak reference to this.
+    """
+
+    def __init__(self) -> None:
+        self.owners: set[int] = set()  # Each class is checked once for a call.
+
+    def add(self, name: str, value: Any) -> None:
+        self[name] = list(_checks_of_value(value))
+        for owner in _method_owners(value):
+            if id(owner) not in self.owners:
+                self.owners.add(id(owner))
+                self[name].append(_keeps_its_methods(owner))
+        if isinstance(value, nn.Module) and id(nn.Module) not in self.owners:
+            self.owners.add(id(nn.Module))
+            self[name].append(_same(_global_hook_ids, value))
+
+
+def _passes(checks: Any, name: str, value: Any) -> bool:
     try:
-        return all(check(value) for check in checks)
-    except (AttributeError, TypeError):  # It is an object of another kind now.
+        for check in checks[name]:
+            if not check(value):
+                return False
+    except (AttributeError, TypeError, ReferenceError):  # As for an object of another kind.
         return False
+    return True
 
 
-def guard_unchanged(builder: Any, guard: Any) -> None:
-    """Dynamo calls this for each object, as it builds the guards of a frame."""
-    value = builder.get(guard)
-    checks = list(_checks_of_value(value))
-    covered = vars(builder).setdefault("tensorarray_covered", set())  # Each is checked once a call.
-    for owner in _method_owners(value):
-        if id(owner) not in covered:
-            covered.add(id(owner))
-            checks.append(_keeps_its_methods(owner))
-    if isinstance(value, nn.Module) and "global hooks" not in covered:
-        covered.add("global hooks")
-        checks.append(_same(_global_hook_ids, value))
-    if checks:
+def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
+    """Dynamo calls this for each object, as it builds the guards of the frame."""
+    if guard.name not in checks:
+        checks.add(guard.name, builder.get(guard))
+    if checks[guard.name]:
         reason = f"{guard.name} is the same object, with the same methods and hooks"
-        builder.get_guard_manager(guard).add_lambda_guard(
-            functools.partial(_passes, checks), [reason], None
-        )
+        check = functools.partial(_passes, checks, guard.name)
+        builder.get_guard_manager(guard).add_lambda_guard(check, [reason], None)
 
 
 def guard_all_that_was_read(context: Any) -> None:
     """For `comptime`, after the step."""
-    for source in list(member(dynamo_frame(context).output, "variable_tracker_cache")):
+    output = dynamo_frame(context).output
+    if not hasattr(output, "add_tensorarray_guard"):
+        checks = _Checks()
+        output.install_global("__tensorarray_checks", checks)  # For as long as the trace lives.
+        output.add_tensorarray_guard = functools.partial(_add_guard, weakref.proxy(checks))
+    for source in list(member(output, "variable_tracker_cache")):
         if source.guard_source.name != "CONSTANT":
-            install_guard(source.make_guard(guard_unchanged))
+            install_guard(source.make_guard(output.add_tensorarray_guard))
