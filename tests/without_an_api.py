@@ -76,9 +76,9 @@ def import_without(place):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         package = importlib.import_module("torch_tensorarray")
+        getattr(package._torch_private, path.rpartition(".")[2].lstrip("_"))
+        setattr(owner, name, kept)
         eager_array(package)
-    getattr(package._torch_private, path.rpartition(".")[2].lstrip("_"))
-    setattr(owner, name, kept)
     return package
 
 

@@ -101,6 +101,11 @@ class _Missing:
 
     __exit__ = __call__
 
+    def __or__(self, other: Any) -> Any:
+        return Any  # In an annotation.
+
+    __ror__ = __or__
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # Python and torch probe any object for such names.
             raise AttributeError(name)
