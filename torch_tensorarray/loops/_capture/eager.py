@@ -2,7 +2,7 @@
 
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class _Traces:
         return step, closure, outputs
 
 
-_traces: dict[Hashable, _Traces] = {}  # In order of last use.
+_traces: dict[tuple[Any, ...], _Traces] = {}  # In order of last use.
 
 
 def _drop_old_traces() -> None:
