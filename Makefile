@@ -36,7 +36,7 @@ test-clang: $(INSTALLED)
 
 # Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
-	PYTHONPATH=tests $(PYTHON) -m gpu_check $(CHECK_ARGS)
+	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m gpu_check $(CHECK_ARGS)
 
 # It builds first, since the preload slows the compiler too.
 # Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.

@@ -21,6 +21,9 @@ from torch.utils.checkpoint import checkpoint
 PIECES = {}
 _names = (f"operator_{n}" for n in itertools.count())
 FACTOR = 2.0
+# Inside torch.compile and export, these come in Dynamo's words.
+SIDE_EFFECT = "side effect|[Mm]utat"
+UNTRACEABLE = f"cannot be rolled|graph-break-site|{SIDE_EFFECT}"
 
 
 def piece(function=None, **traits):
@@ -237,6 +240,36 @@ def a_redefined_derivative():
 
 
 @piece
+def a_number_in_a_derivative():
+    scale, schedule = define_scaling(next(_names), 2), {"weight": 1.0}
+    scale.register_autograd(lambda _, gradient: gradient * schedule["weight"])
+    yield lambda h, x, t: scale(h)
+    schedule["weight"] = -0.5
+    yield
+
+
+@piece
+def a_replaced_composite():
+    name, library = next(_names), torch.library.Library("step_pieces", "FRAGMENT")
+    library.define(f"{name}(Tensor h) -> Tensor")
+    library.impl(name, torch.sin, "CompositeImplicitAutograd")
+    operator = getattr(torch.ops.step_pieces, name)
+    yield lambda h, x, t: operator(h)
+    library.impl(name, torch.cos, "CompositeImplicitAutograd", allow_override=True)
+    yield
+
+
+@piece
+def a_hidden_builtin():
+    yield lambda h, x, t: h * round(1.6)
+    globals()["round"] = int
+    try:
+        yield
+    finally:
+        del globals()["round"]
+
+
+@piece
 def a_replaced_backward():
     class Twice(torch.autograd.Function):
         @staticmethod
@@ -313,6 +346,34 @@ def a_checkpoint(h, x, t):
 
 
 @constant
+def a_foreach_edit_of_a_picked_row(h, x, t):
+    h = h + x
+    torch._foreach_mul_([h[t % 2]], 2.0)
+    return h
+
+
+@constant
+def an_edit_of_a_picked_columns_copy(h, x, t):
+    h = h + x
+    h[:, t % 3].contiguous().mul_(2)
+    return h
+
+
+@constant
+def an_edit_of_a_picked_rows_data(h, x, t):
+    h = h + x
+    h[t % 2].data.mul_(2)
+    return h
+
+
+@constant
+def a_straight_through_edit(h, x, t):
+    h = h.tanh()
+    h.data.mul_(0.5)
+    return h
+
+
+@constant
 def an_edit_through_data(h, x, t):
     h = h + x
     h.data.clamp_(-0.1, 0.1)
@@ -363,50 +424,79 @@ def noise_from_an_operator(h, x, t):
     return h * noise(_ROW)
 
 
-@constant(refusal="random")
+@constant(refusal="Python's random")
 def pythons_random(h, x, t):
     return h * random.uniform(0, 1)
 
 
-@constant(refusal="")
+@constant(refusal=UNTRACEABLE)
 def a_python_generator(h, x, t):
     return h * _generator.random()
 
 
-@constant(refusal="")
+@constant(refusal=UNTRACEABLE)
 def pythons_shuffle(h, x, t):
     order = [0, 1, 2]
     random.shuffle(order)
     return h[:, order]
 
 
-@constant(refusal="")
+@constant(refusal=UNTRACEABLE)
+def a_new_python_generator(h, x, t):
+    return h * random.Random().sample([1, 2, 3], 1)[0]
+
+
+@constant(refusal=UNTRACEABLE)
 def pythons_choice(h, x, t):
     return h * random.choice([1, 2, 3])
 
 
-@piece(refusal="side effect")
+@piece(refusal=SIDE_EFFECT)
 def an_edit_of_the_closures_data():
     scale = nn.Parameter(torch.ones(()))
     yield lambda h, x, t: h * scale.data.mul_(0.5)
     yield
 
 
-@piece(refusal="side effect")
+@piece(refusal=SIDE_EFFECT)
 def an_edit_of_the_closures_row():
     table = torch.ones(2, 3)
     yield lambda h, x, t: h * table[t % 2].mul_(0.5)
     yield
 
 
-@piece(refusal="")
+@piece(refusal=SIDE_EFFECT)
+def an_assignment_to_the_closures_data():
+    scale = nn.Parameter(torch.ones(()))
+
+    def halve(h, x, t):
+        scale.data = scale.data * 0.5
+        return h * scale
+
+    yield halve
+    yield
+
+
+@piece(refusal=SIDE_EFFECT)
+def a_foreach_edit_of_the_closure():
+    scale = torch.ones(3)
+
+    def halve(h, x, t):
+        torch._foreach_mul_([scale], 0.5)
+        return h * scale
+
+    yield halve
+    yield
+
+
+@piece(refusal=UNTRACEABLE)
 def an_iterator():
     numbers = itertools.count()
     yield lambda h, x, t: h + next(numbers)
     yield
 
 
-@piece(refusal="side effect")
+@piece(refusal=SIDE_EFFECT)
 def a_counting_attribute():
     state = nn.Module()
     state.calls = 0

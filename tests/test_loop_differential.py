@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import random
+import re
 import types
 
 import pytest
@@ -153,14 +154,18 @@ def check(names, loop, place, change):
                 assert_close(got_gradients(), wanted_gradients(), rtol=1e-3, atol=1e-4)
 
         if refusals:
-            phrases = "|".join(refusals) if place == "eager" else None
-            with pytest.raises(RuntimeError, match=phrases or None):
+            with pytest.raises(RuntimeError, match="|".join(refusals)):
                 outcome(rolled, weight)
             return
         compare()
         for life in lives:
             next(life)
-        compare(**CHANGES[change])
+        try:
+            compare(**CHANGES[change])
+        except RuntimeError as error:
+            if not re.search(r"cannot be rolled: a float .* is -0\.0", str(error)):
+                raise
+            assert "a_zero" in names or "zeros_in_a_tuple" in names
 
 
 @pytest.mark.slow

@@ -25,8 +25,46 @@ def test_a_python_float_that_keeps_changing(options, random):
         return scan(lambda h, x: (h * rate + x * w, h), x[0], x, compile=compile)
 
     function = compiled(decay, **options)
-    for rate in (0.5, 0.25, 2.0, 0.0, -0.0, 0.25):
+    for rate in (0.5, 0.25, 2.0, 0.0, 0.25):
         assert_like_plain(lambda _: lambda *a: function(*a, None), decay, random(4), random(), rate)
+
+
+@pytest.mark.slow
+def test_the_sign_of_a_zero_that_has_become_a_symbol():
+    divide = compiled(lambda k: scan(lambda h, x: (h, x / k), ZERO, ONES)[1], fullgraph=False)
+    for k in (1.0, 2.0, 0.0, -0.0):
+        assert divide(k).equal(ONES / k)
+
+
+def test_hooks_in_a_step(random):
+    def loop(x, w, place, compile):
+        def step(h, x):
+            new = h * w + x
+            {"closure": w, "old carry": h, "new carry": new}[place].register_hook(lambda g: g / 2)
+            return new, new
+
+        return scan(step, x[0] * 1, x, compile=compile)
+
+    x, w = random(4, 3), random(3)
+    assert_like_plain(rolled, loop, x, w, "new carry")
+    for place in ("closure", "old carry"):
+        with pytest.raises(RuntimeError, match=r"cannot be rolled.*registers a hook"):
+            loop(x, w, place, True)
+
+
+def test_a_second_run_that_writes_other_numbers_to_an_array():
+    @torch.library.custom_op("test_loop_surroundings::unseeded", mutates_args=())
+    def unseeded(like: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(np.random.default_rng().random(like.shape, "f4"))
+
+    def body(carry):
+        return carry[0] + 1, carry[1].write(carry[0], w * unseeded(ONES))
+
+    unseeded.register_fake(torch.empty_like)
+    w, array = torch.ones(4, requires_grad=True), TensorArray(size=3, contiguous=True)
+    while_loop(lambda carry: carry[0] < 3, body, (torch.tensor(0), array), compile=True)
+    with pytest.raises(RuntimeError, match="ran the loop again"):
+        array.stack().sum().backward()
 
 
 def masked_sum(w):
@@ -165,6 +203,17 @@ def test_a_subclass_is_refused(place):
         scan(lambda h, x: (h + x * w, None), init, xs, compile=True)
 
 
+def test_a_parameter_that_overrides_functions_is_a_subclass():
+    class Logged(torch.nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+    assert scan(lambda h, x: (h + x, None), torch.nn.Parameter(ZERO), ONES, compile=True)[0] == 4
+    with pytest.raises(RuntimeError, match="Logged is a subclass"):
+        scan(lambda h, x: (h + x, None), Logged(ZERO), ONES, compile=True)
+
+
 class DoubledTanh(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -242,9 +291,12 @@ def test_export_refuses_a_transform_in_a_step(strict):
 
 
 @pytest.mark.parametrize("length", [2**50, 2**62, 2**63, 10**30])
-def test_a_length_too_large_to_run(length):
+def test_a_length_too_large_to_run(length, roll):
+    def loop(h, compile):
+        return scan(lambda h, _: (h, h), h, length=length, compile=compile)
+
     with pytest.raises((ValueError, RuntimeError), match="too large"):
-        scan(lambda h, _: (h, h), torch.ones(2**14), length=length, compile=True)
+        roll(loop)(torch.ones(2**14))
 
 
 def test_a_limit_too_large_to_count():

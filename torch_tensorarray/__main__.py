@@ -8,6 +8,7 @@ import torch
 
 from . import _self_check, library_path
 from ._native import binding, nvrtc
+from ._torch_private import has_public_torchscript
 from ._version import __version__
 
 
@@ -30,7 +31,7 @@ def _facts() -> dict[str, str]:
         "Compiler": binding.compiler,
         "Vector kernels": binding.instruction_set,
         "CUDA kernels": "yes" if binding.has_cuda else "no",
-        "TorchScript": "yes" if hasattr(torch.jit, "script") else "not public in this torch",
+        "TorchScript": "yes" if has_public_torchscript() else "not public in this torch",
         **{str(device): _describe_gpu(device) for device in _devices()[1:]},
     }
 

@@ -58,6 +58,7 @@ PLACES = [
     "torch._C:_DisableAutocast",
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
+    "torch._C:_dispatch_dump",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",
@@ -116,7 +117,7 @@ class _Missing:
 def _find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(_PLACE_OF[name])
-    except (ImportError, AttributeError):
+    except Exception:  # Besides vanishing, a name may come to raise.
         return _Missing(_PLACE_OF[name])
 
 
@@ -150,6 +151,10 @@ is_scripting = _find("is_scripting") if _has("is_scripting") else _never
 is_tracing = _find("is_tracing") if _has("is_tracing") else _never
 
 
+def has_public_torchscript() -> bool:
+    return hasattr(getattr(torch, "jit", None), "script")
+
+
 @contextlib.contextmanager
 def optional_torchscript() -> Iterator[None]:
     """For scripting at import, which must be silent, and work with whatever is left of the engine.
@@ -172,7 +177,7 @@ def never_compile_as_frame(function: Any) -> None:
     That only saves compilations, so it is left out on a torch that cannot do it.
     """
     if hasattr(function, "__code__"):
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(Exception):
             _set_frame_action(function, "SKIP")
 
 

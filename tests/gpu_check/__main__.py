@@ -49,7 +49,8 @@ def main():
     args, start, outcomes = parse_arguments(), time.monotonic(), {}
     limit, report = 60 * args.minutes, args.report.resolve()
     os.chdir(ROOT)
-    os.environ.update(PYTHONPATH=str(ROOT), PYTHONUNBUFFERED="1")
+    search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    os.environ.update(PYTHONPATH=search_path, PYTHONUNBUFFERED="1")
     if args.device == "cuda":  # Code for this GPU alone compiles soonest.
         capability = "{}.{}".format(*torch.cuda.get_device_capability())
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", capability)

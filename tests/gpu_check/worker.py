@@ -4,15 +4,25 @@ A process claims a test by creating its file, and later writes the outcome into 
 stays empty names the test in which a process died.
 """
 
+import faulthandler
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 ALL_TESTS = "tests.json"
+_SECONDS_FOR_A_TEST = 150  # Then it hangs, and its process ends.
+
+
+def _write_whole(path, value):
+    """By renaming, since others read the file meanwhile."""
+    draft = path.with_name(f"{os.getpid()}.draft")
+    draft.write_text(json.dumps(value))
+    draft.replace(path)
 
 
 def pytest_addoption(parser):
@@ -51,20 +61,20 @@ class _Worker:
     def pytest_runtestloop(self, session):
         items = sorted(filter(self._is_wanted, session.items), key=lambda item: item.nodeid)
         random.Random(0).shuffle(items)  # If time runs out, every file has had its share.
-        listing = self.folder / f"{os.getpid()}.listing"
-        listing.write_text(json.dumps([item.nodeid for item in items]))
-        listing.replace(self.folder / ALL_TESTS)
+        _write_whole(self.folder / ALL_TESTS, [item.nodeid for item in items])
         for number, item in enumerate(items):
+            claim = self.folder / str(number)
             try:
-                claim = (self.folder / str(number)).open("x")
+                claim.touch(exist_ok=False)
             except FileExistsError:
                 continue
-            with claim:
-                self.reports = []
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-                worst = next((r for r in self.reports if not r.passed), self.reports[0])
-                if not worst.failed:
-                    self._end_if_the_gpu_is_lost()  # An assertion that came late is this test's.
-                json.dump([worst.outcome, worst.longreprtext], claim)
+            self.reports = []
+            faulthandler.dump_traceback_later(_SECONDS_FOR_A_TEST, exit=True, file=sys.__stderr__)
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            worst = next((r for r in self.reports if not r.passed), self.reports[0])
+            if not worst.failed:
+                self._end_if_the_gpu_is_lost()  # An assertion that came late is this test's.
+            faulthandler.cancel_dump_traceback_later()
+            _write_whole(claim, [worst.outcome, worst.longreprtext])
             self._end_if_the_gpu_is_lost()
         return True

@@ -12,6 +12,7 @@ from .._torch_private import (
     assert_async,
     comptime,
     config,
+    disable_current_modes,
     dynamo_frame,
     dynamo_variable,
     graph_break,
@@ -67,8 +68,26 @@ def assign(owner: Any, name: str, value: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def python_draws() -> int:
-    """Under Dynamo: how many numbers the frame has drawn from Python's `random` so far."""
-    return len(member(InstructionTranslator.current_tx().output, "random_calls"))
+    """Under Dynamo: how often the frame has drawn from Python's `random`, or made a generator."""
+    output = InstructionTranslator.current_tx().output
+    kinds = [type(seen).__name__ for seen in member(output, "variable_tracker_cache").values()]
+    return len(member(output, "random_calls")) + kinds.count("RandomClassVariable")
+
+
+@torch.compiler.assume_constant_result
+def hooks_on_inputs() -> int:
+    """Under Dynamo: how many hooks the frame has put on tensors from outside it."""
+    return len(member(InstructionTranslator.current_tx().output.side_effects, "tensor_hooks"))
+
+
+@torch.compiler.assume_constant_result
+def has_symbolic_negative_zero() -> bool:
+    """Under Dynamo: whether a Python float that has become a symbol is -0.0 in this call."""
+    graph = member(InstructionTranslator.current_tx().output, "root_tracer").graph
+    inputs = [node.meta.get("grapharg") for node in graph.find_nodes(op="placeholder")]
+    floats = [given.example for given in inputs if given and given.pass_arg_as_tensor]
+    with disable_current_modes():
+        return any(repr(torch.as_tensor(number).item()) == "-0.0" for number in floats)
 
 
 def refuse(message: str) -> NoReturn:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._torch_private import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from .._tracing import carried, tracer
@@ -72,9 +73,13 @@ def check_arrays(arrays: list[TensorArray]) -> None:
             cannot_roll("the carry holds one TensorArray twice")
 
 
-def _is_subclass(kind: type) -> bool:
+@torch.compiler.assume_constant_result
+def _is_subclass(kind: Any) -> bool:
     """Operations on a parameter give plain tensors, so it has nothing to lose."""
-    return kind is not Tensor and not issubclass(kind, torch.nn.Parameter)
+    return kind is not Tensor and (
+        not issubclass(kind, Parameter)
+        or kind.__torch_function__ is not Parameter.__torch_function__
+    )
 
 
 def check_no_subclass(tensors: Sequence[Tensor]) -> None:

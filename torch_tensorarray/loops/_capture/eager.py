@@ -95,7 +95,8 @@ def capture(
     key = getattr(loop.step, "__code__", type(loop.step)), *(t.shape for t in (*carries, *xs))
     # Some versions of torch share Dynamo's settings, and the state of FX, between threads.
     with compile_lock:
-        traces = _traces[key] = _traces.pop(key, None) or _Traces(function)
+        traces = _traces.pop(key) if key in _traces else _Traces(function)
+        _traces[key] = traces
         count = len(traces.steps)
         try:
             return traces.find(loop, torch.empty(1, 0, device="cpu"), carries, xs, blocks)

@@ -6,6 +6,7 @@ here as well.
 """
 
 import functools
+import inspect
 import math
 import operator
 import types
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from ..._torch_private import (
     OpOverload,
     OpOverloadPacket,
+    dispatch_dump,
     dynamo_frame,
     install_guard,
     is_callable_allowed,
@@ -38,6 +40,7 @@ _KNOWN_BY_IDENTITY = (
     np.ufunc,
 )
 _HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"]
+_MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _OWN_PACKAGE = __name__.partition(".")[0]
 
@@ -87,11 +90,7 @@ def _changeable_classes(kind: type) -> list[type]:
 
 
 def _method_owners(value: Any) -> list[Any]:
-    """Where the step may have looked up a method of `value`, or the formulas of an operator."""
-    if isinstance(value, (OpOverload, OpOverloadPacket)):
-        name = member(getattr(value, "overloadpacket", value), "_qualified_op_name")
-        definition = maybe_get_opdef(name)
-        return [] if definition is None else [definition]
+    """The classes in which the step may have looked up a method of `value`."""
     if isinstance(value, Tensor):
         return [Tensor]
     return _changeable_classes(value if isinstance(value, type) else type(value))
@@ -138,16 +137,63 @@ def _builtin_identity(function: Any) -> Any:
     return function.__name__, owner if isinstance(owner, (type, types.ModuleType)) else type(owner)
 
 
+def _plain_data(value: Any, depth: int = 3) -> Any:
+    """The numbers and strings in `value`, and in the small containers and objects that it holds."""
+    if isinstance(value, (int, float, complex, str)):
+        return repr(value)
+    if not callable(value) and not isinstance(value, (Tensor, types.ModuleType)):
+        value = getattr(value, "__dict__", value)
+    items = list(value.values()) if isinstance(value, dict) else value
+    if depth and isinstance(items, (list, tuple)) and len(items) <= _MOST_ITEMS:
+        return [_plain_data(item, depth - 1) for item in items]
+    return None
+
+
+def _data_read_by(function: Any) -> Any:
+    """For a function that the planner traces, but whose inside Dynamo does not see."""
+    if not isinstance(function, types.FunctionType) or _is_library_code(function):
+        return None
+    variables = inspect.getclosurevars(function)
+    return [
+        _plain_data(value) for value in (*variables.nonlocals.values(), *variables.globals.values())
+    ]
+
+
+def _is_library_code(function: types.FunctionType) -> bool:
+    return str(function.__module__).partition(".")[0] in (_OWN_PACKAGE, "torch")
+
+
+def _operator_definition(op: Any) -> Any:
+    """Its kernels as the dispatcher lists them, and its formulas if `custom_op` has made it."""
+    packet = getattr(op, "overloadpacket", op)
+    name = member(packet, "_qualified_op_name")
+    if name.startswith("aten::"):
+        return None
+    definition = maybe_get_opdef(name)
+    formulas = [] if definition is None else _methods(vars(definition)).values()
+    return dispatch_dump(name), [(formula, _data_read_by(formula)) for formula in formulas]
+
+
+def _code_and_scope(function: types.FunctionType) -> Any:
+    """A global that is defined later hides the builtin of that name."""
+    code, scope = function.__code__, function.__globals__
+    return code, id(scope), [name for name in code.co_names if name in scope]
+
+
 def _checks_of_value(value: Any) -> Iterator[Check]:
-    if isinstance(value, (*_KNOWN_BY_IDENTITY, OpOverload, OpOverloadPacket)):
+    if isinstance(value, _KNOWN_BY_IDENTITY):
         yield functools.partial(operator.is_, value)
+    elif isinstance(value, (OpOverload, OpOverloadPacket)):
+        yield functools.partial(operator.is_, value)
+        yield _same(_operator_definition, value)
     elif isinstance(value, types.BuiltinFunctionType):
         yield _same(_builtin_identity, value)
     elif isinstance(value, types.FunctionType):
         if is_callable_allowed(value):  # Dynamo has not looked at its closure.
             yield functools.partial(operator.is_, value)
-        elif str(value.__module__).partition(".")[0] not in (_OWN_PACKAGE, "torch"):
-            yield _same(lambda function: (function.__code__, id(function.__globals__)), value)
+            yield _same(_data_read_by, value)
+        elif not _is_library_code(value):
+            yield _same(_code_and_scope, value)
     elif _holds_only_numbers(value):
         if not isinstance(value, int):
             yield _same(_number_kinds, value)
@@ -185,7 +231,12 @@ def _passes(checks: Any, name: str, value: Any) -> bool:
         for check in checks[name]:
             if not check(value):
                 return False
-    except (AttributeError, TypeError, ReferenceError):  # As for an object of another kind.
+    except (
+        AttributeError,
+        TypeError,
+        ValueError,
+        ReferenceError,
+    ):  # As for an object of another kind.
         return False
     return True
 

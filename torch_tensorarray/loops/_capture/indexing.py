@@ -36,7 +36,13 @@ def setitem_arguments(tensor: Any, key: Any, value: Any) -> tuple[Any, Any, Any]
     return tensor, key.reshape(1) if _is_scalar_index(key) else key, value
 
 
-class _IndexingMode(TorchFunctionMode):
+class StepMode(TorchFunctionMode):
+    """Also notes which tensors get a hook, since only a mode sees that in every torch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooked: list[Tensor] = []
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -47,6 +53,8 @@ class _IndexingMode(TorchFunctionMode):
                 return _index(args[0], key)
         if function is Tensor.__setitem__:
             args = setitem_arguments(*args)
+        if function is Tensor.register_hook:
+            self.hooked.append(args[0])
         return function(*args, **(kwargs or {}))
 
 
@@ -72,8 +80,7 @@ def _leave_modes(context: Any) -> None:
     _mode_stack(context).extend(dynamo_frame(context).modes_outside_the_step)
 
 
-def call_with_tensor_indexing(function: Any, *arguments: Any) -> Any:
-    mode = _IndexingMode()
+def call_in_mode(mode: StepMode, function: Any, *arguments: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         with mode:
             return function(*arguments)

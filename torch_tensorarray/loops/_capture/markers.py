@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
+from .._errors import reporting_too_large
 from .calling import call_step
 from .carried_array import CarriedArray
 
@@ -64,7 +65,9 @@ def leave(
 ) -> list[Tensor]:
     """The whole loop's carries, outputs and blocks. `elements` has an example for each array."""
     results = [_unknown(carry, carry.shape) for carry in carries]
-    results += [_unknown(y, (clock.shape[0], *y.shape)) for y in ys]
+    for y in ys:
+        with reporting_too_large(clock.shape[0]):
+            results.append(_unknown(y, (clock.shape[0], *y.shape)))
     for element, cells in zip(elements, blocks[1::3]):
         size, columns = cells.shape[0], element.shape[0] if element.dim() > 0 else 1
         results += [

@@ -29,6 +29,11 @@ def _example(node: Node) -> Any:
     return node.meta["example_value"]
 
 
+def _pinned(number: Any) -> float:
+    """A plan is for fixed numbers. Under an outer compile, `int` and `float` add the guards."""
+    return float(number) if isinstance(number, (float, torch.SymFloat)) else int(number)
+
+
 class _Replay(Interpreter):
     """Runs the graph with given tensors in place of `enter`, and notes what reaches `leave`."""
 
@@ -42,7 +47,7 @@ class _Replay(Interpreter):
         if node.op == "call_method" and node.target == "item":
             if isinstance(_example(node), torch.SymFloat):
                 if not free_unbacked_symbols(_example(node)):
-                    return float(_example(node))
+                    return _pinned(_example(node))
         if node.target is enter:
             return self.entered
         if node.target is leave:
@@ -112,15 +117,7 @@ class Step:
     ) -> list[Tensor]:
         """The results of `leave`, for real."""
         captured = [value for value in closure if isinstance(value, Tensor)]
-        # A plan is for fixed shapes. Under an outer compile, int() and float() add the guards.
-        numbers = tuple(
-            None
-            if isinstance(value, Tensor)
-            else float(value)
-            if isinstance(value, (float, torch.SymFloat))
-            else int(value)
-            for value in closure
-        )
+        numbers = tuple(None if isinstance(value, Tensor) else _pinned(value) for value in closure)
         _check_plain([*carries, *xs, *captured])
         signature = Signature(
             carries=tuple(Type.of(carry) for carry in carries),

@@ -62,6 +62,10 @@ class _Link:
 
 def pick_linked(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     row = pick(tensor, dim, index)
+    view = tensor.select(dim, 0)
+    if not view.is_contiguous() and 0 not in view.stride():
+        # The strides decide whether `contiguous` and `reshape` give a copy.
+        row = row.new_empty_strided(view.shape, view.stride()).copy_(row)
     row.tensorarray_link = _Link(row, tensor, dim, index)  # type: ignore[attr-defined]
     return row
 
@@ -77,28 +81,48 @@ def pass_edits_on(*rows: Any) -> None:
 
 def _examples(nodes: Any) -> list[Tensor]:
     values = tree_leaves([node.meta.get("example_value") for node in nodes])
-    return [value for value in values if isinstance(value, Tensor)]
+    dense = [v for v in values if isinstance(v, Tensor) and v.layout == torch.strided]
+    return [torch.func.debug_unwrap(tensor) for tensor in dense]
+
+
+@torch.fx.node.has_side_effect
+def _count_edit(tensors: list[Tensor]) -> None:
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _call_after(node: Node, function: Any, *arguments: Any) -> None:
+    with node.graph.inserting_after(node):
+        node.graph.call_function(function, arguments).meta["example_value"] = None
 
 
 def _link_edited_rows(graph: torch.fx.Graph) -> None:
-    # Edits through `.data` leave the version alone, so neither we nor autograd would see them.
-    data_nodes = graph.find_nodes(op="call_function", target=get_data_attr)
-    for node in data_nodes:
-        node.target = torch.detach
     picks = graph.find_nodes(op="call_function", target=pick)
-    linked = _examples([*picks, *(node.args[0] for node in picks)])
-    if not any(map(_version, [*linked, *_examples(data_nodes)])):
+    if not picks:
         return
+    linked = _examples([*picks, *(node.args[0] for node in picks)])
     storages = {tensor.untyped_storage() for tensor in linked}
+
+    def is_linked(nodes: Any) -> bool:
+        return any(tensor.untyped_storage() in storages for tensor in _examples(nodes))
+
+    # The links go by version counters, which these two kinds of edit leave alone.
+    is_edited = any(map(_version, linked))
+    for node in [node for node in graph.nodes if is_linked(node.all_input_nodes)]:
+        name = getattr(node.target, "__name__", "")
+        if node.target is get_data_attr and any(map(_version, _examples([node]))):
+            node.target, is_edited = torch.detach, True
+        elif name.startswith("_foreach_") and name.endswith("_"):
+            _call_after(node, _count_edit, node.args[0])
+            is_edited = True
+    if not is_edited:
+        return
     rows: list[Node] = []
     for node in list(graph.nodes):
         if node.target is pick:
             node.target = pick_linked
             rows.append(node)
-        elif rows and node.op != "output":
-            if any(t.untyped_storage() in storages for t in _examples(node.all_input_nodes)):
-                with graph.inserting_after(node):
-                    graph.call_function(pass_edits_on, tuple(rows)).meta["example_value"] = None
+        elif rows and node.op != "output" and is_linked(node.all_input_nodes):
+            _call_after(node, pass_edits_on, *rows)
 
 
 def _regions(output: Any, graph: torch.fx.Graph) -> Iterator[GraphModule]:

@@ -11,7 +11,7 @@ from ..._torch_private import OpOverload, schema_of, tree_leaves, tree_map_only
 aten = torch.ops.aten
 
 
-def _edited(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return []
     parameters = schema_of(op).arguments
@@ -26,7 +26,7 @@ class _EditsByCopy(Interpreter):
     def call_function(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         twins = {
             tensor: tensor.clone()
-            for tensor in _edited(op, args, kwargs)
+            for tensor in edited_tensors(op, args, kwargs)
             if not (
                 args and tensor is args[0] and (op is aten.copy_.default or tensor.is_contiguous())
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from ..._torch_private import (
     DataDependentOutputException,
@@ -29,7 +29,7 @@ from ..._torch_private import (
 )
 from .._errors import CANNOT_ROLL
 from .decompositions import DECOMPOSITIONS, PlainCells
-from .functional import functionalize
+from .functional import edited_tensors, functionalize
 
 aten = torch.ops.aten
 
@@ -139,6 +139,11 @@ def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
     return [next(supply) if flag else None for flag in is_present]
 
 
+def _versions(tensors: list[Tensor]) -> list[Any]:
+    """An assignment to `.data` changes the storage, and not the counter."""
+    return [(member(tensor, "_version"), tensor.untyped_storage()) for tensor in tensors]
+
+
 def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]) -> Any:
     """The carries keep their gradients if the step turned them on to compute one.
 
@@ -161,12 +166,12 @@ def trace(step: Any, signature: Signature) -> Joint:
         # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
         inputs = [*carries, *xs, *captured]
-        versions = [member(t, "_version") for t in inputs]
+        versions = _versions(inputs)
         with PlainCells(), torch.set_grad_enabled(signature.grad_mode):
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
             if torch.is_grad_enabled() != signature.grad_mode:
                 raise RuntimeError(_LEAVES_GRAD_MODE)
-        if versions != [member(t, "_version") for t in inputs]:
+        if versions != _versions(inputs):
             raise RuntimeError(_MUTATES)
         if not signature.grad_mode:
             if any(flow.requires_grad for flow in new_flows):
@@ -207,7 +212,7 @@ def trace(step: Any, signature: Signature) -> Joint:
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
-        _check(module)
+        _check(module, [*carries, *xs, *captured])
         with torch.no_grad(), DisableAutocast():
             inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
             module = make_fx(functionalize(module))(*inputs)
@@ -251,8 +256,13 @@ _WRITES_WITH_GRAD = (
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
-def _check(module: GraphModule) -> None:
+def _check(module: GraphModule, inputs: list[Tensor]) -> None:
+    given = {tensor.untyped_storage() for tensor in inputs}
     for node in module.graph.nodes:
+        # Not every edit moves a version counter: one through `.data` does not.
+        examples: Any = map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+        if any(t.untyped_storage() in given for t in edited_tensors(node.target, *examples)):
+            raise RuntimeError(_MUTATES)
         # These update their running statistics without saying so.
         if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
             raise RuntimeError(_MUTATES)

@@ -55,7 +55,7 @@ def _fake_forward(key: str, flat_inputs: Sequence[Tensor], unique: Tensor) -> li
         states = passes.random_states(plan)
     kept = [torch.empty((), dtype=torch.int64, device="cpu")]
     kept += [torch.empty(state.shape, dtype=state.dtype, device="cpu") for state in states]
-    kept += [torch.empty_like(carry) for carry in carries if plan.is_random]
+    kept += map(torch.empty_like, passes.results_to_compare(plan, Outputs(carries, [], blocks, [])))
     return Outputs(carries, [], blocks, kept).flat()
 
 

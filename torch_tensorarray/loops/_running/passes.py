@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import DisableAutocast
+from .._errors import reporting_too_large
 from .._planning import Plan
 from .._planning.assembly import Pass
 from .._planning.plan import Forward
@@ -89,12 +90,8 @@ def starting_blocks(plan: Plan, blocks: Sequence[Tensor]) -> list[Tensor]:
 
 def allocate_outputs(forward: Forward, steps: int) -> tuple[list[Tensor], list[Tensor]]:
     """Room for the `ys`, and for what backward needs."""
-    try:
+    with reporting_too_large(steps):
         return [b.empty(steps) for b in forward.ys], [b.empty(steps) for b in forward.saved]
-    except RuntimeError as error:  # The type stays, since programs catch OutOfMemoryError.
-        raise type(error)(
-            f"The loop is too large: the results of {steps} steps do not fit in memory ({error})"
-        ) from None
 
 
 def _run_forward(plan: Plan, forward: Forward, inputs: Inputs, steps: int) -> tuple[Outputs, int]:
@@ -123,6 +120,11 @@ def random_states(plan: Plan) -> list[Tensor]:
     return [_generator(device).get_state() for device in _random_devices(plan)]
 
 
+def results_to_compare(plan: Plan, outputs: Outputs) -> list[Tensor]:
+    """What shows whether a second run of a loop that stops drew the numbers of the first."""
+    return [*outputs.carries, *outputs.blocks[::3]] if plan.is_random else []
+
+
 def forward(plan: Plan, inputs: Inputs) -> Outputs:
     if not plan.signature.stops:
         return _run_forward(
@@ -135,8 +137,8 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     outputs, taken = _run_forward(
         plan, plan.without_saving, inputs, limit if inputs.carries[0] else 0
     )
-    last_carries = [dense_copy(carry) for carry in outputs.carries] if plan.is_random else []
-    return outputs._replace(kept=[torch.tensor(taken, device="cpu"), *states, *last_carries])
+    results = [dense_copy(result) for result in results_to_compare(plan, outputs)]
+    return outputs._replace(kept=[torch.tensor(taken, device="cpu"), *states, *results])
 
 
 def _saved_by_rerun(
@@ -144,7 +146,7 @@ def _saved_by_rerun(
 ) -> tuple[Sequence[Tensor], int]:
     assert plan.saving is not None
     generators = [_generator(device) for device in _random_devices(plan)]
-    (count,), states, last_carries = split(kept, [1, len(generators)])
+    (count,), states, results = split(kept, [1, len(generators)])
     present_states = random_states(plan)
     try:
         for generator, state in zip(generators, states):
@@ -153,7 +155,7 @@ def _saved_by_rerun(
     finally:
         for generator, state in zip(generators, present_states):
             generator.set_state(state)
-    pairs = zip(outputs.carries, last_carries)
+    pairs = zip(results_to_compare(plan, outputs), results)
     if taken != count or not all(
         torch.allclose(a, b, 1e-3, 1e-5, equal_nan=True) for a, b in pairs
     ):
