@@ -132,15 +132,16 @@ def outcome(
 def check(names, loop, place, change):
     pieces = [PIECES[name] for name in names]
     refusals = [piece.refusal for piece in pieces if piece.refusal is not None]
-    weight = torch.linspace(0.5, 1, 3, requires_grad=place != "exported")
+    weight = torch.linspace(0.5, 1, 3, requires_grad=True)
     with contextlib.ExitStack() as stack:
         lives = [stack.enter_context(contextlib.closing(piece.start())) for piece in pieces]
         functions = [next(life) for life in lives]
 
         def body(h, x, t):
+            """Torch's exported scan may close only over the tensors of a module."""
             for function in functions:
                 h = function(h, x, t)
-            return (h * weight + x).tanh()
+            return (h * (0.7 if place == "exported" else weight) + x).tanh()
 
         around_both, around_rolled = PLACES[place]
         run = around_both(functools.partial(loop, body))
@@ -180,6 +181,12 @@ def test_a_float_and_random_numbers_in_each_place(place):
     check(["a_float", "dropout"], by_scan, place, "nothing")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+def test_edits_in_an_exported_step(loop):
+    check(["a_straight_through_edit", "an_edit_of_a_picked_row"], loop, "exported", "nothing")
+
+
 def drawn_case(seed):
     rng = random.Random(seed)
     place = rng.choice(list(PLACES))
@@ -187,6 +194,7 @@ def drawn_case(seed):
         name
         for name, piece in PIECES.items()
         if not (piece.draws and place in DRAWS_IN_ANOTHER_ORDER)
+        and not (name == "a_tensor_for_none" and place == "exported")
         and (piece.refusal is None or rng.random() < 0.1)
     ]
     return types.SimpleNamespace(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._torch_private import dynamo_frame, get_data_attr, member, tree_leaves
+from ..._tracing import tracer
 from .._errors import CANNOT_ROLL
 
 
@@ -96,6 +97,9 @@ def _call_after(node: Node, function: Any, *arguments: Any) -> None:
 
 
 def _link_edited_rows(graph: torch.fx.Graph) -> None:
+    if tracer.is_exporting():  # Export loses an edit through `.data`.
+        for node in graph.find_nodes(op="call_function", target=get_data_attr):
+            node.target = torch.detach
     picks = graph.find_nodes(op="call_function", target=pick)
     if not picks:
         return
