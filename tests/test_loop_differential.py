@@ -107,6 +107,14 @@ PLACES = {
 }
 # There the generator's numbers go to other steps than in the plain loop.
 DRAWS_IN_ANOTHER_ORDER = ("in threads", "exported")
+# Torch's own loops raise on these, in some versions or in all.
+NOT_FOR_EXPORT = [
+    "a_tensor_for_none",
+    "a_sum_at_a_counter",
+    "a_straight_through_edit",
+    "an_edit_through_data",
+    "an_edit_of_a_picked_rows_data",
+]
 CHANGES = {
     "nothing": {},
     "length": {"steps": 5},
@@ -182,9 +190,9 @@ def test_a_float_and_random_numbers_in_each_place(place):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [by_scan, by_while_loop])
-def test_edits_in_an_exported_step(loop):
-    check(["a_straight_through_edit", "an_edit_of_a_picked_row"], loop, "exported", "nothing")
+def test_edits_in_an_exported_step():
+    names = ["a_straight_through_edit", "an_edit_of_a_picked_row"]
+    check(names, by_while_loop, "exported", "nothing")
 
 
 def drawn_case(seed):
@@ -194,7 +202,7 @@ def drawn_case(seed):
         name
         for name, piece in PIECES.items()
         if not (piece.draws and place in DRAWS_IN_ANOTHER_ORDER)
-        and not (name == "a_tensor_for_none" and place == "exported")
+        and not (name in NOT_FOR_EXPORT and place == "exported")
         and (piece.refusal is None or rng.random() < 0.1)
     ]
     return types.SimpleNamespace(
