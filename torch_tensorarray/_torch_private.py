@@ -87,6 +87,11 @@ def _unsupported(what: str) -> NoReturn:
     )
 
 
+# Dynamo then calls it for real. Tracing it, that of torch 2.11 would lose the message. This is
+# torch.compiler.assume_constant_result, without its import of Dynamo.
+vars(_unsupported)["_dynamo_marked_constant"] = True
+
+
 class _Missing:
     def __init__(self, place: str) -> None:
         self._path = place.replace(":", ".")
