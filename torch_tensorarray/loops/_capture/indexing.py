@@ -1,4 +1,4 @@
-"""Lets a step index a tensor with a 0-d tensor, such as a counter in the carry."""
+"""The function mode of a step, which lets it index with a 0-d tensor such as a counter."""
 
 import operator
 from typing import Any
