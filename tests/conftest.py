@@ -43,15 +43,16 @@ def seeded():
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, monkeypatch):
+def device(request):
     """A test may also ask for "emulated": CPU tensors, whose loops run as on a GPU."""
     emulates_all = request.param == "cpu" and request.config.getoption("--emulate-gpu")
     if request.param == "emulated" or emulates_all:
-        import emulated_gpu
+        from emulated_gpu import H100, Emulator, for_the_cpu
 
-        emulated_gpu.install(monkeypatch)
-        return torch.device("cpu")
-    return torch.empty(0, device=request.param).device
+        with for_the_cpu(Emulator(H100)):
+            yield torch.device("cpu")
+    else:
+        yield torch.empty(0, device=request.param).device
 
 
 @pytest.fixture(params=list(MODES))
@@ -87,8 +88,18 @@ def two_threads():
 @pytest.fixture
 def traces(monkeypatch):
     """The steps that have been planned."""
-    from torch_tensorarray.loops._planning import joint
+    from torch_tensorarray.loops._compiler.autodiff import joint
 
     seen, trace = [], joint.trace
     monkeypatch.setattr(joint, "trace", lambda *arguments: seen.append(1) or trace(*arguments))
+    return seen
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The passes that have been run."""
+    from torch_tensorarray.loops._compiler import Plan
+
+    seen, program = [], Plan.program
+    monkeypatch.setattr(Plan, "program", lambda *given: seen.append(program(*given)) or seen[-1])
     return seen

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 from torch_tensorarray import TensorArray, scan
+from torch_tensorarray.loops._compiler.ir.instructions import AtenCall, walk
 
 
 def rolled(function):
@@ -38,6 +39,13 @@ def assert_like_plain(roll, function, *arguments, parameters=(), **tolerances):
     got = results_of(roll(function), arguments, parameters)
     wanted = results_of(functools.partial(function, compile=False), arguments, parameters)
     assert_close(got, wanted, **(tolerances or {"rtol": 1e-4, "atol": 1e-5}))
+
+
+def left_to_aten(programs):
+    """The names of the operators that those programs call."""
+    assert programs, "no loop was rolled"
+    calls = [i for program in programs for i in walk(program.body) if isinstance(i, AtenCall)]
+    return {call.op.overloadpacket.__name__ for call in calls}
 
 
 def rnn(x, w, compile, reverse=False):

@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from loop_helpers import assert_like_plain, rnn, rolled, tree, tree_arguments
 from modes import device_assertion
+from operator_cases import DTYPES, cases_for, check_cases
 from torch import nn
 from torch.testing import assert_close
 
 from torch_tensorarray import TensorArray, scan
 from torch_tensorarray._native import binding, nvrtc
-from torch_tensorarray.loops._planning import Type, cuda_launch, cuda_source
-from torch_tensorarray.loops._planning.array_calls import Array, add_call, transfer_call
-from torch_tensorarray.loops._planning.tasks import Call, Ref
-from torch_tensorarray.loops._planning.terms import kernel_call
+from torch_tensorarray.loops._compiler import targets
+from torch_tensorarray.loops._compiler.targets import cuda, cuda_launch
 from torch_tensorarray.loops._running import cuda_graphs
 
 TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
@@ -37,17 +36,17 @@ def weights(rows, columns, device):
     return leaf(rows, columns, device=device, scale=0.7 / rows**0.5)
 
 
-def launches(run, device):
-    """The names of the kernels of a second call. The emulator sees only the generated ones."""
+def count_launches(run, device):
+    """Of a second call. The emulator sees only the generated kernels."""
     run()
     if device.type != "cuda":
-        emulated_gpu.launches.clear()
+        before = emulated_gpu.scheduler().launches_so_far()
         run()
-        return emulated_gpu.launches
+        return emulated_gpu.scheduler().launches_so_far() - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
 
 
 def two_layers(x, up, down, compile):
@@ -87,8 +86,12 @@ def test_a_teams_matmuls_and_reductions_without_a_gpu(device):
 @pytest.mark.parametrize(("barrier", "width"), [("__syncthreads", 70), ("wait_for_team", 140)])
 def test_the_emulator_notices_a_missing_barrier(device, monkeypatch, barrier, width):
     x, (up, down) = torch.randn(3, 9, width), torch.randn(2, width, width) / width**0.5
-    monkeypatch.setattr(nvrtc, "compile_source", lambda text, _: text.replace(f"{barrier}()", ""))
-    torch.compiler.reset()
+    build = emulated_gpu.Emulator.build
+
+    def without_barrier(self, source, *rest):
+        return build(self, source.replace(f"{barrier}()", ""), *rest)
+
+    monkeypatch.setattr(emulated_gpu.Emulator, "build", without_barrier)
     with pytest.raises(AssertionError, match="not close"):
         assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
 
@@ -136,8 +139,7 @@ def test_torchs_cells_take_no_launch_for_each_step(device, kind):
     cell, x = kind(20, 48, device=device), leaf(300, 2, 20, device=device)
     loop = functools.partial(with_cell, cell)
     assert_like_plain(rolled, loop, x, parameters=cell.parameters(), **TOLERANCES)
-    names = launches(lambda: loop(x, True)[0].sum().backward(), device)
-    assert nvrtc.KERNEL_NAME in names and len(names) < 100
+    assert 0 < count_launches(lambda: loop(x, True)[0].sum().backward(), device) < 100
 
 
 def masked(x, w, mask, time, compile):
@@ -162,7 +164,7 @@ def test_inputs_and_outputs_with_other_rows(device):
 @on(CUDA, EMULATED)
 def test_other_rows_take_no_launch_for_each_step(device):
     arguments = masked_arguments(300, device)
-    assert len(launches(lambda: masked(*arguments, True)[0].sum().backward(), device)) < 100
+    assert 0 < count_launches(lambda: masked(*arguments, True)[0].sum().backward(), device) < 100
 
 
 def by_parents(x, w, parents, compile):
@@ -207,7 +209,7 @@ def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(device, index, 
 def test_without_nvrtc_and_on_gpus_without_clusters(monkeypatch, shared_bytes):
     gpu = nvrtc.find_gpu(torch.device("cuda", 0))
     smaller = shared_bytes and gpu._replace(shared_bytes=min(shared_bytes, gpu.shared_bytes))
-    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: smaller)
+    monkeypatch.setitem(targets.FINDERS, "cuda", lambda device: smaller and cuda.Cuda(smaller))
     monkeypatch.setattr(cuda_launch, "_FIRST_WITH_CLUSTERS", 10**6)
     torch.compiler.reset()
     width = 170 + (shared_bytes or 0) // 2**16  # A plan of its own.
@@ -246,32 +248,41 @@ def test_on_another_stream_and_inside_a_users_graph():
     assert_close(results, rnn(x, w, False), **TOLERANCES)
 
 
-@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
-@pytest.mark.parametrize("gpu", [nvrtc.Gpu(75, 40, 65536), nvrtc.Gpu(90, 132, 232448)])
-def test_every_kind_of_stage_compiles(monkeypatch, gpu):
-    """It needs no GPU."""
-    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: gpu)
+class CompiledByNvrtc(emulated_gpu.Emulator):
+    """Also compiles for the real GPU what it emulates."""
 
-    def new(*shape, dtype=torch.float32):
-        return Ref.new(Type(shape, dtype, torch.device("cuda", 0)))
+    def build(self, source, launches, device):
+        assert nvrtc.compile_source(source, self.gpu.architecture).startswith(b"\x7fELF")
+        self.teams = {*getattr(self, "teams", ()), *(launch.team for launch in launches.values())}
+        return super().build(source, launches, device)
+
+
+@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
+@pytest.mark.parametrize("gpu", [nvrtc.Gpu(75, 40, 65536), emulated_gpu.H100])
+def test_nvrtc_compiles_matmuls_arrays_and_regions(gpu):
+    """It needs no GPU."""
+
+    def regions(a, compile):
+        def step(h, x):
+            inner = scan(lambda h, row: (h * 0.5 + row, None), h, x, compile=compile)[0]
+            solved = torch.linalg.solve_ex(x @ x.T + torch.eye(3), inner)[0]
+            return torch.cond(solved.sum() > 0, torch.sin, torch.cos, [solved]), inner
+
+        return scan(step, a[0, 0], a, compile=compile)
 
     width = 100 if gpu.architecture < 90 else 200
-    h, dense, index = new(5, width), new(1, 5, width), new(1, 5, dtype=torch.int64)
-    array, mask = Array.of(h.type), new(5, dtype=torch.bool)
-    run = [
-        transfer_call(array, 1, index, None, dense, []),
-        kernel_call("matmul", new(5, width), h, new(width, width), h),
-        kernel_call("amax", new(5, 1), h),
-        *(Call(name, [new(5, width), *[h] * 3]) for name in cuda_source.EXPRESSIONS),
-        transfer_call(array, 0, index, mask, dense, []),
-        add_call(array, index, dense),
-    ]
-    launch = cuda_launch.find_launch(run)
-    kernel = cuda_source.write_kernel(
-        run, launch, lambda value: cuda_source.Home(value, value.numel, 0), descends=False
-    )
-    assert (launch.team > 1) == (gpu.architecture >= 90)
-    assert nvrtc.compile_source(kernel.source, gpu.architecture).startswith(b"\x7fELF")
+    x, w = leaf(3, 5, width, device="cpu"), weights(width, width, "cpu")
+    with emulated_gpu.for_the_cpu(target := CompiledByNvrtc(gpu)):
+        assert_like_plain(rolled, by_parents, x, w, torch.zeros(3, 5).long(), **TOLERANCES)
+        assert_like_plain(rolled, regions, leaf(2, 3, 3, device="cpu"), **TOLERANCES)
+    assert (max(target.teams) > 1) == (gpu.architecture >= 90)
+
+
+@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nvrtc_compiles_each_operator(dtype, programs):
+    with emulated_gpu.for_the_cpu(CompiledByNvrtc(emulated_gpu.H100)):
+        check_cases(cases_for(dtype), dtype, torch.device("cpu"), programs)
 
 
 def saves_a_shared_value(x, w, compile):
@@ -281,24 +292,27 @@ def saves_a_shared_value(x, w, compile):
 def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
     runners = {}
 
-    def run_staged(program, given, carries, steps):
-        program.chunks.steps = 4
-        runner = runners.setdefault(program, cuda_graphs.StagedRunner(program, given))
-        return runner.run(given, carries, steps)
+    def run_staged(chunks, given, steps, sizes):
+        runner = runners.setdefault(chunks, cuda_graphs.StagedRunner(chunks, given))
+        runner.run(given, steps, sizes)
 
-    monkeypatch.setattr(cuda_graphs, "suits", lambda program, steps: True)
-    monkeypatch.setattr(cuda_graphs, "run", run_staged)
+    monkeypatch.setattr(cuda_graphs, "gains_from_a_graph", lambda loop: True)
+    monkeypatch.setattr(cuda_graphs, "run_chunks", run_staged)
+    monkeypatch.setattr(cuda_graphs, "STEPS_IN_A_GRAPH", 4)
+    torch.compiler.reset()
     for _ in range(2):
         arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
         assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
         assert_like_plain(rolled, saves_a_shared_value, *arguments[:2])
+    assert len(runners) == 4
+    torch.compiler.reset()
 
 
 @pytest.mark.cuda
 def test_a_long_loop_with_launches_for_each_step_replays_a_cuda_graph(monkeypatch):
     def loop(x, w, compile):
         def step(h, x):
-            h = torch.tanh(x + h.double().sin().float() @ w)  # There are no kernels for float64.
+            h = torch.tanh(x + torch.special.i0e(h) @ w)  # ATen does the Bessel function.
             return h, h
 
         return scan(step, x[0], x, compile=compile)

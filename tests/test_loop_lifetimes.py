@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_tensorarray import scan
 from torch_tensorarray.loops._capture import eager
-from torch_tensorarray.loops._planning import registry
+from torch_tensorarray.loops._compiler import registry
 
 pytestmark = pytest.mark.slow
 

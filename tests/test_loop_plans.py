@@ -1,4 +1,4 @@
-"""What the planner moves out of a step, saves for backward, and shares."""
+"""What the compiler moves out of a step, saves for backward, and shares."""
 
 import itertools
 import math
@@ -6,12 +6,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, in_a_graph, rolled
+from loop_helpers import assert_like_plain, in_a_graph, left_to_aten, rolled
 
 from torch_tensorarray import scan, while_loop
-from torch_tensorarray._native import binding
-from torch_tensorarray.loops._planning import Signature, Type, make_plan
-from torch_tensorarray.loops._planning.assembly import Span
+from torch_tensorarray.loops._compiler import make_plan, targets
+from torch_tensorarray.loops._compiler.ir.instructions import Kernel, Loop, Matmul, Nest, walk
+from torch_tensorarray.loops._compiler.ir.interface import Repeat, Signature
+from torch_tensorarray.loops._compiler.ir.steps import Span
+from torch_tensorarray.loops._compiler.ir.values import CPU, Type
 
 
 def plan_of(step, *shapes, dtype=torch.float32):
@@ -21,8 +23,26 @@ def plan_of(step, *shapes, dtype=torch.float32):
         h, y = step(*carries, *xs, *captured)
         return [h], flows, [y]
 
-    h, x, *captured = (Type(shape, dtype, torch.device("cpu"), needs_grad=True) for shape in shapes)
-    return make_plan(flat_step, Signature((h,), (x,), tuple(captured), (), False, True))
+    h, x, *captured = (Type(shape, dtype, CPU, needs_grad=True) for shape in shapes)
+    return make_plan(flat_step, Signature((h,), (x,), tuple(captured), (), Repeat.COUNT, True))
+
+
+def passes_of(plan):
+    return plan.program(), plan.program(plan.backward_step())
+
+
+def saved_by(plan):
+    return [(saved.value.type.shape, saved.span) for saved in plan.loop.saved]
+
+
+def every(kind, body):
+    return [instruction for instruction in walk(body) if isinstance(instruction, kind)]
+
+
+def at_each_step(kind, program):
+    return [
+        i for loop in every(Loop, program.body) if loop.stride == 1 for i in every(kind, loop.body)
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -31,32 +51,25 @@ def test_only_the_recurrence_stays_in_the_step(dtype):
         h = torch.tanh(x @ u.t() + h @ w)
         return h, (h @ u).softmax(1)
 
-    plan = plan_of(step, (4, 8), (4, 5), (8, 5), (8, 8), dtype=dtype)
-    for program, hoisted in [(plan.saving.program, 2), (plan.backward().program, 5)]:
-        matmuls = [
-            phase.per_step
-            for phase in program.phases
-            for call in phase.calls
-            if "mm" in str(call.target) or "matmul" in str(call.target)
-        ]
-        assert sorted(matmuls) == [False] * hoisted + [True]
+    plan = plan_of(step, (9, 8), (9, 8), (8, 8), (8, 8), dtype=dtype)
+    for program, hoisted in zip(passes_of(plan), (2, 5)):
+        assert len(at_each_step(Matmul, program)) == 1
+        assert len(every(Matmul, program.body)) == 1 + hoisted
 
 
-@pytest.mark.skipif(not binding.panel_width, reason="ATen multiplies on this processor")
 @pytest.mark.parametrize("transposed", [False, True])
-def test_large_weights_are_copied_once_for_each_pass(transposed):
+def test_weights_are_laid_out_once_for_each_pass(transposed):
     def step(h, x, w):
         for _ in range(2):
             h = torch.tanh(x + h @ (w.t() if transposed else w))
         return h, h
 
-    plan = plan_of(step, (4, 128), (4, 128), (128, 128))
-    for program in (plan.saving.program, plan.backward().program):
-        in_steps = [call for phase in program.phases if phase.per_step for call in phase.calls]
-        (weights,) = {call.args[2] for call in in_steps if call.is_matmul}
-        assert weights.shape[1:] == (128, binding.panel_width)
-        assert sum(weights.value in [ref.value for ref in call.refs()] for call in in_steps) == 2
-    assert sum(128 in b.type.shape[:-1] for b in plan.saving.program.buffers) == 2  # With `w`.
+    for program in passes_of(plan_of(step, (2, 128), (2, 128), (128, 128))):
+        (weights,) = {matmul.b for matmul in at_each_step(Matmul, program)}
+        assert weights.shape[1:] == (128, targets.find(CPU).panel_width(torch.float32))
+        assert not any(
+            weights.buffer is v.buffer for n in at_each_step(Nest, program) for v in n.views()
+        )
 
 
 def gated(h, x, w):
@@ -66,7 +79,7 @@ def gated(h, x, w):
 
 
 def test_what_follows_cheaply_from_saved_values_is_not_saved(random):
-    assert len(plan_of(gated, (4, 8), (4, 8), (8, 8)).saving.saved) == 2  # `h` and `keep`
+    assert len(plan_of(gated, (4, 8), (4, 8), (8, 8)).loop.saved) == 2  # `h` and `keep`
 
     def loop(h, x, w, compile):
         return scan(lambda h, x: gated(h, x, w), h, x, compile=compile)
@@ -81,8 +94,7 @@ def attending(h, x, keys):
 
 def test_a_broadcast_saves_its_operands_and_not_its_result():
     plan = plan_of(attending, (4, 8), (4, 8), (4, 9, 8))
-    assert [buffer.type.shape for buffer in plan.saving.saved] == [(4, 8)]
-    assert all(call.is_kernel for phase in plan.backward().program.phases for call in phase.calls)
+    assert saved_by(plan) == [((4, 8), Span.CARRY)] and not left_to_aten(passes_of(plan))
 
 
 def test_a_broadcast_that_backward_repeats(random):
@@ -137,16 +149,15 @@ def test_backward_finds_the_maximum_after_a_nondeterministic_operator(largest, r
 
 
 def test_what_aten_makes_of_the_closure_is_saved_once():
-    plan = plan_of(lambda h, x, keys: attending(h, x, keys.flip(1)), (4, 8), (4, 8), (4, 9, 8))
-    saved = [(buffer.type.shape, buffer.span) for buffer in plan.saving.saved]
-    assert saved == [((4, 8), Span.LOOP), ((4, 9, 8), Span.ONE)]
+    plan = plan_of(lambda h, x, keys: attending(h, x, keys.digamma()), (4, 8), (4, 8), (4, 9, 8))
+    assert saved_by(plan) == [((4, 8), Span.CARRY), ((4, 9, 8), Span.ONCE)]
 
 
 @pytest.mark.parametrize("steps", [0, 3])
 def test_gradients_through_what_is_saved_once(roll, random, steps):
     def loops(h, x, keys, compile):
         def step(h, x):
-            return attending(h, x, keys.flip(1).atan())
+            return attending(h, x, keys.flip(1).i0())
 
         def body(carry):
             return carry[0] + 1, step(carry[1], 1)[0]
@@ -173,11 +184,11 @@ def test_a_carry_that_is_a_view_does_not_get_its_base_saved():
         wide = h @ w
         return wide[:, :8], wide[:, 8:9].sigmoid()
 
-    saved = plan_of(step, (4, 8), (4, 8), (8, 99)).saving.saved
-    assert [buffer.type.shape for buffer in saved] == [(4, 8), (4, 1)]
+    saved = saved_by(plan_of(step, (4, 8), (4, 8), (8, 99)))
+    assert saved == [((4, 8), Span.CARRY), ((4, 1), Span.EACH_STEP)]
 
 
-@pytest.mark.parametrize("function", [F.gelu, F.mish, F.hardswish, F.logsigmoid, torch.atan])
+@pytest.mark.parametrize("function", [F.hardswish, F.softshrink, torch.i0])
 def test_a_hoisted_operator_need_not_broadcast(function, random):
     def loop(h, w, compile):
         return scan(lambda h, _: (h + function(w).t(), None), h, length=5, compile=compile)
@@ -205,15 +216,33 @@ def test_an_embeddings_gradient_takes_no_table_for_each_step(padding, random):
         return scan(lambda h, x: step(h, x, table), h, x, compile=compile)
 
     assert_like_plain(rolled, loop, random(4, 3), random(6, 4), random(9, 3))
-    buffers = plan_of(step, (4, 3), (4,), (9, 3)).backward().program.buffers
-    assert sum(buffer.type.shape == (9, 3) for buffer in buffers) == 2  # It, and its gradient.
+    backward = passes_of(plan_of(step, (4, 3), (4,), (9, 3)))[1]
+    assert all(nest.maps[0].result.numel <= 12 for nest in at_each_step(Nest, backward))
 
 
-def test_a_chain_of_elementwise_calls_takes_turns_on_two_buffers():
+def test_a_chain_of_elementwise_operators_stays_in_registers():
     def step(h, x):
         for _ in range(9):
             h = h + x
         return h, h
 
-    buffers = plan_of(step, (4, 8), (4, 8)).without_saving.program.buffers
-    assert sum(buffer.span is Span.ONE for buffer in buffers) == 2
+    (nest,) = at_each_step(Nest, plan_of(step, (4, 8), (4, 8)).program())
+    assert len(nest.writes()) == 2  # The carry, and the `y`.
+
+
+def test_temporaries_take_turns_on_the_same_memory():
+    def step(h, x):
+        for _ in range(9):
+            h = h.roll(1, 0) + x
+        return h, h
+
+    program = plan_of(step, (64, 8), (64, 8)).program()
+    written = {view.buffer for nest in at_each_step(Nest, program) for view in nest.writes()}
+    assert len(written) > 9 and len({program.shared.get(b, b) for b in written}) <= 4
+
+
+def test_a_step_of_generated_code_has_its_loop_inside():
+    for program in passes_of(plan_of(gated, (4, 8), (4, 8), (8, 8))):
+        on_the_host = [i for i in walk(program.body, into_kernels=False) if isinstance(i, Loop)]
+        assert [loop.stride > 1 for loop in on_the_host] == [True]
+        assert len(every(Kernel, on_the_host[0].body)) == 1

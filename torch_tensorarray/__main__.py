@@ -10,11 +10,17 @@ from . import _self_check, library_path
 from ._native import binding, nvrtc
 from ._torch_private import has_public_torchscript
 from ._version import __version__
+from .loops._compiler.targets import cpu
 
 
 def _devices() -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [torch.device("cpu"), *gpus]
+
+
+def _describe_cpu() -> str:
+    target = cpu.find(torch.device("cpu"))
+    return f"compiled, for {target.instruction_set.name}" if target else "through ATen"
 
 
 def _describe_gpu(device: torch.device) -> str:
@@ -29,7 +35,7 @@ def _facts() -> dict[str, str]:
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "Library": library_path(),
         "Compiler": binding.compiler,
-        "Vector kernels": binding.instruction_set,
+        "Rolled loops": _describe_cpu(),
         "CUDA kernels": "yes" if binding.has_cuda else "no",
         "TorchScript": "yes" if has_public_torchscript() else "not public in this torch",
         **{str(device): _describe_gpu(device) for device in _devices()[1:]},

@@ -45,6 +45,7 @@ PLACES = [
     "torch._dynamo.trace_rules:is_callable_allowed",
     "torch._guards:CompileContext",
     "torch._guards:tracing",
+    "torch._higher_order_ops.cond:cond_op",
     "torch._higher_order_ops.scan:scan",
     "torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",
     "torch._higher_order_ops.wrap:tag_activation_checkpoint",

@@ -78,11 +78,10 @@ const void* load(const std::string& binary, const std::string& name, unsigned sh
 #endif
 }
 
-void launch(const LoadedKernel& kernel, unsigned layers, void** arguments) {
+void launch(const LoadedKernel& kernel, void** arguments) {
   const c10::cuda::CUDAGuard guard(kernel.device);
-  C10_CUDA_CHECK(cudaLaunchKernel(kernel.handle, dim3(kernel.blocks, layers), kernel.threads,
-                                  arguments, kernel.shared_bytes,
-                                  c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(cudaLaunchKernel(kernel.handle, kernel.blocks, kernel.threads, arguments,
+                                  kernel.shared_bytes, c10::cuda::getCurrentCUDAStream()));
 }
 
 void record_current_stream(at::TensorList tensors) {

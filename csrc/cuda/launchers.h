@@ -41,8 +41,7 @@ struct LoadedKernel {
 
 const void* load(const std::string& binary, const std::string& name, unsigned shared_bytes,
                  c10::Device device);
-// `layers` is the grid's second dimension.
-void launch(const LoadedKernel& kernel, unsigned layers, void** arguments);
+void launch(const LoadedKernel& kernel, void** arguments);
 
 void record_current_stream(at::TensorList tensors);
 

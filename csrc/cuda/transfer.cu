@@ -2,15 +2,33 @@
 #undef __CUDA_NO_HALF_CONVERSIONS__
 #undef __CUDA_NO_BFLOAT16_CONVERSIONS__
 
+#include <c10/macros/Macros.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "cuda/cells.cuh"
 #include "cuda/kernels.h"
 #include "cuda/words.cuh"
 
 namespace tensorarray::cuda {
 namespace {
+
+// The exchange is atomic, so of two threads that name one cell, the second meets the first's mark.
+__device__ void check_and_mark(const TransferPlan& plan, int64_t slot, int64_t column) {
+  CUDA_KERNEL_ASSERT(slot < kMaxSlots && "TensorArray: an index is too large");
+  CUDA_KERNEL_ASSERT(plan.in_range(slot) && "TensorArray: an index is out of range");
+  if (!plan.in_range(slot)) {
+    return;
+  }
+  const int32_t before = atomicExch(plan.cells + slot * plan.columns + column,
+                                    static_cast<int32_t>(state_after(plan.access)));
+  const Fault fault = fault_of(plan.access, static_cast<SlotState>(before));
+  CUDA_KERNEL_ASSERT(fault != Fault::AlreadyWritten && "TensorArray: an index was already written");
+  CUDA_KERNEL_ASSERT(fault != Fault::AlreadyRead && "TensorArray: an index was already read");
+  CUDA_KERNEL_ASSERT(fault != Fault::Cleared && "TensorArray: an index was cleared");
+  if (plan.access == Access::Write) {
+    atomicMax(reinterpret_cast<long long*>(plan.lengths + column), slot + 1LL);
+  }
+}
 
 // One thread for each word. The thread with a cell's first word also keeps its books.
 template <typename Word>

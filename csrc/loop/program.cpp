@@ -1,164 +1,186 @@
 #include "loop/program.h"
 
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
+#include <torch/library.h>
 
-#include "loop/bound_kernels.h"
+#include "kernels/threads.h"
 
 namespace tensorarray::loop {
 namespace {
 
-class BoundLaunch {
- public:
-  BoundLaunch(const GeneratedKernel& kernel, const Run& run, int64_t count)
-      : kernel_(kernel.loaded),
-        layers_(kernel.has_independent_steps ? count : 1),
-        words_{0, count} {
-    for (const Operand& operand : kernel.operands) {
-      const Place place(operand, run);
-      TORCH_INTERNAL_ASSERT(place.buffer.device() == kernel_.device);
-      words_.push_back(reinterpret_cast<int64_t>(place.address()));
-      if (operand.is_whole_buffer) {
-        words_.push_back(place.buffer.size(0));
-      }
-    }
+void run_body(const Body& body, Frame& frame) {
+  for (const auto& instruction : body) {
+    instruction->run(frame);
   }
-
-  void operator()(int64_t step) const {
-    words_[0] = step;
-    c10::SmallVector<void*, 64> arguments;
-    for (int64_t& word : words_) {
-      arguments.push_back(&word);
-    }
-    if constexpr (cuda::kBuilt) {
-      cuda::launch(kernel_, layers_, arguments.data());
-    }
-  }
-
- private:
-  cuda::LoadedKernel kernel_;
-  unsigned layers_;
-  mutable std::vector<int64_t> words_;
-};
-
-// One tensor that slides along its buffer, since making a view at each step costs as much as a
-// call.
-class SlidingTensor {
- public:
-  SlidingTensor(const Operand& operand, const Run& run) : step_stride_(operand.step_stride) {
-    const Place place(operand, run);
-    offset_ = place.buffer.storage_offset() + place.offset;
-    tensor_ = operand.is_whole_buffer
-                  ? place.buffer.alias()
-                  : place.buffer.as_strided(place.sizes, operand.strides, offset_);
-  }
-
-  const at::Tensor& at(int64_t step) const {
-    tensor_.unsafeGetTensorImpl()->set_storage_offset(offset_ + step * step_stride_);
-    return tensor_;
-  }
-
- private:
-  at::Tensor tensor_;
-  int64_t offset_;
-  int64_t step_stride_;
-};
-
-c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
-  const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
-  TORCH_CHECK(op && op->schema() == schema, "TensorArray.scan: invalid state: the loop calls ",
-              schema, ", which has been removed or redefined since the step was traced");
-  return *op;
 }
 
-class BoundOperator {
- public:
-  BoundOperator(const OperatorCall& call, const Run& run)
-      : op_(find_operator(call.schema)), arguments_(call.arguments) {
-    for (const auto& [operand, argument, item] : call.inputs) {
-      const at::Tensor& tensor = inputs_.emplace_back(operand, run).at(0);
-      if (item) {
-        arguments_[argument] = arguments_[argument].toList().copy();
-        arguments_[argument].toList().set(*item, tensor);
-      } else {
-        arguments_[argument] = tensor;
-      }
-    }
-    for (const std::optional<Operand>& result : call.results) {
-      results_.push_back(result ? std::optional(SlidingTensor(*result, run)) : std::nullopt);
-    }
+Runtime new_runtime() {
+  const auto fail = [](int64_t fault, const int64_t* values, int count) {
+    throw FailedCheck{fault, {values, values + count}};
+  };
+  const auto poll = [](Runtime* self) { static_cast<Frame*>(self)->poll_if_due(); };
+  const auto in_parallel = [](int64_t count, int64_t grain, Runtime::Part part,
+                              const void* context) {
+    parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { part(context, begin, end); });
+  };
+  return {fail, poll, in_parallel, at::get_num_threads()};
+}
+
+at::Tensor random_state(c10::Device device) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::lock_guard lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_random_state(c10::Device device, const at::Tensor& state) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::lock_guard lock(generator.mutex());
+  generator.set_state(state);
+}
+
+// Backward runs a while_loop again, which must draw the numbers of the first run.
+void check_second_run(at::TensorList first, at::TensorList second) {
+  for (size_t k = 0; k < first.size(); ++k) {
+    TORCH_CHECK(first[k].allclose(second[k], 1e-3, 1e-5, /*equal_nan=*/true),
+                "while_loop: backward ran the loop again and got another result, as when another "
+                "thread draws random numbers at the same time; use compile=False");
   }
-
-  void operator()(int64_t step) const {
-    for (const SlidingTensor& input : inputs_) {
-      input.at(step);
-    }
-    stack_.assign(arguments_.begin(), arguments_.end());
-    op_.callBoxed(stack_);
-    size_t position = 0;
-    for (size_t k = 0; k < stack_.size() && !results_.empty(); ++k) {
-      for (const c10::IValue& result :
-           stack_[k].isList() ? stack_[k].toListRef() : c10::ArrayRef(stack_[k])) {
-        if (const std::optional<SlidingTensor>& place = results_.at(position++)) {
-          const at::Tensor& target = place->at(step);
-          TORCH_CHECK(result.toTensor().sizes() == target.sizes(),
-                      "TensorArray.scan: shape mismatch: ", op_.operator_name(), " gave ",
-                      result.toTensor().sizes(), ", but ", target.sizes(), " when traced");
-          target.copy_(result.toTensor());
-        }
-      }
-    }
-  }
-
- private:
-  c10::OperatorHandle op_;
-  std::vector<c10::IValue> arguments_;
-  std::vector<SlidingTensor> inputs_;
-  std::vector<std::optional<SlidingTensor>> results_;
-  mutable std::vector<c10::IValue> stack_;
-};
-
-bool is_true(const at::Tensor& flag) {
-  return flag.is_cpu() ? *flag.const_data_ptr<bool>() : flag.item<bool>();
 }
 
 }  // namespace
 
-std::optional<int64_t> Program::run(const std::vector<Window>& windows, int64_t count) const {
+KernelLibrary::KernelLibrary(const std::string& path) {
+  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(handle, "a generated kernel could not be loaded: ", dlerror());
+  handle_.reset(handle, dlclose);
+}
+
+HostKernel KernelLibrary::find(const std::string& name) const {
+  void* function = dlsym(handle_.get(), name.c_str());
+  TORCH_INTERNAL_ASSERT(function, name);
+  return reinterpret_cast<HostKernel>(function);
+}
+
+void Kernel::run(Frame& frame) const {
+  c10::SmallVector<int64_t, 64> words;
+  for (const size_t buffer : buffers) {
+    words.push_back(reinterpret_cast<int64_t>(frame.places[buffer].address));
+  }
+  for (const size_t symbol : symbols) {
+    words.push_back(frame.symbols[symbol]);
+  }
+  if (const auto* on_host = std::get_if<HostFunction>(&code)) {
+    on_host->function(words.data(), &frame);
+  } else if constexpr (cuda::kBuilt) {
+    c10::SmallVector<void*, 64> arguments;
+    for (int64_t& word : words) {
+      arguments.push_back(&word);
+    }
+    cuda::launch(std::get<cuda::LoadedKernel>(code), arguments.data());
+  }
+}
+
+void Loop::run(Frame& frame) const {
+  const int64_t end = frame.value_of(total);
+  for (int64_t done = 0; done < end; done += stride) {
+    const int64_t taken = std::min(stride, end - done);
+    frame.symbols[first] = descends ? end - done - taken : done;
+    if (count) {
+      frame.symbols[*count] = taken;
+    }
+    run_body(body, frame);
+    frame.poll_if_due();
+  }
+}
+
+void While::run(Frame& frame) const {
+  while (frame.read(goes_on)) {
+    run_body(body, frame);
+    frame.poll_if_due();
+  }
+}
+
+void Branch::run(Frame& frame) const {
+  const auto* size = std::get_if<Size>(&condition);
+  const int64_t value = size ? frame.value_of(*size) : frame.read(std::get<View>(condition));
+  run_body(value ? body : otherwise, frame);
+}
+
+void Let::run(Frame& frame) const {
+  frame.symbols[symbol] = frame.read(source);
+  for (const size_t buffer : allocations) {
+    frame.allocate(buffer);
+  }
+  run_body(body, frame);
+}
+
+void Redraw::run(Frame& frame) const {
+  const at::Tensor present = random_state(device);
+  const auto restore = c10::make_scope_exit([&] { set_random_state(device, present); });
+  set_random_state(device, frame.tensor_of(state).clone());  // A generator ignores an offset.
+  run_body(body, frame);
+}
+
+void Window::run(Frame& frame) const {
+  const at::Tensor& whole = frame.places[source].tensor;
+  const int64_t start = frame.value_of(first), rows = frame.value_of(count);
+  if (is_dense(whole)) {
+    return frame.bind(window, whole, start * c10::multiply_integers(whole.sizes().slice(1)));
+  }
+  // The first chunk is the longest. If all rows are one, as in the gradient of a sum, it serves
+  // all.
+  const bool is_first = !frame.places[window].tensor.defined();
+  if (is_first) {
+    frame.allocate(window);
+  }
+  if (is_first || whole.stride(0) != 0) {
+    frame.places[window].tensor.narrow(0, 0, rows).copy_(whole.narrow(0, start, rows));
+  }
+}
+
+void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> symbols,
+                  void (*on_poll)()) const {
   // The program already holds its casts and its derivative.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Run run{windows, count};
-  std::optional<int64_t> last_count;
-  for (const Phase& phase : phases) {
-    std::vector<std::variant<BoundKernels, BoundPanels, BoundLaunch, BoundOperator>> calls;
-    cpu::Prefetcher prefetcher;
-    cpu::Prefetcher* ahead = phase.per_step ? &prefetcher : nullptr;
-    calls.reserve(phase.instructions.size());
-    for (const Instruction& instruction : phase.instructions) {
-      if (const auto* fused = std::get_if<FusedKernels>(&instruction)) {
-        calls.emplace_back(BoundKernels(*fused, run, ahead));
-      } else if (const auto* matmul = std::get_if<PanelMatmul>(&instruction)) {
-        calls.emplace_back(BoundPanels(*matmul, run, ahead));
-      } else if (const auto* kernel = std::get_if<GeneratedKernel>(&instruction)) {
-        calls.emplace_back(BoundLaunch(*kernel, run, phase.per_step ? 1 : run.count));
+  symbols.resize(symbol_count);
+  Frame frame{new_runtime(), buffers, {}, std::move(symbols), {}, on_poll};
+  frame.places.resize(buffers.size());
+  frame.calls.resize(call_count);
+  for (size_t number = 0; number < buffers.size(); ++number) {
+    const Buffer& buffer = buffers[number];
+    if (buffer.constant) {
+      frame.bind(number, *buffer.constant);
+    } else if (buffer.origin == Buffer::Origin::Temporary) {
+      frame.allocate(number);
+    } else if (buffer.origin != Buffer::Origin::Later) {
+      const at::Tensor& tensor = given.at(number);
+      TORCH_CHECK(tensor.scalar_type() == buffer.dtype && tensor.device() == buffer.device &&
+                      tensor.sizes().equals(frame.values_of(buffer.sizes)),
+                  "TensorArray.scan: invalid argument: the loop was given a tensor of another type "
+                  "than it was compiled for: ",
+                  tensor.scalar_type(), tensor.sizes(), " on ", tensor.device());
+      if (is_dense(tensor)) {
+        frame.bind(number, tensor);
+      } else if (buffer.origin == Buffer::Origin::GivenWithAnyStrides) {
+        frame.places[number].tensor = tensor;
       } else {
-        calls.emplace_back(BoundOperator(std::get<OperatorCall>(instruction), run));
-      }
-    }
-    const auto flag =
-        goes_on && phase.per_step ? std::optional(SlidingTensor(*goes_on, run)) : std::nullopt;
-    for (int64_t done = 0; done < (phase.per_step ? run.count : 1); ++done) {
-      const int64_t step = descends && phase.per_step ? run.count - 1 - done : done;
-      prefetcher.look_at(descends ? step - 1 : step + 1);
-      for (const auto& call : calls) {
-        std::visit([step](const auto& bound) { bound(step); }, call);
-      }
-      if (flag && !is_true(flag->at(step))) {
-        last_count = run.count = done + 1;
+        frame.allocate(number);
+        frame.places[number].tensor.copy_(tensor);
       }
     }
   }
-  return last_count;
+  run_body(body, frame);
+}
+
+TORCH_LIBRARY_FRAGMENT(_tensorarray_internal, library) {
+  library.def("random_state(Device device) -> Tensor", &random_state);
+  library.def("check_second_run(Tensor[] first, Tensor[] second) -> ()", &check_second_run);
 }
 
 }  // namespace tensorarray::loop

@@ -1,71 +1,52 @@
 #pragma once
 
+// A loop's forward or backward pass, as loops/_compiler/ir describes it. The instructions here are
+// those that the host runs: regions, calls of generated kernels, and calls of ATen.
+
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/core/functional.h>
 
-#include <optional>
+#include <memory>
 #include <variant>
-#include <vector>
 
-#include "cpu/vector_kernels.h"
 #include "cuda/launchers.h"
+#include "loop/frame.h"
+#include "loop/runtime.h"
 
 namespace tensorarray::loop {
 
-// A contiguous buffer, and which of the steps that it holds is the first of a run.
-struct Window {
-  at::Tensor buffer;
-  int64_t first_step = 0;
+// It has no state, so threads may share one.
+struct Instruction {
+  virtual ~Instruction() = default;
+  virtual void run(Frame& frame) const = 0;
+};
+using Body = std::vector<std::shared_ptr<Instruction>>;
+
+// A shared library of generated kernels. It is unloaded with the last of them.
+class KernelLibrary {
+ public:
+  explicit KernelLibrary(const std::string& path);
+  HostKernel find(const std::string& name) const;
+
+ private:
+  std::shared_ptr<void> handle_;
 };
 
-inline std::vector<Window> windows_of(const std::vector<at::Tensor>& buffers) {
-  return c10::fmap(buffers, [](const at::Tensor& buffer) { return Window{buffer}; });
-}
-
-// A strided tensor inside one of the buffers that a run is given. All counts are in elements.
-struct Operand {
-  int64_t buffer;
-  int64_t offset;
-  int64_t step_stride;  // How far it moves from one step to the next.
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
-  // In a phase that covers all steps at once: the dimension that is as many times as long, or -1.
-  int64_t stretched;
-  bool is_whole_buffer;  // Then it has the buffer's own sizes.
+struct HostFunction {
+  KernelLibrary library;
+  HostKernel function;
 };
 
-struct KernelCall {
-  cpu::Kernel kernel;
-  // The result first. They are matrices, or all are stacks: then each "row" is a whole matrix.
-  std::vector<Operand> operands;
-  bool is_matmul;
-};
+struct Kernel {
+  std::variant<HostFunction, cuda::LoadedKernel> code;
+  std::vector<size_t> buffers;
+  std::vector<size_t> symbols;
 
-// Kernels with equally many rows, in which a row depends only on the same row of earlier results.
-// So all of them can run on one tile of rows while it is in cache, and tiles can go to threads.
-struct FusedKernels {
-  std::vector<KernelCall> calls;
-  int64_t tile_rows;
-};
-
-// A matmul whose second factor is [panels, inner, width]: its columns, a few at a time, in the
-// order in which the kernel reads them. The last panel may be partly unused.
-struct PanelMatmul {
-  KernelCall call;
-};
-
-// As FusedKernels, but one kernel on a GPU. In a phase that is not per step, it loops over the
-// steps itself. It takes the first step, the number of steps, and each operand's address, which for
-// a whole buffer is followed by its length.
-struct GeneratedKernel {
-  cuda::LoadedKernel loaded;
-  std::vector<Operand> operands;
-  bool has_independent_steps;  // Then each step gets blocks of its own.
+  void run(Frame& frame) const;
 };
 
 struct OperatorCall {
   struct Input {
-    Operand operand;
+    View view;
     size_t argument;
     std::optional<size_t> item;  // Its place, if the argument is a list.
   };
@@ -73,25 +54,89 @@ struct OperatorCall {
   c10::FunctionSchema schema;
   std::vector<c10::IValue> arguments;  // With stand-ins for the inputs.
   std::vector<Input> inputs;
-  std::vector<std::optional<Operand>> results;  // Where to copy the tensors that it returns.
+  std::vector<std::optional<View>> results;  // Where to copy the tensors that it returns.
+  size_t number;                             // Among the program's calls.
+
+  void run(Frame& frame) const;
 };
 
-using Instruction = std::variant<FusedKernels, PanelMatmul, GeneratedKernel, OperatorCall>;
+struct Loop {
+  size_t first;
+  std::optional<size_t> count;
+  Size total;
+  int64_t stride;
+  bool descends;
+  Body body;
 
-struct Phase {
-  bool per_step;
-  std::vector<Instruction> instructions;
+  void run(Frame& frame) const;
 };
 
-// The steps of a rolled loop, forward or backward, as a list of calls on fixed places in memory.
-// torch_tensorarray/loops/ writes it. It has no state, so threads may share one.
+struct While {
+  View goes_on;
+  Body body;
+
+  void run(Frame& frame) const;
+};
+
+struct Branch {
+  std::variant<Size, View> condition;
+  Body body;
+  Body otherwise;
+
+  void run(Frame& frame) const;
+};
+
+struct Let {
+  size_t symbol;
+  View source;
+  std::vector<size_t> allocations;
+  Body body;
+
+  void run(Frame& frame) const;
+};
+
+struct Redraw {
+  c10::Device device;
+  View state;
+  Body body;
+
+  void run(Frame& frame) const;
+};
+
+struct Window {
+  size_t window;
+  size_t source;
+  Size first;
+  Size count;
+
+  void run(Frame& frame) const;
+};
+
+template <typename Kind>
+std::shared_ptr<Instruction> make_instruction(Kind kind) {
+  struct Held final : Instruction {
+    explicit Held(Kind kind) : kind(std::move(kind)) {}
+    void run(Frame& frame) const override { kind.run(frame); }
+    Kind kind;
+  };
+  return std::make_shared<Held>(std::move(kind));
+}
+
+// What a kernel throws when one of its checks fails.
+struct FailedCheck {
+  int64_t fault;
+  std::vector<int64_t> values;
+};
+
 struct Program {
-  std::vector<Phase> phases;
-  bool descends = false;
-  std::optional<Operand> goes_on;  // A bool. The run ends after the step that makes it false.
+  std::vector<Buffer> buffers;  // Those that the caller gives come first.
+  size_t symbol_count;          // So do those of these.
+  size_t call_count;
+  Body body;
 
-  // Runs `count` steps. If `goes_on` ends the loop, it returns after how many.
-  std::optional<int64_t> run(const std::vector<Window>& windows, int64_t count) const;
+  // `on_poll` is called a few times a second, and may throw.
+  void run(const std::vector<at::Tensor>& given, std::vector<int64_t> symbols,
+           void (*on_poll)()) const;
 };
 
 }  // namespace tensorarray::loop

@@ -4,62 +4,50 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "kernels/page_faults.h"
-#include "loop/chunks.h"
+#include "loop/program.h"
 
 namespace tensorarray::python {
 namespace {
 
-using loop::Operand;
-using loop::Program;
+using loop::Body;
+using loop::make_instruction;
+using loop::Size;
+using Numbers = std::vector<size_t>;
 
-using NamedKernel = std::pair<std::string, std::vector<Operand>>;
-
-void add_kernels(Program& program, const std::vector<NamedKernel>& kernels, int64_t tile_rows) {
-  loop::FusedKernels fused{{}, tile_rows};
-  for (const auto& [name, operands] : kernels) {
-    const cpu::Kernel kernel = cpu::find_kernel(name);
-    TORCH_INTERNAL_ASSERT(kernel && operands.size() <= cpu::kMaxOperands);
-    fused.calls.push_back({kernel, operands, /*is_matmul=*/name.rfind("matmul", 0) == 0});
-  }
-  auto& instructions = program.phases.back().instructions;
-  if (const loop::KernelCall& first = fused.calls.at(0);
-      first.is_matmul && first.operands.at(2).sizes.size() == 3) {
-    TORCH_INTERNAL_ASSERT(fused.calls.size() == 1);
-    instructions.emplace_back(loop::PanelMatmul{first});
-  } else {
-    instructions.emplace_back(std::move(fused));
-  }
+auto host_kernel(const loop::KernelLibrary& library, const std::string& name, Numbers buffers,
+                 Numbers symbols) {
+  return make_instruction(
+      loop::Kernel{loop::HostFunction{library, library.find(name)}, buffers, symbols});
 }
 
-void add_generated_kernel(Program& program, const std::string& binary, const std::string& name,
-                          c10::Device device, unsigned blocks, unsigned threads,
-                          unsigned shared_bytes, std::vector<Operand> operands,
-                          bool has_independent_steps) {
+auto device_kernel(const std::string& binary, const std::string& name, c10::Device device,
+                   unsigned blocks, unsigned threads, unsigned shared_bytes, Numbers buffers,
+                   Numbers symbols) {
   TORCH_INTERNAL_ASSERT(cuda::can_load_kernels());
+  cuda::LoadedKernel loaded{nullptr, device, blocks, threads, shared_bytes};
   if constexpr (cuda::kBuilt) {
-    program.phases.back().instructions.emplace_back(loop::GeneratedKernel{
-        {cuda::load(binary, name, shared_bytes, device), device, blocks, threads, shared_bytes},
-        std::move(operands),
-        has_independent_steps});
+    loaded.handle = cuda::load(binary, name, shared_bytes, device);
   }
+  return make_instruction(loop::Kernel{loaded, buffers, symbols});
 }
 
-// `inputs` pairs each operand with the tensor that stands for it among the arguments.
-void add_operator(Program& program, const std::string& name, const std::string& overload,
-                  const py::tuple& arguments, const py::dict& keywords,
-                  const std::vector<std::pair<at::Tensor, Operand>>& inputs,
-                  std::vector<std::optional<Operand>> results) {
+// `inputs` pairs each view with the tensor that stands for it among the arguments.
+auto operator_call(const std::string& name, const std::string& overload, const py::tuple& arguments,
+                   const py::dict& keywords,
+                   const std::vector<std::pair<at::Tensor, loop::View>>& inputs,
+                   std::vector<std::optional<loop::View>> results, size_t number) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   const torch::jit::ToIValueAllowNumbersAsTensors numbers_as_tensors(true);
   loop::OperatorCall call{
       op.schema(),
       torch::jit::createStackForSchema(op.schema(), arguments, py::kwargs(keywords), std::nullopt),
       {},
-      std::move(results)};
+      std::move(results),
+      number};
   const auto note = [&](const c10::IValue& value, size_t argument, std::optional<size_t> item) {
-    for (const auto& [stand_in, operand] : inputs) {
+    for (const auto& [stand_in, view] : inputs) {
       if (value.isTensor() && value.toTensor().is_same(stand_in)) {
-        call.inputs.push_back({operand, argument, item});
+        call.inputs.push_back({view, argument, item});
       }
     }
   };
@@ -71,12 +59,13 @@ void add_operator(Program& program, const std::string& name, const std::string& 
     }
   }
   TORCH_INTERNAL_ASSERT(call.inputs.size() == inputs.size());
-  program.phases.back().instructions.emplace_back(std::move(call));
+  return make_instruction(std::move(call));
 }
 
-void run_once(const Program& program, const std::vector<at::Tensor>& buffers) {
-  const py::gil_scoped_release release;
-  program.run(loop::windows_of(buffers), 1);
+// A function that makes an instruction of that kind from its fields.
+template <typename Kind, typename... Fields>
+auto from_fields(Fields... fields) {
+  return make_instruction(Kind{std::move(fields)...});
 }
 
 void raise_if_interrupted() {
@@ -86,42 +75,56 @@ void raise_if_interrupted() {
   }
 }
 
-std::pair<std::vector<at::Tensor>, int64_t> run_in_chunks(const Program& program,
-                                                          const loop::Chunks& chunks,
-                                                          const std::vector<at::Tensor>& buffers,
-                                                          const std::vector<at::Tensor>& carries,
-                                                          int64_t steps) {
+// Returns the number and the values of a check that failed, if one did.
+std::optional<std::pair<int64_t, std::vector<int64_t>>> run_program(
+    const loop::Program& program, const std::vector<at::Tensor>& given,
+    const std::vector<int64_t>& symbols) {
   const py::gil_scoped_release release;
-  return loop::run_in_chunks(program, chunks, buffers, carries, steps,
-                             [] { raise_if_interrupted(); });
+  try {
+    program.run(given, symbols, raise_if_interrupted);
+  } catch (const loop::FailedCheck& failed) {
+    return std::pair(failed.fault, failed.values);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 void add_program_type(py::module_& module) {
-  using Sizes = std::vector<int64_t>;
-  py::class_<Operand>(module, "Operand", py::module_local())
-      .def(py::init<int64_t, int64_t, int64_t, Sizes, Sizes, int64_t, bool>());
-  py::class_<Program>(module, "Program", py::module_local())
-      .def(py::init<>())
-      .def_readwrite("descends", &Program::descends)
-      .def_readwrite("goes_on", &Program::goes_on)
-      .def("add_phase",
-           [](Program& program, bool per_step) { program.phases.push_back({per_step, {}}); })
-      .def("add_kernels", torch::wrap_pybind_function(&add_kernels))
-      .def("add_generated_kernel", torch::wrap_pybind_function(&add_generated_kernel))
-      .def("add_operator", torch::wrap_pybind_function(&add_operator))
-      .def("run_once", torch::wrap_pybind_function(&run_once))
-      .def("run_in_chunks", torch::wrap_pybind_function(&python::run_in_chunks));
-  py::class_<loop::Chunks>(module, "Chunks", py::module_local())
-      .def(py::init<int64_t, std::vector<size_t>, std::vector<size_t>>())
-      .def_readwrite("steps", &loop::Chunks::steps);
+  using loop::Buffer;
+  using Sizes = std::vector<Size>;
+  const py::module_local local;
+  py::class_<Size>(module, "Size", local).def(py::init<int64_t, decltype(Size::terms)>());
+  py::class_<loop::View>(module, "BufferView", local)
+      .def(py::init<size_t, Size, Sizes, std::vector<int64_t>, bool>());
+  py::enum_<Buffer::Origin>(module, "Origin", local)
+      .value("GIVEN", Buffer::Origin::Given)
+      .value("GIVEN_WITH_ANY_STRIDES", Buffer::Origin::GivenWithAnyStrides)
+      .value("TEMPORARY", Buffer::Origin::Temporary)
+      .value("LATER", Buffer::Origin::Later);
+  py::class_<Buffer>(module, "Buffer", local)
+      .def(py::init<Buffer::Origin, Sizes, at::ScalarType, c10::Device,
+                    std::optional<at::Tensor>>());
+  py::class_<loop::KernelLibrary>(module, "KernelLibrary", local).def(py::init<std::string>());
+  py::class_<loop::Instruction, std::shared_ptr<loop::Instruction>>(module, "Instruction", local);
+  py::class_<loop::Program>(module, "Program", local)
+      .def(py::init<std::vector<Buffer>, size_t, size_t, Body>())
+      .def("run", torch::wrap_pybind_function(&run_program));
+
+  module.def("host_kernel", torch::wrap_pybind_function(&host_kernel));
+  module.def("device_kernel", torch::wrap_pybind_function(&device_kernel));
+  module.def("operator_call", torch::wrap_pybind_function(&operator_call));
+  module.def("loop",
+             &from_fields<loop::Loop, size_t, std::optional<size_t>, Size, int64_t, bool, Body>);
+  module.def("while_loop", &from_fields<loop::While, loop::View, Body>);
+  module.def("branch", &from_fields<loop::Branch, std::variant<Size, loop::View>, Body, Body>);
+  module.def("let", &from_fields<loop::Let, size_t, loop::View, Numbers, Body>);
+  module.def("redraw", &from_fields<loop::Redraw, c10::Device, loop::View, Body>);
+  module.def("window", &from_fields<loop::Window, size_t, size_t, Size, Size>);
+  module.def("prepare_to_fill", [](const std::vector<at::Tensor>& tensors) {
+    std::for_each(tensors.begin(), tensors.end(), prepare_to_fill);
+  });
   module.attr("can_load_kernels") = cuda::can_load_kernels();
-  module.attr("instruction_set") = cpu::instruction_set();
-  module.attr("panel_width") = cpu::panel_width();
-  module.def("prepare_to_fill", &prepare_to_fill);
-  module.def("has_kernel",
-             [](const std::string& name) { return cpu::find_kernel(name) != nullptr; });
 }
 
 }  // namespace tensorarray::python

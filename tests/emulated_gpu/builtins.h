@@ -1,28 +1,23 @@
 #pragma once
 
-// What csrc/cuda/fused.cuh and the generated source need of CUDA, for the host's compiler.
-
-#include <math.h>
-
-#include <cstdint>
-#include <utility>
+// What csrc/prelude and the generated source need of CUDA, for the host's compiler.
 
 #include "scheduler.h"
 
-#define __CUDACC_RTC__
 #define __global__
 #define __device__
-#define __forceinline__
+#define __forceinline__ inline
+#define __shared__
+#define __align__(bytes)
 #define __cluster_dims__(...)
 #define __launch_bounds__(...)
 #define __builtin_assume assert
 #define assert(condition) ((condition) ? void() : emulator::fail(#condition))
 #define __syncthreads emulator::wait_for_block
-#define __shfl_xor_sync(mask, value, distance) emulator::exchange_in_warp(value, distance)
-#define __int_as_float(bits) __builtin_bit_cast(float, int32_t(bits))
+#define memcpy __builtin_memcpy
+#define dynamic_shared (*shared_of_the_block)
 #define threadIdx emulator::self->thread
 #define blockIdx emulator::self->block
-#define gridDim emulator::self->grid
 // The other piece of assembly is a prefetch.
 #define asm
 #define volatile(text, ...) \
@@ -37,21 +32,37 @@ T min(T a, T b) {
   return a < b ? a : b;
 }
 
-inline float rsqrtf(float x) {
-  return 1 / sqrtf(x);
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, unsigned distance) {
+  int64_t word = 0;
+  memcpy(&word, &value, sizeof(T));
+  word = emulator::exchange_in_warp(word, distance);
+  memcpy(&value, &word, sizeof(T));
+  return value;
 }
 
-inline int32_t atomicExch(int32_t* address, int32_t value) {
-  return std::exchange(*address, value);
-}
+// Not from <math.h>, which takes longer to compile than a kernel.
+#define FROM_LIBRARY(name)                                                                      \
+  template <typename T, typename... Others>                                                     \
+  T name(T x, Others... others) {                                                               \
+    return sizeof(T) == 4 ? __builtin_##name##f(x, others...) : __builtin_##name(x, others...); \
+  }
+#define EACH_OF_FOUR(a, b, c, d) FROM_LIBRARY(a) FROM_LIBRARY(b) FROM_LIBRARY(c) FROM_LIBRARY(d)
+EACH_OF_FOUR(acos, acosh, asin, asinh)
+EACH_OF_FOUR(atan, atan2, atanh, ceil)
+EACH_OF_FOUR(cos, cosh, erf, erfc)
+EACH_OF_FOUR(exp, exp2, expm1, floor)
+EACH_OF_FOUR(fmod, hypot, lgamma, log)
+EACH_OF_FOUR(log10, log1p, log2, nearbyint)
+EACH_OF_FOUR(pow, sin, sinh, sqrt)
+EACH_OF_FOUR(tan, tanh, trunc, fma)
+#define fmaf fma
 
-inline void atomicMax(long long* address, long long value) {
-  *address = *address < value ? value : *address;
-}
-
+// Braces evaluate their items in order.
 template <typename... Parameters>
 void call_with_words(void (*kernel)(Parameters...), const int64_t* words) {
-  [&]<size_t... kAt>(std::index_sequence<kAt...>) {
-    kernel(__builtin_bit_cast(Parameters, words[kAt])...);
-  }(std::index_sequence_for<Parameters...>());
+  struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+  };
+  Call{kernel, __builtin_bit_cast(Parameters, *words++)...};
 }

@@ -5,8 +5,15 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <mutex>
 #include <random>
+#include <stdexcept>
+#include <string>
 #include <vector>
+
+namespace tensorarray::prelude {
+float* shared_of_the_block;
+}
 
 namespace emulator {
 
@@ -18,12 +25,11 @@ constexpr unsigned kWarp = 32;
 
 struct Fiber;
 using Barrier = std::vector<Fiber*>;  // Those that wait at it.
-using Kernel = void (*)(const void* arguments);
 using Jump = void* [5];
 
 struct Block {
   std::vector<float> shared;
-  std::vector<float> exchanged;
+  std::vector<int64_t> exchanged;
   Barrier barrier;
   Barrier warps[kWarp];
 };
@@ -37,7 +43,7 @@ struct Fiber {
 };
 
 Kernel kernel;
-const void* arguments;
+const int64_t* arguments;
 unsigned block_size, team_size;
 std::deque<Fiber> fibers;
 std::vector<Fiber*> ready;
@@ -46,6 +52,8 @@ Barrier team_barrier;
 Jump scheduler;
 std::minstd_rand generator;
 const char* failure;
+std::mutex mutex;
+int launch_count;
 
 // Not swapcontext, whose system call would take most of the time.
 [[gnu::noipa]] void jump(Jump to) {
@@ -91,21 +99,21 @@ void wait(Barrier& barrier, unsigned count) {
   switch_fiber(current->resume, scheduler);
 }
 
-void run_team(Index first_block, Index grid, unsigned shared_bytes) {
+void run_team(unsigned first_block, unsigned shared_bytes) {
   std::vector<Block> blocks(team_size, {std::vector<float>(shared_bytes / sizeof(float), NAN),
-                                        std::vector<float>(block_size)});
+                                        std::vector<int64_t>(block_size)});
   const unsigned count = team_size * block_size;
   team_barrier.clear();
   for (unsigned n = 0; n < count; ++n) {
     Block& block = blocks[n / block_size];
-    const Index position{first_block.x + n / block_size, first_block.y};
-    fibers[n].view = {{n % block_size}, position, grid, block.shared.data()};
+    fibers[n].view = {{n % block_size}, {first_block + n / block_size}};
     fibers[n].block = &block;
     team_barrier.push_back(&fibers[n]);
   }
   for (release(team_barrier); !ready.empty();) {
     current = ready.back();
     self = &current->view;
+    tensorarray::prelude::shared_of_the_block = current->block->shared.data();
     ready.pop_back();
     switch_fiber(scheduler, current->resume);
   }
@@ -125,7 +133,7 @@ void wait_for_team() {
   wait(team_barrier, team_size * block_size);
 }
 
-float exchange_in_warp(float value, unsigned distance) {
+int64_t exchange_in_warp(int64_t value, unsigned distance) {
   Block& block = *current->block;
   const unsigned thread = self->thread.x;
   block.exchanged[thread] = value;
@@ -139,9 +147,10 @@ void fail(const char* cause) {
   failure = failure ? failure : cause;
 }
 
-// Returns the first failure, or null.
-extern "C" const char* launch(Kernel entry, const void* words, unsigned blocks, unsigned layers,
-                              unsigned team, unsigned threads, unsigned shared_bytes) {
+void launch(Kernel entry, const int64_t* words, unsigned blocks, unsigned team, unsigned threads,
+            unsigned shared_bytes) {
+  const std::lock_guard lock(mutex);
+  ++launch_count;
   kernel = entry;
   arguments = words;
   team_size = team;
@@ -151,15 +160,21 @@ extern "C" const char* launch(Kernel entry, const void* words, unsigned blocks, 
   while (fibers.size() < team * threads) {
     add_fiber();
   }
-  std::vector<Index> teams;
-  for (unsigned n = 0; n < blocks * layers; n += team) {
-    teams.push_back({n % blocks, n / blocks});
+  std::vector<unsigned> teams;
+  for (unsigned first = 0; first < blocks; first += team) {
+    teams.push_back(first);
   }
   std::shuffle(teams.begin(), teams.end(), generator);
   for (size_t n = 0; n < teams.size() && !failure; ++n) {
-    run_team(teams[n], {blocks, layers}, shared_bytes);
+    run_team(teams[n], shared_bytes);
   }
-  return failure;
+  if (failure) {
+    throw std::runtime_error(std::string("device-side assertion: ") + failure);
+  }
+}
+
+extern "C" int launches_so_far() {
+  return launch_count;
 }
 
 }  // namespace emulator

@@ -4,22 +4,28 @@
 // missing barrier gives a wrong value: a block gets as far ahead of its team as it can, and teams
 // run one after the other.
 
+#include <stdint.h>
+
 namespace emulator {
 
 struct Index {
-  unsigned x, y;
+  unsigned x;
 };
 
 struct ThreadView {
-  Index thread, block, grid;
-  float* shared;
+  Index thread, block;
 };
+
+using Kernel = void (*)(const int64_t* words);
 
 extern const ThreadView* self;
 
+// Throws if an assertion fails.
+void launch(Kernel entry, const int64_t* words, unsigned blocks, unsigned team, unsigned threads,
+            unsigned shared_bytes);
 void wait_for_block();
 void wait_for_team();
-float exchange_in_warp(float value, unsigned distance);
+int64_t exchange_in_warp(int64_t value, unsigned distance);
 void fail(const char* cause);
 
 }  // namespace emulator

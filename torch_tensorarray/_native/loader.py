@@ -22,7 +22,7 @@ def sources() -> Path:
     return installed if installed.is_dir() else _PACKAGE.parent / "csrc"
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_tensorarray"
 
 
@@ -37,11 +37,11 @@ def _compile_into_cache(name: str) -> None:
     import ninja
 
     recipe.check_compiler()
-    _cache().mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(_cache() / f"{name}.lock"):
-        if (_cache() / name).is_dir():
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cache_folder() / f"{name}.lock"):
+        if (cache_folder() / name).is_dir():
             return
-        for abandoned in _cache().glob(f"{name}.partial.*"):
+        for abandoned in cache_folder().glob(f"{name}.partial.*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         print(
             f"torch_tensorarray: compiling for torch {torch.__version__}. "
@@ -49,7 +49,7 @@ def _compile_into_cache(name: str) -> None:
             file=sys.stderr,
         )
         run = subprocess.run(
-            [sys.executable, recipe.__file__, sources(), _cache()],
+            [sys.executable, recipe.__file__, sources(), cache_folder()],
             env={
                 **os.environ,
                 "PATH": os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()]),
@@ -59,8 +59,8 @@ def _compile_into_cache(name: str) -> None:
             text=True,
             errors="replace",
         )
-        if not (_cache() / name).is_dir():
-            log = _cache() / f"{name}.log"
+        if not (cache_folder() / name).is_dir():
+            log = cache_folder() / f"{name}.log"
             log.write_text(run.stdout)
             errors = [line for line in run.stdout.splitlines() if "error" in line.lower()]
             raise recipe.BuildError(
@@ -76,9 +76,9 @@ def find_or_build() -> Path:
     name = recipe.build_name(sources())
     if installed := _installed_build(name):
         return installed
-    if not (_cache() / name).is_dir():
+    if not (cache_folder() / name).is_dir():
         _compile_into_cache(name)
-    return _cache() / name
+    return cache_folder() / name
 
 
 def load_binding(directory: Path) -> ModuleType:

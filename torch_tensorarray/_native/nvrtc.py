@@ -10,9 +10,6 @@ from . import binding, loader
 
 KERNEL_NAME = "fused_steps"
 
-# NVRTC has no standard library.
-_CSTDINT = b"using uint8_t = unsigned char; using int32_t = int; using int64_t = long;"
-
 
 class Gpu(NamedTuple):
     architecture: int  # 90 for compute capability 9.0.
@@ -43,24 +40,33 @@ def find_gpu(device: torch.device) -> Gpu | None:
     return Gpu(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
-def _text(program: Any, what: str) -> bytes:
-    text = b" " * _call(f"nvrtcGet{what}Size", program)
-    _call(f"nvrtcGet{what}", program, text)
-    return text
+@functools.cache
+def version() -> tuple[int, ...]:
+    from cuda.bindings import nvrtc
+
+    return tuple(nvrtc.nvrtcVersion()[1:])
 
 
-@functools.lru_cache(256)
-def compile_source(source: str, architecture: int) -> bytes:
-    options = [
+def options(architecture: int) -> list[str]:
+    return [
         f"--gpu-architecture=sm_{architecture}",
-        f"--include-path={loader.sources()}",
         "--std=c++17",
         "--device-as-default-execution-space",
         "--fmad=false",  # Each operator rounds its own result, as in the plain loop.
     ]
-    program = _call("nvrtcCreateProgram", source.encode(), b"fused.cu", 1, [_CSTDINT], [b"cstdint"])
+
+
+def _text(program: Any, what: str) -> bytes:
+    text = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, text)
+    return bytes(text)
+
+
+def compile_source(source: str, architecture: int) -> bytes:
+    flags = [*options(architecture), f"--include-path={loader.sources()}"]
+    program = _call("nvrtcCreateProgram", source.encode(), b"fused.cu", 0, [], [])
     try:
-        _call("nvrtcCompileProgram", program, len(options), [o.encode() for o in options])
+        _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
         return _text(program, "CUBIN")
     except RuntimeError as error:
         raise RuntimeError(f"{error}:\n{_text(program, 'ProgramLog').decode()}") from None

@@ -19,6 +19,7 @@ import torch
 
 CORE_LIBRARY = "libtensorarray.so"
 BINDING = "_C.so"
+PRELUDE = "prelude"  # The folder of what generated code includes. It is no part of the library.
 
 # 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than 9.0.
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
@@ -57,7 +58,7 @@ def _architectures() -> str:
     return os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
 
 
-def _extra_flags() -> list[str]:
+def extra_flags() -> list[str]:
     return shlex.split(os.environ.get("TORCH_TENSORARRAY_CXXFLAGS", ""))
 
 
@@ -73,9 +74,9 @@ def build_name(csrc: Path) -> str:
     """Names all that a binary depends on. The part after the last dash is the CUDA variant."""
     files = [
         Path(__file__),
-        *sorted(path for path in csrc.rglob("*.*") if path.is_file()),
+        *sorted(path for path in csrc.rglob("*.*") if path.parent.name != PRELUDE),
     ]
-    sources = _digest(repr(_extra_flags()).encode(), *(path.read_bytes() for path in files))
+    sources = _digest(repr(extra_flags()).encode(), *(path.read_bytes() for path in files))
     variant = f"cuda{_digest(_architectures().encode())}" if cuda_toolkit() else "cpu"
     python = f"{sys.implementation.cache_tag}{sys.abiflags}"
     return f"torch{torch.__version__}-{python}-{platform.machine()}-{sources}-{variant}"
@@ -97,13 +98,13 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
     import setuptools
     from torch.utils import cpp_extension
 
-    left_out = {"python"} if toolkit else {"python", "cuda"}
+    left_out = {"python", PRELUDE} if toolkit else {"python", PRELUDE, "cuda"}
     folders = sorted(path for path in csrc.iterdir() if path.is_dir() and path.name not in left_out)
     sources = [
         str(csrc / "library.cpp"),
         *(_translation_unit(path, scratch) for path in folders),
     ]
-    flags = [*COMPILE_FLAGS, *_on_linux("-fno-semantic-interposition"), *_extra_flags()]
+    flags = [*COMPILE_FLAGS, *_on_linux("-fno-semantic-interposition"), *extra_flags()]
     if toolkit:
         sources += map(str, sorted(csrc.glob("cuda/*.cu")))
         major, minor = map(int, str(torch.version.cuda).split(".")[:2])
@@ -113,7 +114,7 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
         sources,
         include_dirs=[str(csrc)],
         extra_compile_args={"cxx": flags, "nvcc": ["-O3"]},
-        extra_link_args=[*_on_linux(f"-Wl,-soname,{CORE_LIBRARY}"), *_extra_flags()],
+        extra_link_args=[*_on_linux(f"-Wl,-soname,{CORE_LIBRARY}"), *extra_flags()],
         py_limited_api=True,  # So that it does not link torch's Python library.
     )
     binding = cpp_extension.CppExtension(
@@ -123,7 +124,7 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
         extra_compile_args=[*flags, "-fvisibility=hidden"],
         extra_link_args=[
             *_on_linux(str(output / CORE_LIBRARY), "-Wl,-rpath,$ORIGIN"),
-            *_extra_flags(),
+            *extra_flags(),
         ],
     )
     os.chdir(scratch)  # Away from any project's configuration files.
@@ -144,8 +145,12 @@ def _compile(csrc: Path, scratch: Path, output: Path) -> None:
     )
 
 
+def compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def check_compiler() -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    compiler = compiler_command()[0]
     if shutil.which(compiler) is None:
         raise BuildError(
             f"torch_tensorarray is compiled for your torch ({torch.__version__}), and the C++ "

@@ -1,6 +1,6 @@
 """`scan` and `while_loop`. This file checks the arguments and chooses how to run.
 
-A rolled loop goes through three stages: `_capture` turns the step into a graph, `_planning` turns
+A rolled loop goes through three stages: `_capture` turns the step into a graph, `_compiler` turns
 that into programs, and `_running` runs them behind one differentiable operator.
 """
 

@@ -1,6 +1,6 @@
 """Operators that mark where a step's graph uses an array of the carry. They never run.
 
-The planner replaces each with a transfer on the array's block, or on its gradient block. `flow` is
+The compiler replaces each with a transfer on the array's block, or on its gradient block. `flow` is
 an empty tensor that chains them, so that their order holds, and in backward is reversed. `index`
 is [items] for whole slots, or [1, rows] for one slot per row.
 """
@@ -86,3 +86,4 @@ take_marker = _marker(
     "-> (Tensor, Tensor)",
     _rows_and_flow,
 )
+ALL = (read_marker, write_marker, lengths_marker, add_marker, take_marker)

@@ -10,7 +10,7 @@ from .._torch_private import tree_map_only
 from .._tracing import carried
 from . import _carry, _rolled
 from ._capture import Loop, example_outputs
-from ._planning import Type
+from ._compiler.ir.values import Type
 
 
 class _NoSteps(torch.autograd.Function):
@@ -19,7 +19,7 @@ class _NoSteps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, type: Type, *sources: Tensor) -> Tensor:
         ctx.sources = sources
-        return type.empty(0)
+        return type.stacked(0).empty()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]

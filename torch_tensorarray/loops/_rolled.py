@@ -25,7 +25,7 @@ def _store(array: TensorArray, before: list[Tensor], after: list[Tensor]) -> Non
         array._backend().assign(values, cells, lengths)
 
 
-def _run(step: Any, init: Any, xs: Any, clock: Tensor, stops: bool) -> tuple[Any, Any]:
+def _run(step: Any, init: Any, xs: Any, control: Tensor, stops: bool) -> tuple[Any, Any]:
     if not is_dynamo_compiling() and binding.is_tracing():
         _carry.cannot_roll(
             "it is being traced; use torch.compile or torch.export, or compile=False"
@@ -38,7 +38,7 @@ def _run(step: Any, init: Any, xs: Any, clock: Tensor, stops: bool) -> tuple[Any
     descriptions = [carried.describe(array._core) for array in arrays]
     blocks = [carried.block_of(array._core) for array in arrays]
     loop = Loop(step, carry_layout, x_layout, descriptions, stops, checks_carry=True)
-    carries, ys, new_blocks = roll(loop, clock, carries, inputs, blocks)
+    carries, ys, new_blocks = roll(loop, control, carries, inputs, blocks)
     for array, before, after in zip(arrays, blocks, new_blocks):
         if after is not None:
             _store(array, before, after)
@@ -46,17 +46,22 @@ def _run(step: Any, init: Any, xs: Any, clock: Tensor, stops: bool) -> tuple[Any
 
 
 def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
-    clock = torch.empty(length, 0, device="cpu")
-    carry, ys = _run(step, init, _carry.flipped(xs) if reverse else xs, clock, stops=False)
+    control = torch.empty(length, 0, dtype=torch.float32, device="cpu")
+    carry, ys = _run(step, init, _carry.flipped(xs) if reverse else xs, control, stops=False)
     return carry, _carry.flipped(ys) if reverse else ys
 
 
 def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
     def step(carry: Any, _: None) -> tuple[Any, None]:
-        goes_on, state = carry
-        state = body(state)
-        return (_carry.as_flag(_plain.condition(cond(state))).to(goes_on.device), state), None
+        goes_on, taken, limit, state = carry
+        state, taken = body(state), taken + 1
+        goes_on = _carry.as_flag(_plain.condition(cond(state))).to(goes_on.device)
+        return (goes_on if limit is None else goes_on & (taken < limit), taken, limit, state), None
 
-    limit = torch.full((), -1 if max_steps is None else max_steps, dtype=torch.int64, device="cpu")
-    first = _carry.as_flag(_plain.condition(cond(init)))
-    return _run(step, (first, init), None, limit, stops=True)[0][1]
+    goes_on, limit = _carry.as_flag(_plain.condition(cond(init))), None
+    taken = torch.zeros((), dtype=torch.int64, device=goes_on.device)
+    if max_steps is not None:
+        limit = torch.full((), max_steps, dtype=torch.int64, device=goes_on.device)
+        goes_on = goes_on & (taken < limit)
+    control = torch.empty(0, 0, dtype=torch.float32, device="cpu")
+    return _run(step, (goes_on, taken, limit, init), None, control, stops=True)[0][-1]

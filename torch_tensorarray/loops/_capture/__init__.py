@@ -17,6 +17,7 @@ from ..._torch_private import (
     tree_map,
     tree_map_only,
 )
+from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
 from . import eager
 from .indexing import note_callers_modes
@@ -45,10 +46,10 @@ def _as_operator(graph: torch.fx.GraphModule) -> Any:
 
 
 def _traced(
-    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
 ) -> Any:
     comptime(note_callers_modes)
-    return dynamo_bypassing_wrapper(_as_operator, one_step, loop, clock, carries, xs, blocks)
+    return dynamo_bypassing_wrapper(_as_operator, one_step, loop, control, carries, xs, blocks)
 
 
 def _capture_eagerly(
@@ -61,22 +62,20 @@ def _capture_eagerly(
 
 
 def roll(
-    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
 ) -> tuple[list[Tensor], Any, list[list[Tensor] | None]]:
     """Runs the loop. Returns the carries, the `ys`, and the blocks that the step used.
 
-    `clock` is [length, 0] for a scan. For a loop that stops, it holds the most steps, or -1.
+    `control` is [length, 0] for a scan, and says nothing for a loop that stops.
     """
     if is_dynamo_compiling():
-        results, (y_positions, used) = _traced(loop, clock, carries, xs, blocks)
+        results, (y_positions, used) = _traced(loop, control, carries, xs, blocks)
     else:
         step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
-        results = step.run(clock, carries, xs, [t for block in blocks for t in block], closure)
+        results = step.run(control, carries, xs, [t for block in blocks for t in block], closure)
     ys = tree_map(lambda at: None if at is None else results[at], y_positions)
-    first = len(results) - 3 * len(blocks)
-    new_blocks = [
-        list(results[first + 3 * n :][:3]) if used[n] else None for n in range(len(blocks))
-    ]
+    first = len(results) - sum(map(len, blocks))
+    new_blocks = [list(b) if flag else None for b, flag in zip(Block.all_in(results[first:]), used)]
     return list(results[: len(carries)]), ys, new_blocks
 
 

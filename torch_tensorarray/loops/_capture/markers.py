@@ -8,13 +8,15 @@ from torch import Tensor
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
-from .._errors import reporting_too_large
+from .._compiler.ir.interface import Block
+from .._compiler.ir.values import Type
+from .._errors import too_large
 from .calling import call_step
 from .carried_array import CarriedArray
 
 
 class Loop:
-    """All that is not a tensor."""
+    """The step, and what a trace of it needs to know of the loop besides its tensors."""
 
     def __init__(
         self,
@@ -27,7 +29,7 @@ class Loop:
     ) -> None:
         self.step, self.carry_layout, self.x_layout = step, carry_layout, x_layout
         self.descriptions = descriptions
-        self.stops = stops  # Whether the first carry is a flag that ends the loop.
+        self.stops = stops  # Whether the first carries are those of `Repeat.WHILE`.
         self.checks_carry = checks_carry
 
 
@@ -60,26 +62,26 @@ def leave(
     flows: list[Tensor],
     elements: list[Tensor],
     blocks: list[Tensor],
-    clock: Tensor,
+    control: Tensor,
     stops: bool,
 ) -> list[Tensor]:
     """The whole loop's carries, outputs and blocks. `elements` has an example for each array."""
     results = [_unknown(carry, carry.shape) for carry in carries]
     for y in ys:
-        with reporting_too_large(clock.shape[0]):
-            results.append(_unknown(y, (clock.shape[0], *y.shape)))
-    for element, cells in zip(elements, blocks[1::3]):
-        size, columns = cells.shape[0], element.shape[0] if element.dim() > 0 else 1
-        results += [
-            _unknown(element, (size, *element.shape)),
-            _unknown(element, (size, columns), torch.int32),
-            _unknown(element, (columns,), torch.int64),
-        ]
+        try:
+            results.append(_unknown(y, (control.shape[0], *y.shape)))
+        except RuntimeError as error:
+            raise too_large(error, control.shape[0]) from None
+    for element, block in zip(elements, Block.all_in(blocks)):
+        types = Block.types(
+            Type(element.shape, element.dtype, element.device), block.cells.shape[0]
+        )
+        results += [_unknown(element, type.shape, type.dtype) for type in types]
     return results
 
 
 def one_step(
-    loop: Loop, clock: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: list[list[Tensor]]
+    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: list[list[Tensor]]
 ) -> Any:
     """Returns the loop's tensors, where each `y` is among them, and which arrays were used."""
     entered = enter(carries, xs, len(blocks))
@@ -114,7 +116,7 @@ def one_step(
         [core.flow for core in cores],
         [core.example_element() for core in cores],
         [tensor for block in blocks for tensor in block],
-        clock,
+        control,
         loop.stops,
     )
     return results, (y_structure.unflatten(positions), [core.is_used for core in cores])

@@ -10,14 +10,18 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ..._torch_private import (
     as_a_compilation,
+    cond_op,
     free_unbacked_symbols,
     is_functorch_wrapped_tensor,
     is_traceable_wrapper_subclass,
     tag_activation_checkpoint,
 )
+from .._compiler import Plan, make_plan
+from .._compiler.ir.interface import Block, Inputs, Repeat, Signature
+from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
-from .._planning import Plan, Signature, Type, make_plan
 from .._running import run_loop
+from .branches import run_cond
 from .indexing import setitem_arguments
 from .markers import enter, leave
 
@@ -37,10 +41,13 @@ def _pinned(number: Any) -> float:
 class _Replay(Interpreter):
     """Runs the graph with given tensors in place of `enter`, and notes what reaches `leave`."""
 
-    def __init__(self, graph: GraphModule, entered: list[Tensor]) -> None:
+    def __init__(self, graph: GraphModule, entered: list[Tensor], plans: dict[Any, Plan]) -> None:
         super().__init__(graph)
-        self.entered, self.extra_traceback = entered, False
+        self.entered, self.branch_plans, self.extra_traceback = entered, plans, False
         self.left: Any = None
+
+    def _call_region(self, region: GraphModule, *operands: Any) -> Any:
+        return _Replay(region, [], self.branch_plans).run(*operands)
 
     def run_node(self, node: Any) -> Any:
         # An outer compile may make a tensor of a Python float. Pinning it adds a guard.
@@ -58,7 +65,11 @@ class _Replay(Interpreter):
             return None
         if node.target is tag_activation_checkpoint:
             (region, *operands), _ = self.fetch_args_kwargs_from_env(node)
-            return region(*operands)  # The plan decides what is saved.
+            return self._call_region(region, *operands)  # The plan decides what is saved.
+        if node.target is cond_op:
+            (predicate, *branches, operands), _ = self.fetch_args_kwargs_from_env(node)
+            call, plans = self._call_region, self.branch_plans
+            return run_cond(predicate, branches, call, operands, _example(node), plans)
         if node.target is operator.setitem:  # From torch 2.14 on, Dynamo hides these from the mode.
             return operator.setitem(*setitem_arguments(*self.fetch_args_kwargs_from_env(node)[0]))
         return super().run_node(node)
@@ -101,15 +112,15 @@ class Step:
 
     def run_on_operands(self, *operands: Any) -> tuple[Tensor, ...]:
         given = dict(zip(self.inputs, operands))
-        carries, xs, blocks, clock = torch.fx.map_arg(
+        carries, xs, blocks, control = torch.fx.map_arg(
             (*self.enter.args[:2], *self.leave.args[4:6]), given.__getitem__
         )
-        results = self.run(clock, carries, xs, blocks, self.closure(operands))  # type: ignore[arg-type]
+        results = self.run(control, carries, xs, blocks, self.closure(operands))  # type: ignore[arg-type]
         return tuple(results[position] for position in self.result_order)
 
     def run(
         self,
-        clock: Tensor,
+        control: Tensor,
         carries: list[Tensor],
         xs: list[Tensor],
         blocks: list[Tensor],
@@ -119,18 +130,21 @@ class Step:
         captured = [value for value in closure if isinstance(value, Tensor)]
         numbers = tuple(None if isinstance(value, Tensor) else _pinned(value) for value in closure)
         _check_plain([*carries, *xs, *captured])
+        arrays = Block.all_in(blocks)
         signature = Signature(
             carries=tuple(Type.of(carry) for carry in carries),
             xs=tuple(map(_row_type, xs)),
             captured=tuple(Type.of(tensor) for tensor in captured),
             elements=tuple(
-                Type.of(element)._replace(needs_grad=_row_type(values).needs_grad)
-                for element, values in zip(self.elements, blocks[::3])
+                Type.of(element)._replace(needs_grad=_row_type(block.values).needs_grad)
+                for element, block in zip(self.elements, arrays)
             ),
-            stops=bool(self.stops),
+            repeat=Repeat.WHILE if self.stops else Repeat.COUNT,
             grad_mode=torch.is_grad_enabled(),
         )
-        return run_loop(self._plan(signature, numbers), clock, carries, xs, captured, blocks)
+        return run_loop(
+            self._plan(signature, numbers), Inputs(control, carries, xs, captured, arrays)
+        )
 
     def _plan(self, signature: Signature, numbers: tuple[Any, ...]) -> Plan:
         key = signature, repr(numbers)  # As text, 0.0 differs from -0.0, and NaN equals NaN.
@@ -143,13 +157,15 @@ class Step:
         return plan
 
     def _flat_function(self, numbers: tuple[Any, ...]) -> Any:
+        branch_plans: dict[Any, Plan] = {}
+
         def step(
             carries: list[Tensor], flows: list[Tensor], xs: list[Tensor], captured: list[Tensor]
         ) -> Any:
             tensors = iter(captured)
             closure = [next(tensors) if number is None else number for number in numbers]
             given = dict(zip(self.closure_positions, closure))
-            replay = _Replay(self.graph, [*carries, *xs, *flows])
+            replay = _Replay(self.graph, [*carries, *xs, *flows], branch_plans)
             replay.run(*[given.get(position) for position in range(len(self.inputs))])
             carries, ys, flows = replay.left
             return carries, flows, ys

@@ -1,18 +1,35 @@
-"""Replays a chunk of steps as one CUDA graph, which saves launching each of its kernels."""
+"""Replays some steps at a time as one CUDA graph, where each step has launches of its own.
+
+A program's loop over chunks becomes the call of an operator here, which runs that loop as a program
+of its own: on the caller's tensors, or piece by piece on copies whose addresses never change.
+"""
 
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._torch_private import member
-from .._planning.assembly import Pass, Span
-from . import chunks
-from .chunks import Given, allocate
+from .._compiler.ir.instructions import (
+    AtenCall,
+    Body,
+    Instruction,
+    Kernel,
+    Loop,
+    Program,
+    Region,
+    own_views,
+    walk,
+)
+from .._compiler.ir.sizes import Linear, constant_of, terms_of
+from .._compiler.ir.values import CPU, Buffer, Type, View
+from .loading import Executable
 
 # Besides the pointwise operators: those known never to wait for the host, which ends a capture.
 _CAPTURABLE = set(
@@ -25,30 +42,20 @@ _CAPTURABLE = set(
     """.split()
 )
 _MOST_RUNNERS = 16
+STEPS_IN_A_GRAPH = 32
 
 
-def suits(program: Pass, steps: int) -> bool:
+def gains_from_a_graph(loop: Loop) -> bool:
+    """A graph cannot hold work of the CPU's, nor wait for a flag."""
+    on_the_host = list(walk(loop.body, into_kernels=False))
+    regions = [i for i in on_the_host if isinstance(i, Region) and not isinstance(i, Kernel)]
+    devices = {view.device for view in loop.views() if view.is_in_memory}
     return (
-        _gains_from_a_graph(program)
-        and steps >= 3 * program.chunks.steps
-        and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
-        and not torch.cuda.is_current_stream_capturing()
-    )
-
-
-@functools.lru_cache(_MOST_RUNNERS)  # An entry keeps its pass alive.
-def _gains_from_a_graph(program: Pass) -> bool:
-    """A loop that stops waits for its flag at each step, and a graph cannot hold CPU work."""
-    calls = [call for phase in program.phases for call in phase.calls]
-    devices = {
-        ref.type.device for call in calls for ref in call.refs() if ref.value.constant is None
-    }
-    return (
-        program.has_calls_per_step
-        and program.body.goes_on is None
-        and len(devices) == 1
+        len(devices) == 1
         and devices.pop().type == "cuda"
-        and all(call.is_kernel or _is_capturable(call.target) for call in calls)
+        and any(isinstance(region, Loop) for region in regions)
+        and not any(view.is_in_memory for region in regions for view in region.own_reads())
+        and all(_is_capturable(i.op) for i in on_the_host if isinstance(i, AtenCall))
     )
 
 
@@ -56,59 +63,62 @@ def _is_capturable(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or member(op, "_opname") in _CAPTURABLE
 
 
+class Chunks:
+    """A loop over chunks as a program. Its first symbol is the number of steps."""
+
+    def __init__(self, loop: Loop, program: Program) -> None:
+        ((steps, _),) = terms_of(loop.total)
+        inside = set(walk([loop]))
+        outside = {v.buffer for i in walk(program.body) if i not in inside for v in own_views(i)}
+        outside.update(filter(None, program.arguments))
+        used = dict.fromkeys(view.buffer for view in loop.views() if not view.buffer.is_constant)
+        self.buffers = [buffer for buffer in used if buffer in outside]
+        self.symbols, self.descends = [steps, *program.symbols[1:]], loop.descends
+        self.executable = Executable(
+            Program([*self.buffers], self.symbols, [loop], program.faults, {})
+        )
+        written = {view.buffer for view in loop.writes()}
+        self.is_written = [buffer in written for buffer in self.buffers]
+        # For each buffer with a row for each step: how many more it has. None for the others.
+        lengths = [(*buffer.type.shape, 0)[0] for buffer in self.buffers]
+        self.extra_rows = [constant_of(n) if steps in dict(terms_of(n)) else None for n in lengths]
+
+
 class StagedRunner:
-    """Runs chunks on buffers of its own, whose addresses never change.
+    """Runs a few steps at a time on tensors of its own.
 
     The caller's tensors are copied in and out, so calls leave nothing in it that a later call, or a
     backward pass, needs.
     """
 
-    def __init__(self, program: Pass, given: Given) -> None:
-        self.program = program
+    def __init__(self, chunks: Chunks, given: Sequence[Tensor]) -> None:
+        self.chunks = chunks
         with torch.inference_mode(False):
-            twins = {b: torch.empty_like(t) for b, t in given.items() if b.span is Span.ONE}
-            self.tensors = allocate(program, twins, program.chunks.steps)
-            self.carries = [buffer.type.empty() for buffer in program.carries]
-        self.staged = dict(zip(program.buffers, self.tensors))
+            self.staged = [
+                t.new_empty(t.shape if extra is None else (STEPS_IN_A_GRAPH + extra, *t.shape[1:]))
+                for t, extra in zip(given, chunks.extra_rows)
+            ]
 
-    def _set_carries(self, carries: Sequence[Tensor]) -> None:
-        for own, carry in zip(self.carries, carries):
-            own.copy_(carry)
+    def _rows(self, tensors: Sequence[Tensor], first: int, count: int) -> list[Tensor]:
+        pairs = zip(tensors, self.chunks.extra_rows)
+        return [t if extra is None else t[first : first + count + extra] for t, extra in pairs]
 
-    def run_staged(self, count: int) -> None:
-        program = self.program
-        carries, _ = program.body.run_in_chunks(program.chunks, self.tensors, self.carries, count)
-        self._set_carries(carries)
+    def run_staged(self, count: int, sizes: list[int]) -> None:
+        self.chunks.executable.run(self._rows(self.staged, 0, count), [count, *sizes])
 
-    def _run_chunk(self, given: Given, start: int, count: int) -> None:
-        stepped = [
-            (b, self.staged[b][: count + b.is_carry], tensor[start : start + count + b.is_carry])
-            for b, tensor in given.items()
-            if b.span is Span.LOOP
-        ]
-        for buffer, staged, actual in stepped:
-            if buffer not in self.program.written:
-                staged.copy_(actual)
-        self.run_staged(count)
-        for buffer, staged, actual in stepped:
-            if buffer in self.program.written:
-                actual.copy_(staged)
-
-    def run(self, given: Given, carries: Sequence[Tensor], steps: int) -> tuple[list[Tensor], int]:
-        program = self.program
-        given = {buffer: tensor for buffer, tensor in given.items() if buffer in self.staged}
-        fixed = {buffer: tensor for buffer, tensor in given.items() if buffer.span is Span.ONE}
-        for buffer, tensor in fixed.items():
-            self.staged[buffer].copy_(tensor)
-        self._set_carries(carries)
-        program.setup.run_once(self.tensors)
-        starts = range(0, steps, program.chunks.steps)
-        for start in reversed(starts) if program.body.descends else starts:
-            self._run_chunk(given, start, min(program.chunks.steps, steps - start))
-        for buffer, tensor in fixed.items():
-            if buffer in program.written:
-                tensor.copy_(self.staged[buffer])
-        return [carry.clone() for carry in self.carries], steps
+    def run(self, given: Sequence[Tensor], steps: int, sizes: list[int]) -> None:
+        chunks, starts = self.chunks, range(0, steps, STEPS_IN_A_GRAPH)
+        for number, first in enumerate(reversed(starts) if chunks.descends else starts):
+            count = min(STEPS_IN_A_GRAPH, steps - first)
+            tensors = self._rows(self.staged, 0, count), self._rows(given, first, count)
+            parts = list(zip(*tensors, chunks.extra_rows, chunks.is_written))
+            for staged, actual, extra, is_written in parts:
+                if number == 0 if extra is None else extra or not is_written:
+                    staged.copy_(actual)
+            self.run_staged(count, sizes)
+            for staged, actual, extra, is_written in parts:
+                if is_written and (extra is not None or number == len(starts) - 1):
+                    actual.copy_(staged)
 
 
 @functools.cache
@@ -118,17 +128,17 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 class GraphRunner(StagedRunner):
-    def __init__(self, program: Pass, given: Given) -> None:
-        super().__init__(program, given)
+    def __init__(self, chunks: Chunks, given: Sequence[Tensor]) -> None:
+        super().__init__(chunks, given)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.finished = torch.cuda.Event()
 
-    def run_staged(self, count: int) -> None:
-        is_full = count == self.program.chunks.steps
+    def run_staged(self, count: int, sizes: list[int]) -> None:
+        is_full = count == STEPS_IN_A_GRAPH
         if is_full and self.graph is not None:
             self.graph.replay()
             return
-        super().run_staged(count)
+        super().run_staged(count, sizes)
         if is_full:  # That run also made the libraries set themselves up, which a capture cannot.
             graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
             # The outer context restores the caller's stream even if ending the capture fails.
@@ -136,47 +146,77 @@ class GraphRunner(StagedRunner):
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
             ):
-                super().run_staged(count)
+                super().run_staged(count, sizes)
             self.graph = graph
 
     def follow_last_call(self) -> None:
         """That call may have been on another stream."""
         self.finished.wait()
-        for tensor in (*self.tensors, *self.carries):
-            if tensor.is_cuda:
-                tensor.record_stream(torch.cuda.current_stream())
-
-
-def _layout(given: Given) -> Any:
-    """What a graph is valid for: the arrays' sizes, and the settings that choose kernels."""
-    shapes = tuple(tensor.shape for buffer, tensor in given.items() if buffer.span is Span.ONE)
-    return (
-        shapes,
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+        for tensor in self.staged:
+            tensor.record_stream(torch.cuda.current_stream())
 
 
 _lock = threading.RLock()  # Calls share a runner's buffers, and only one capture may run at a time.
-# In order of last use. None marks a pass and layout that has been seen once.
-_runners: dict[tuple[Pass, Any], GraphRunner | None] = {}
+# In order of last use. None marks a loop and settings that have been seen once.
+_runners: dict[Any, GraphRunner | None] = {}
 
 
-def run(
-    program: Pass, given: Given, carries: Sequence[Tensor], steps: int
-) -> tuple[list[Tensor], int]:
-    """Captures on the second call with one layout, since a varying one would never repay it."""
-    device = next(b.type.device for b in program.buffers if b.type.device.type == "cuda")
-    key = program, _layout(given)
-    with _lock, torch.cuda.device(device):
-        runner = (_runners.pop(key) or GraphRunner(program, given)) if key in _runners else None
-        _runners[key] = runner
-        if len(_runners) > _MOST_RUNNERS:
-            del _runners[next(iter(_runners))]
-        if runner is not None:
-            runner.follow_last_call()
-            try:
-                return runner.run(given, carries, steps)
-            finally:
-                runner.finished.record()
-    return chunks.run(program, given, carries, steps)
+def run_chunks(chunks: Chunks, given: Sequence[Tensor], steps: int, sizes: list[int]) -> None:
+    """Captures on the second call with the same sizes, since varying ones would never repay it."""
+    is_wanted = (
+        steps >= 3 * STEPS_IN_A_GRAPH and os.environ.get("TORCH_TENSORARRAY_CUDA_GRAPHS") != "0"
+    )
+    if is_wanted and not torch.cuda.is_current_stream_capturing():
+        # These settings choose ATen's kernels.
+        precision = torch.backends.cuda.matmul.fp32_precision
+        key = chunks, *sizes, precision, torch.are_deterministic_algorithms_enabled()
+        with _lock, torch.cuda.device(given[0].device):
+            runner = (_runners.pop(key) or GraphRunner(chunks, given)) if key in _runners else None
+            _runners[key] = runner
+            if len(_runners) > _MOST_RUNNERS:
+                del _runners[next(iter(_runners))]
+            if runner is not None:
+                runner.follow_last_call()
+                try:
+                    return runner.run(given, steps, sizes)
+                finally:
+                    runner.finished.record()
+    chunks.executable.run(given, [steps, *sizes])
+
+
+_all_chunks: "weakref.WeakValueDictionary[int, Chunks]" = weakref.WeakValueDictionary()
+_owners: "weakref.WeakKeyDictionary[Program, list[Chunks]]" = weakref.WeakKeyDictionary()
+
+
+def _call(key: int, given: Sequence[Tensor], symbols: Sequence[Tensor]) -> None:
+    """Each symbol comes as the length of an empty tensor."""
+    steps, *sizes = (len(tensor) for tensor in symbols)
+    run_chunks(_all_chunks[key], given, steps, sizes)
+
+
+_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
+_library.define("run_chunks(int key, Tensor(a!)[] given, Tensor[] symbols) -> ()")
+_library.impl("run_chunks", _call, "CompositeExplicitAutograd")
+
+
+def with_graphs(program: Program) -> Program:
+    def call_of(loop: Loop) -> AtenCall:
+        chunks = Chunks(loop, program)
+        _all_chunks[id(chunks)] = chunks
+        _owners.setdefault(program, []).append(chunks)
+        nothing = Buffer(Type((0,), torch.bool, CPU))
+        symbols = [View(nothing, (symbol.size, 0), (0, 0)) for symbol in chunks.symbols]
+        arguments = [id(chunks), [buffer.view for buffer in chunks.buffers], symbols]
+        return AtenCall(torch.ops._tensorarray_internal.run_chunks.default, arguments)
+
+    def replaced(instruction: Instruction) -> Instruction:
+        if isinstance(instruction, Loop):
+            is_suitable = isinstance(instruction.total, Linear) and gains_from_a_graph(instruction)
+            return call_of(instruction) if is_suitable else instruction
+        is_on_the_host = isinstance(instruction, Region) and not isinstance(instruction, Kernel)
+        return instruction.with_bodies(in_body) if is_on_the_host else instruction  # type: ignore[attr-defined]
+
+    def in_body(body: Body) -> Body:
+        return list(map(replaced, body))
+
+    return replace(program, body=in_body(program.body))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._torch_private import get_proxy_mode, memory_budget
-from .._planning import Plan
+from .._compiler import Plan
 
 _RECOMPUTED = CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
 

@@ -1,0 +1,101 @@
+// Calls an operator of torch's on views of a program's buffers.
+
+#include "loop/program.h"
+
+namespace tensorarray::loop {
+namespace {
+
+// One tensor that slides along its buffer, since making a view at each step costs as much as a
+// call.
+class SlidingTensor {
+ public:
+  explicit SlidingTensor(const View& view) : view_(view) {}
+
+  // Returns whether it had to become another tensor.
+  bool move(const Frame& frame) {
+    const Place& place = frame.places[view_.buffer];
+    const bool is_new =
+        !place.tensor.is_same(buffer_) || !tensor_.sizes().equals(frame.values_of(view_.sizes));
+    if (is_new) {
+      buffer_ = place.tensor;
+      tensor_ = frame.tensor_of(view_);
+    } else if (!view_.is_as_given) {
+      tensor_.unsafeGetTensorImpl()->set_storage_offset(buffer_.storage_offset() + place.offset +
+                                                        frame.value_of(view_.offset));
+    }
+    return is_new;
+  }
+
+  const at::Tensor& tensor() const { return tensor_; }
+
+ private:
+  const View& view_;
+  at::Tensor buffer_;
+  at::Tensor tensor_;
+};
+
+c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
+  const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  TORCH_CHECK(op && op->schema() == schema, "TensorArray.scan: invalid state: the loop calls ",
+              schema, ", which has been removed or redefined since the step was traced");
+  return *op;
+}
+
+}  // namespace
+
+struct BoundCall {
+  explicit BoundCall(const OperatorCall& call)
+      : op(find_operator(call.schema)), arguments(call.arguments) {
+    for (const OperatorCall::Input& input : call.inputs) {
+      inputs.emplace_back(input.view);
+      if (input.item) {
+        arguments[input.argument] = call.arguments[input.argument].toList().copy();
+      }
+    }
+    for (const std::optional<View>& result : call.results) {
+      results.push_back(result ? std::optional(SlidingTensor(*result)) : std::nullopt);
+    }
+  }
+
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;
+  std::vector<SlidingTensor> inputs;
+  std::vector<std::optional<SlidingTensor>> results;
+  std::vector<c10::IValue> stack;
+};
+
+void OperatorCall::run(Frame& frame) const {
+  if (!frame.calls[number]) {
+    frame.calls[number] = std::make_shared<BoundCall>(*this);
+  }
+  BoundCall& bound = *frame.calls[number];
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    if (bound.inputs[k].move(frame)) {
+      c10::IValue& argument = bound.arguments[inputs[k].argument];
+      if (inputs[k].item) {
+        argument.toList().set(*inputs[k].item, bound.inputs[k].tensor());
+      } else {
+        argument = bound.inputs[k].tensor();
+      }
+    }
+  }
+  std::vector<c10::IValue>& stack = bound.stack;
+  stack.assign(bound.arguments.begin(), bound.arguments.end());
+  bound.op.callBoxed(stack);
+  size_t position = 0;
+  for (size_t k = 0; k < stack.size() && !results.empty(); ++k) {
+    for (const c10::IValue& result :
+         stack[k].isList() ? stack[k].toListRef() : c10::ArrayRef(stack[k])) {
+      if (std::optional<SlidingTensor>& target = bound.results.at(position++)) {
+        target->move(frame);
+        TORCH_CHECK(result.toTensor().sizes() == target->tensor().sizes(),
+                    "TensorArray.scan: shape mismatch: ", schema.operator_name(), " gave ",
+                    result.toTensor().sizes(), ", but ", target->tensor().sizes(), " when traced");
+        target->tensor().copy_(result.toTensor());
+      }
+    }
+  }
+  stack.clear();
+}
+
+}  // namespace tensorarray::loop

@@ -1,0 +1,116 @@
+#pragma once
+
+// The CPU's matmul, for products that are too small to repay a call of ATen's.
+
+namespace tensorarray::prelude {
+
+// result = a @ b + addend, for a few vectors' worth of columns. Only `a` has a column stride. The
+// addend may be null, or the result.
+template <class T>
+struct Product {
+  T* result;
+  const T* a;
+  const T* b;
+  const T* addend;
+  int64_t result_stride, a_stride, a_column_stride, b_stride, addend_stride;
+  int64_t rows, depth;
+};
+
+// Keeps kRows by kVectors sums in registers. The last vector has kLast lanes. The last tile repeats
+// the last row where it has too few, so that one function serves any number of rows.
+template <class V, int kRows, int kVectors, int kLast>
+[[gnu::noinline]] static void multiply_tiles(const Product<Element<V>>& given) {
+  using T = Element<V>;
+  const Product<T> p = given;  // The stores cannot alias a copy.
+  const auto lanes = [](int vector) { return vector < kVectors - 1 ? kLanes<V> : kLast; };
+  for (int64_t first = 0; first < p.rows; first += kRows) {
+    V sums[kRows][kVectors] = {};
+    const T* a[kRows];
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      a[r] = p.a + (first + r < p.rows ? first + r : first) * p.a_stride;
+    }
+    const T* b = p.b;
+    int64_t left = p.depth, at = 0;
+    do {
+      V factors[kVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        factors[v] = read_lanes<V, 1>(b + v * kLanes<V>, lanes(v));
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const V factor = splat<V>(a[r][at]);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = fma(factor, factors[v], sums[r][v]);
+        }
+      }
+      at += p.a_column_stride;
+      b += p.b_stride;
+    } while (--left > 0);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      if (r > 0 && first + r >= p.rows) {
+        break;
+      }
+      if (p.addend) {
+        const T* addend = p.addend + (first + r) * p.addend_stride;
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] += read_lanes<V, 1>(addend + v * kLanes<V>, lanes(v));
+        }
+      }
+      T* result = p.result + (first + r) * p.result_stride;
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        write_lanes<1>(result + v * kLanes<V>, sums[r][v], lanes(v));
+      }
+    }
+  }
+}
+
+// How far each operand moves from one matrix of a batch to the next.
+struct Batch {
+  int64_t result, a, b, addend;
+};
+
+// One part is a band of rows, for one block of columns, in one matrix of the batch.
+template <class T>
+struct Matmul {
+  static constexpr int64_t kBandRows = 48;
+
+  void (*multiply)(const Product<T>&);
+  Product<T> whole;
+  Batch batch;
+  int64_t blocks, block_columns;
+
+  int64_t bands() const { return (whole.rows + kBandRows - 1) / kBandRows; }
+
+  [[gnu::noinline]] void operator()(int64_t begin, int64_t end) const {
+    // So much of `b` stays in the first cache. Partial sums also keep the rounding error small.
+    constexpr int64_t kDepth = 128;
+    const uint32_t per_matrix = bands() * blocks;
+    for (uint32_t part = begin; part < end; ++part) {
+      const int64_t matrix = part / per_matrix;
+      const int64_t row = part % per_matrix / uint32_t(blocks) * kBandRows;
+      const int64_t column = part % uint32_t(blocks) * block_columns;
+      Product<T> p = whole;
+      p.rows = whole.rows - row < kBandRows ? whole.rows - row : kBandRows;
+      p.result += matrix * batch.result + row * p.result_stride + column;
+      if (p.addend) {
+        p.addend += matrix * batch.addend + row * p.addend_stride + column;
+      }
+      for (int64_t k = 0; k < whole.depth; k += p.depth) {
+        p.depth = whole.depth - k < 2 * kDepth ? whole.depth - k : kDepth;
+        p.a = whole.a + matrix * batch.a + row * p.a_stride + k * p.a_column_stride;
+        p.b = whole.b + matrix * batch.b + k * p.b_stride + column;
+        multiply(p);
+        p.addend = p.result;
+        p.addend_stride = p.result_stride;
+      }
+    }
+  }
+};
+
+}  // namespace tensorarray::prelude

@@ -1,0 +1,105 @@
+"""Compiles a step into the programs that run a whole loop, forward and backward.
+
+The stages, in order:
+
+1. `autodiff` traces the step and its derivative into one graph of ATen operators.
+2. `lower` turns each operator into instructions of the `ir`, and `autodiff` says what to save.
+3. `schedule` writes the loop around them, hoists and fuses them, and gives them memory.
+4. `targets` generates and compiles native code for them.
+
+A plan goes through the last two for each pass when that first runs.
+"""
+
+import contextlib
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from . import targets
+from .autodiff import joint
+from .ir.instructions import Fault, Kernel, Program, walk
+from .ir.interface import Signature
+from .ir.steps import BackwardStep, LoweredLoop
+from .ir.text import describe
+from .lower import lower_loop
+from .registry import find_plan, register
+from .schedule import buffers, fusion, kernels, passes
+
+__all__ = ["Plan", "find_plan", "make_plan"]
+
+_lock = threading.RLock()
+_log = logging.getLogger("torch_tensorarray")
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    with _lock, joint.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
+    operands, results = passes.new_arguments(loop, step)
+    given = {view.buffer for view in (*operands, *results) if view is not None}
+    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results))
+    body = fusion.fuse(body)
+    buffers.keep_in_registers(body, given)
+    body = kernels.into_kernels(body)
+    by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
+    for kernel in walk(body):
+        if isinstance(kernel, Kernel):
+            by_device[kernel.device].append(kernel)
+    private, faults = buffers.private_to_kernels(body, given), list[Fault]()
+    for device, own in by_device.items():
+        targets.find(device).compile(own, private, faults)
+    arguments = [view and view.buffer for view in (*operands, *results)]
+    program = Program(arguments, loop.symbols, body, faults, buffers.share_memory(body, given))
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("%s", describe(loop, step, program))
+    return program
+
+
+class Plan:
+    """A lowered loop, and the programs that have been made of it."""
+
+    def __init__(self, loop: LoweredLoop, description: str) -> None:
+        self.loop, self.signature = loop, loop.signature
+        self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
+        self._programs: dict[BackwardStep | None, Program] = {}
+        self.key = register(self, description)
+
+    def backward_step(self, gradients: Sequence[Any] | None = None) -> BackwardStep:
+        """For these gradients of the outputs, some of which may be None, or for all."""
+        outputs = self.loop.outputs
+        count = len(outputs.carries) + len(outputs.ys)
+        present = (
+            (True,) * count
+            if gradients is None
+            else tuple(g is not None for g in gradients[:count])
+        )
+        if present not in self._backward_steps:
+            assert self.loop.backward is not None
+            with _compiling():
+                self._backward_steps.setdefault(present, self.loop.backward(present))
+        return self._backward_steps[present]
+
+    def program(self, step: BackwardStep | None = None) -> Program:
+        """The forward pass, or the backward pass of that step."""
+        if step not in self._programs:
+            with _compiling():
+                if step not in self._programs:
+                    self._programs[step] = _compile_pass(self.loop, step)
+        return self._programs[step]
+
+
+def make_plan(step: Any, signature: Signature) -> Plan:
+    """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`."""
+    with joint.outside_any_trace():
+        traced = joint.trace(step, signature)
+    with _compiling():
+        loop = lower_loop(traced, signature)
+    shapes = [([str(size) for size in type.shape], *type[1:]) for type in loop.outputs.flat()]
+    return Plan(loop, repr((traced.module.code, signature, shapes)))

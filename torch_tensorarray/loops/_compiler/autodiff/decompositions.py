@@ -1,0 +1,89 @@
+"""Spells out the operators whose form in ATen would hide work or memory from the compiler."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+
+
+def _lstm_cell(
+    x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor]:
+    i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, 1)
+    c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def _gru_cell(
+    x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Tensor:
+    from_x, from_h = F.linear(x, w_ih, b_ih).chunk(3, 1), F.linear(h, w_hh, b_hh).chunk(3, 1)
+    reset, update = (from_x[0] + from_h[0]).sigmoid(), (from_x[1] + from_h[1]).sigmoid()
+    new = (from_x[2] + reset * from_h[2]).tanh()
+    return new + update * (h - new)
+
+
+class PlainCells(TorchFunctionMode):
+    """On CUDA, ATen's cells have kernels of their own, which would split the step's launch."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        plain: Any = {torch.lstm_cell: _lstm_cell, torch.gru_cell: _gru_cell}.get(function)
+        if plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4:
+            function = function if torch.is_autocast_enabled("cuda") else plain
+        return function(*args, **(kwargs or {}))
+
+
+def _layer_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    shape: list[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Any,
+    bias: Any,
+    wanted: list[bool],
+) -> Any:
+    """Spells out the parameters' sums over rows, so that they are taken once, after the loop."""
+    rows = list(range(x.dim() - len(shape)))
+    if not (any(wanted[1:]) and rows and x.dtype.itemsize >= 4):
+        return NotImplemented
+    of_x = aten.native_layer_norm_backward(
+        gradient, x, shape, mean, scale, weight, bias, [True, False, False]
+    )[0]
+    return (
+        of_x if wanted[0] else None,
+        (gradient * ((x - mean) * scale)).sum(rows) if wanted[1] else None,
+        gradient.sum(rows) if wanted[2] else None,
+    )
+
+
+def _embedding_backward(
+    gradient: Tensor, indices: Tensor, rows: int, padding: int, scales_by_frequency: bool
+) -> Any:
+    """Without a padding index, each step adds its rows to the sum, and makes no whole table."""
+    if padding == -1 or scales_by_frequency:
+        return NotImplemented
+    unpadded = gradient.masked_fill((indices == padding).unsqueeze(-1), 0)
+    return aten.embedding_dense_backward(unpadded, indices, rows, -1, False)
+
+
+def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    """As a matmul, so that one set of rules hoists it and sums it."""
+    return aten.mm(matrix, vector.unsqueeze(1)).squeeze(1)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.mv.default: _matrix_times_vector,
+    aten._efficientzerotensor.default: aten.zeros.default,  # A trace loses track of its views.
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
+        memory_format=torch.contiguous_format
+    ),
+}

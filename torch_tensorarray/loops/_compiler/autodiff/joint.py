@@ -1,0 +1,270 @@
+"""Traces a step and its derivative, on fake tensors, into one functional graph."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from ...._torch_private import (
+    DataDependentOutputException,
+    DisableAutocast,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    disable_current_modes,
+    disable_functional_mode,
+    make_fx,
+    member,
+    no_function_modes,
+    no_python_dispatcher,
+    saved_tensors_hooks_set_tracing,
+    schema_of,
+    suspend_functionalization,
+    tracing,
+)
+from ..._errors import CANNOT_ROLL
+from ..ir.interface import Signature
+from ..ir.values import Type
+from .decompositions import DECOMPOSITIONS, PlainCells
+from .functional import edited_tensors, functionalize
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Joint:
+    """The nodes of the graph by role. The carries end with a flow for each array.
+
+    A gradient is None where none is needed.
+    """
+
+    module: GraphModule
+    carries: list[Node]
+    xs: list[Node]
+    captured: list[Node]
+    new_carries: list[Node]
+    ys: list[Node]
+    new_carry_gradients: list[Node | None]
+    y_gradients: list[Node | None]
+    carry_gradients: list[Node | None]
+    x_gradients: list[Node | None]
+    captured_gradients: list[Node | None]
+
+
+@contextlib.contextmanager
+def outside_any_trace() -> Iterator[None]:
+    """Planning may start in the middle of an outer compile, which must not see it.
+
+    Nor must the user's function modes, since Dynamo has already put their work into the step.
+    """
+    with (
+        no_function_modes(),
+        suspend_functionalization(),
+        disable_functional_mode(),
+        disable_current_modes(),
+        no_python_dispatcher(),
+    ):
+        yield
+
+
+_DEPENDS_ON_DATA = (
+    CANNOT_ROLL + "the step has a number or a shape that depends on data ({}); keep it in a tensor "
+    "of fixed shape, or use compile=False"
+)
+
+
+@contextlib.contextmanager
+def _fake_tracing() -> Iterator[None]:
+    """Keeps the caller's autocast, and none of its hooks or cached casts."""
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    skipped_hooks = saved_tensors_hooks_set_tracing(True)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            # An inner loop is planned during backward too, and this thread holds the lock.
+            torch.autograd.set_multithreading_enabled(False),
+            tracing(None),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            yield
+    except RuntimeError as error:
+        if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
+            raise RuntimeError(_DEPENDS_ON_DATA.format(error.func)) from None
+        if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
+            raise RuntimeError(_DEPENDS_ON_DATA.format("a tensor given for sizes")) from error
+        raise
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+        saved_tensors_hooks_set_tracing(skipped_hooks)
+
+
+def _examples(types: Any) -> list[Tensor]:
+    return [type.empty().requires_grad_(type.needs_grad) for type in types]
+
+
+def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
+    supply = iter(present)
+    return [next(supply) if flag else None for flag in is_present]
+
+
+def _versions(tensors: list[Tensor]) -> list[Any]:
+    """An assignment to `.data` changes the storage, and not the counter."""
+    return [(member(tensor, "_version"), tensor.untyped_storage()) for tensor in tensors]
+
+
+def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]) -> Any:
+    """The carries keep their gradients if the step turned them on to compute one.
+
+    The `ys` never do, since the plain loop stacks them outside the step.
+    """
+    given = {tensor.untyped_storage() for tensor in inputs}
+    if not any(c.grad_fn is not None and c.untyped_storage() not in given for c in carries):
+        carries = [carry.detach() for carry in carries]
+    return carries, [y.detach() for y in ys]
+
+
+def trace(step: Any, signature: Signature) -> Joint:
+    count = len(signature.carries)
+    flows = [
+        Type((0,), torch.float32, torch.device("cpu"), e.needs_grad) for e in signature.elements
+    ]
+    carry_types = [*signature.carries, *flows]
+
+    def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
+        # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
+        carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
+        inputs = [*carries, *xs, *captured]
+        versions = _versions(inputs)
+        with PlainCells(), torch.set_grad_enabled(signature.grad_mode):
+            new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
+            if torch.is_grad_enabled() != signature.grad_mode:
+                raise RuntimeError(_LEAVES_GRAD_MODE)
+        if versions != _versions(inputs):
+            raise RuntimeError(_MUTATES)
+        if not signature.grad_mode:
+            if any(flow.requires_grad for flow in new_flows):
+                raise RuntimeError(_WRITES_WITH_GRAD)
+            new_carries, ys = _under_no_grad(inputs, new_carries, ys)
+        return [*new_carries, *new_flows], list(ys)
+
+    def joint(carries: Any, xs: Any, captured: Any, cotangents: list[Tensor]) -> Any:
+        new_carries, ys = forward(carries, xs, captured)
+        inputs = [t for t in (*carries, *xs, *captured) if t.requires_grad]
+        outputs = [t for t, flag in zip([*new_carries, *ys], has_cotangent) if flag]
+        pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
+        with DisableAutocast():
+            gradients: Any = [torch.zeros_like(t) for t in inputs]
+            if pairs:
+                outputs, cotangents = map(list, zip(*pairs))
+                gradients = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+            # A carry's gradient goes on to the next step even if it is zero.
+            zero = [t.requires_grad for t in carries].count(True)
+            gradients = [
+                torch.zeros_like(t) if g is None and n < zero else g
+                for n, (t, g) in enumerate(zip(inputs, gradients))
+            ]
+        return new_carries, ys, gradients
+
+    with _fake_tracing():
+        xs, captured = _examples(signature.xs), _examples(signature.captured)
+        while True:  # A carry needs a gradient if it ever comes to depend on something that does.
+            carries = _examples(carry_types)
+            new_carries, ys = forward(carries, xs, captured)
+            needs = [a.requires_grad or b.requires_grad for a, b in zip(carries, new_carries)]
+            if needs == [type.needs_grad for type in carry_types]:
+                break
+            carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
+        if not signature.grad_mode and not any(carry.requires_grad for carry in new_carries):
+            carries, xs, captured = ([t.detach() for t in g] for g in (carries, xs, captured))
+            needs = [False] * len(needs)
+        has_cotangent = [*needs, *(y.requires_grad for y in ys)]
+        cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
+        module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
+        _check(module, [*carries, *xs, *captured])
+        with torch.no_grad(), DisableAutocast():
+            inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
+            module = make_fx(functionalize(module))(*inputs)
+
+    nodes = iter(module.graph.find_nodes(op="placeholder"))
+    carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (
+        [next(nodes) for _ in group] for group in inputs
+    )
+    results: Any = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    first_y, first_gradient = len(carries), len(carries) + len(ys)
+    cotangent_nodes = _spread(cotangent_nodes, has_cotangent)
+    gradients = _spread(
+        results[first_gradient:], [t.requires_grad for t in (*carries, *xs, *captured)]
+    )
+    return Joint(
+        module,
+        carry_nodes,
+        x_nodes,
+        captured_nodes,
+        new_carries=results[:first_y],
+        ys=results[first_y:first_gradient],
+        new_carry_gradients=cotangent_nodes[:first_y],  # type: ignore[arg-type]
+        y_gradients=cotangent_nodes[first_y:],  # type: ignore[arg-type]
+        carry_gradients=gradients[:first_y],
+        x_gradients=gradients[first_y : first_y + len(xs)],
+        captured_gradients=gradients[first_y + len(xs) :],
+    )
+
+
+_MUTATES = (
+    f"{CANNOT_ROLL}the step has a side effect: it changes its carry, its input or a tensor of its "
+    "closure in place; return the new value in the carry, or use compile=False"
+)
+_LEAVES_GRAD_MODE = (
+    f"{CANNOT_ROLL}the step has a side effect: it leaves the grad mode changed; use a with block"
+)
+_WRITES_WITH_GRAD = (
+    f"{CANNOT_ROLL}under no_grad, the step turns gradients on to write to a TensorArray; turn them "
+    "on around the whole loop"
+)
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+
+
+def _check(module: GraphModule, inputs: list[Tensor]) -> None:
+    given = {tensor.untyped_storage() for tensor in inputs}
+    for node in module.graph.nodes:
+        # Not every edit moves a version counter: one through `.data` does not.
+        examples: Any = map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+        if any(t.untyped_storage() in given for t in edited_tensors(node.target, *examples)):
+            raise RuntimeError(_MUTATES)
+        # These update their running statistics without saying so.
+        if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
+            raise RuntimeError(_MUTATES)
+        if getattr(node.meta.get("val"), "layout", torch.strided) != torch.strided:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the step has a sparse tensor or gradient; use dense ones"
+            )
+        if isinstance(node.target, HigherOrderOperator):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the step uses {node.target.name()}, control flow of torch's own; "
+                "use torch.cond or this package's loops, outside any autograd.Function"
+            )
+
+
+def is_random(node: Node) -> bool:
+    """Whether it may draw random numbers. What another library's operator does is unknown."""
+    return isinstance(node.target, OpOverload) and (
+        torch.Tag.nondeterministic_seeded in node.target.tags
+        or node.target.namespace not in ("aten", "prims", "_tensorarray_internal")
+    )
+
+
+def must_run(node: Node) -> bool:
+    """Whether it matters though nothing uses its result: a check, or a draw of random numbers."""
+    if (
+        not isinstance(node.target, OpOverload)
+        or node.target is aten._assert_tensor_metadata.default
+    ):
+        return False
+    return is_random(node) or not schema_of(node.target).returns

@@ -1,0 +1,1 @@
+"""The compiler's intermediate representation: instructions on strided views of typed buffers."""

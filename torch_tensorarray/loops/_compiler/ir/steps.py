@@ -1,0 +1,121 @@
+"""A loop between lowering and scheduling: one step forward and one backward, as lists of tasks."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from .instructions import Body
+from .interface import Block, Inputs, Outputs, Signature
+from .sizes import Symbol
+from .values import Buffer, Type, View
+
+
+@dataclass(eq=False)
+class Task:
+    """The instructions for one operator of the step, which move together."""
+
+    instructions: Body
+    writes: list[Buffer]  # The values that it makes, or the sum that it adds to.
+    has_effect: bool = False  # Then it runs at every step, in order, even if nothing uses it.
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        """Also the arrays that it edits."""
+        used = dict.fromkeys(view.buffer for i in self.instructions for view in i.views())
+        own = set(self.writes)
+        return [buffer for buffer in used if buffer not in own]
+
+
+def with_inputs(tasks: Sequence[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those whose results they use."""
+    found: list[Task] = []
+    wanted: set[Buffer] = set()
+    for task in reversed(tasks):
+        if is_chosen(task) or not wanted.isdisjoint(task.writes):
+            found.append(task)
+            wanted.update(task.reads)
+    return found[::-1]
+
+
+def with_users(tasks: Sequence[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:
+    """The chosen ones of `tasks`, and those that use their results."""
+    found: list[Task] = []
+    made: set[Buffer] = set()
+    for task in tasks:
+        if is_chosen(task) or not made.isdisjoint(task.reads):
+            found.append(task)
+            made.update(task.writes)
+    return found
+
+
+class Carry(NamedTuple):
+    old: Buffer
+    new: View
+
+
+@dataclass
+class ForwardStep:
+    tasks: list[Task]
+    carries: list[Carry]
+    xs: list[Buffer]
+    captured: list[Buffer]
+    blocks: list[Block]
+    ys: list[View]
+
+
+class Span(enum.Enum):
+    """How often a value is saved."""
+
+    ONCE = enum.auto()
+    EACH_STEP = enum.auto()
+    CARRY = enum.auto()  # Before each step, and after the last one.
+
+
+class Saved(NamedTuple):
+    value: Buffer
+    span: Span
+    following: Buffer | None = None  # For a carry: the value that is its next row, if one is.
+
+    def type(self, steps: int | Symbol) -> Type:
+        rows = steps if isinstance(steps, int) else steps.size
+        if self.span is Span.ONCE:
+            return self.value.type
+        return self.value.type.stacked(rows + 1 if self.span is Span.CARRY else rows)
+
+
+@dataclass(eq=False)
+class BackwardStep:
+    """For one choice of the outputs that have gradients. None marks what is not needed."""
+
+    present: tuple[bool, ...]  # Whether each carry and each `y` has a gradient.
+    tasks: list[Task]
+    carries: list[Carry | None]  # From the gradient of the new carry to that of the old one.
+    y_gradients: list[Buffer | None]
+    x_gradients: list[View | None]
+    gradient_blocks: list[Buffer | None]
+    zeros: list[Buffer]  # The values that no gradient reaches.
+    sums: list[Buffer]
+    finish: list[Task]  # After the last step, from the sums to `captured_gradients`.
+    captured_gradients: list[View | None]
+    has_gradient: Inputs
+    reads: Inputs  # Which inputs of the loop it needs.
+
+
+@dataclass(eq=False)
+class LoweredLoop:
+    signature: Signature
+    forward: ForwardStep
+    saved: list[Saved] | None  # None if nothing has a gradient.
+    # Takes whether each carry and each `y` has a gradient.
+    backward: Callable[[tuple[bool, ...]], BackwardStep] | None
+    random_states: dict[torch.device, Type]  # Of the generators that it may draw from.
+    saved_by_autograd: list[bool]  # For each captured tensor: whether the plain loop saves it.
+    # The types of the whole loop's tensors, except the control. Their symbols are the length and
+    # each array's size.
+    inputs: Inputs
+    outputs: Outputs
+    symbols: list[Symbol]

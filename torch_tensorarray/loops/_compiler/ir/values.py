@@ -1,0 +1,213 @@
+"""Types, the buffers that hold values, and views of them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .sizes import Size, Symbol, evaluate
+
+CPU = torch.device("cpu")
+# Only a first dimension is ever symbolic. Any, because most code handles fixed shapes alone.
+Shape = tuple[Any, ...]
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    needs_grad: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor, skip: int = 0) -> "Type":
+        # Also under no_grad, which the step may turn off.
+        needs_grad = tensor.requires_grad and not torch.is_inference_mode_enabled()
+        return Type(tuple(map(int, tensor.shape[skip:])), tensor.dtype, tensor.device, needs_grad)
+
+    def stacked(self, rows: Size) -> "Type":
+        return self._replace(shape=(rows, *self.shape))
+
+    def empty(self, symbols: Mapping[Symbol, Any] = {}) -> Tensor:
+        shape = [evaluate(size, symbols) for size in self.shape]
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Contiguous memory. Until scheduling, each holds one value of one step."""
+
+    type: Type
+    constant: Tensor | None = None
+    has_any_strides: bool = False  # For a caller's tensor that only a `Window` reads.
+
+    @cached_property
+    def numel(self) -> Any:
+        return math.prod(self.type.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.numel * self.type.dtype.itemsize
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not None or self is POSITIONS
+
+    @cached_property
+    def number(self) -> Any:
+        """Its one element if that is known now, or else None."""
+        is_known = self.constant is not None and self.constant.is_cpu and self.numel == 1
+        return self.constant.item() if is_known else None  # type: ignore[union-attr]
+
+    @property
+    def view(self) -> "View":
+        return View(self, self.type.shape, dense_strides(self.type.shape))
+
+
+# Its element i is i. It takes no memory, since generated code computes what it reads of it.
+POSITIONS = Buffer(Type((2**62,), torch.int64, CPU))
+
+
+def dense_strides(shape: Shape) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements of a buffer. Strides and the offset count elements."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: Any = 0
+
+    @staticmethod
+    def new(type: Type, constant: Tensor | None = None) -> "View":
+        return Buffer(type._replace(needs_grad=False), constant).view
+
+    @staticmethod
+    def filled(type: Type, number: Any) -> "View":
+        constant = torch.tensor(number, dtype=type.dtype, device=CPU)
+        return View.new(type._replace(shape=()), constant).expand(type.shape)
+
+    @staticmethod
+    def of_size(size: Size) -> "View":
+        return View(POSITIONS, (), (), size)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.type.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffer.type.device
+
+    @property
+    def type(self) -> Type:
+        return self.buffer.type._replace(shape=self.shape)
+
+    @property
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """For generated code, which needs none for a known number or a position."""
+        return self.buffer is not POSITIONS and self.buffer.number is None
+
+    @cached_property
+    def runs(self) -> tuple[tuple[Any, int], ...]:
+        """The fewest sizes and strides that give the same elements in the same order."""
+        runs: list[tuple[Any, int]] = []
+        for size, stride in zip(self.shape, self.strides):
+            if runs and size != 1 and runs[-1][1] == size * stride:
+                runs[-1] = runs[-1][0] * size, stride
+            elif size != 1:
+                runs.append((size, stride))
+        return tuple(runs)
+
+    def is_contiguous(self) -> bool:
+        return self.runs in ((), ((self.numel, 1),)) or self.numel == 0
+
+    def is_whole(self) -> bool:
+        """Whether it covers its buffer, in order."""
+        return self.is_contiguous() and self.numel == self.buffer.numel
+
+    def expand(self, shape: Iterable[Any]) -> "View":
+        shape = tuple(shape)
+        padding = len(shape) - len(self.shape)
+        kept = zip(self.shape, self.strides, shape[padding:])
+        strides = (0,) * padding + tuple(stride if old == new else 0 for old, stride, new in kept)
+        return View(self.buffer, shape, strides, self.offset)
+
+    def reshape(self, shape: Sequence[Any]) -> "View | None":
+        """None if strides cannot express that."""
+        strides, runs = [], list(self.runs)
+        left, stride = 1, 0
+        for size in reversed(shape):
+            if left == 1 and size != 1:
+                if not runs:
+                    return None
+                left, stride = runs.pop()
+            strides.append(stride)
+            if size == left:
+                left = 1
+            elif size != 1:
+                if not (isinstance(size, int) and size and (left := _divided(left, size))):
+                    return None
+                stride *= size
+        is_done = left == 1 and not runs
+        return (
+            View(self.buffer, tuple(shape), tuple(strides[::-1]), self.offset) if is_done else None
+        )
+
+    def permute(self, dims: Sequence[int]) -> "View":
+        """Dimensions that are left out are taken at 0."""
+        shape, strides = (tuple(of[dim] for dim in dims) for of in (self.shape, self.strides))
+        return View(self.buffer, shape, strides, self.offset)
+
+    def transposed(self) -> "View":
+        rank = len(self.shape)
+        return self.permute([*range(rank - 2), rank - 1, rank - 2])
+
+    def narrow(self, dim: int, start: Size, size: Size) -> "View":
+        shape = list(self.shape)
+        shape[dim] = size
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[dim])
+
+    def select(self, dim: int, index: Size) -> "View":
+        rank = len(self.shape)
+        return self.narrow(dim, index, 1).permute([d for d in range(rank) if d != dim % rank])
+
+    def unsqueeze(self, dim: int, size: Size = 1, stride: int = 0) -> "View":
+        """With a new dimension at `dim`, which is not negative."""
+        shape = (*self.shape[:dim], size, *self.shape[dim:])
+        return replace(
+            self, shape=shape, strides=(*self.strides[:dim], stride, *self.strides[dim:])
+        )
+
+    def diagonal(self) -> "View":
+        """Of a stack of square matrices."""
+        *strides, row, column = self.strides
+        return replace(self, shape=self.shape[:-1], strides=(*strides, row + column))
+
+    def meta(self) -> Tensor:
+        """A tensor with this layout and no memory, to which ATen's views can be applied."""
+        base = torch.empty(self.buffer.numel, dtype=self.dtype, device="meta")
+        return base.as_strided(self.shape, self.strides, self.offset)
+
+    def like(self, meta: Tensor) -> "View":
+        """The same buffer, with the layout of a view of `meta()`."""
+        return View(self.buffer, tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
+
+
+def _divided(size: Size, divisor: int) -> Any:
+    """0 unless it divides evenly."""
+    if isinstance(size, int):
+        return 0 if size % divisor else size // divisor
+    if size.constant or any(factor % divisor for _, factor in size.terms):
+        return 0
+    return replace(size, terms=tuple((symbol, f // divisor) for symbol, f in size.terms))

@@ -1,0 +1,48 @@
+"""What the compiler may assume of an ATen operator that it calls on its own buffers."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ...._torch_private import OpOverload, member, schema_of, tree_leaves
+from ..ir.instructions import AtenCall
+from ..ir.values import View
+
+# Besides the pointwise ones. Some others misread a layout that their caller did not prepare, and
+# some resize or restride their `out`.
+_INDIFFERENT_TO_LAYOUT = set(
+    """
+    addmm addmv all amax amin any argmax argmin baddbmm bmm cat cumsum dot embedding gather
+    index_select logsumexp mean mm mv stack sum
+    """.split()
+)
+
+
+def takes_any_layout(op: OpOverload) -> bool:
+    """Whether it works alike on inputs of any strides, and fills an `out` just where that lies."""
+    return op.namespace == "aten" and (
+        torch.Tag.pointwise in op.tags or member(op, "_opname") in _INDIFFERENT_TO_LAYOUT
+    )
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that writes its one result into a given tensor, and that argument's name."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        outs = [a.name for a in schema_of(other).arguments if a.is_out]
+        if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
+            return other, outs[0]
+    return None
+
+
+def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> AtenCall:
+    """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
+    if takes_any_layout(op) and isinstance(out, View) and (variant := _out_variant(op)):
+        return AtenCall(variant[0], args, {**kwargs, variant[1]: out}, edits=[out])
+    return AtenCall(op, args, kwargs, results=tree_leaves(out) if schema_of(op).returns else [])

@@ -1,0 +1,288 @@
+"""Turns nodes of the joint graph into tasks. A view of ATen's becomes a view, and costs nothing."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from ...._torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
+from ... import _array_markers as markers
+from ..._errors import CANNOT_ROLL
+from ..autodiff.joint import must_run
+from ..ir.instructions import AtenCall, Body, InnerLoop, views_in
+from ..ir.steps import Task
+from ..ir.values import Buffer, Type, View
+from ..registry import find_plan
+from . import activations, arrays, copies, indexing, linalg, pointwise, reductions  # noqa: F401
+from .aten import aten_call, takes_any_layout
+from .matmul import Matmuls, Product
+from .terms import RULES, Builder, NotCompiled, Term, copy_instruction, fits, require
+
+aten = torch.ops.aten
+
+MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+_VIEW_OF_SCATTER: dict[Any, OpOverload] = {
+    aten.as_strided_scatter.default: aten.as_strided.default,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+}
+_LOOP_OPERATORS = ("loop", "random_loop", "loop_backward")
+
+
+def _is_view(node: Node) -> bool:
+    target: Any = node.target
+    if target in (
+        aten._unsafe_view.default,
+        aten.unsafe_split.Tensor,
+        aten.unsafe_split_with_sizes.default,
+    ):
+        return True
+    if not (isinstance(target, OpOverload) and target.is_view):
+        return False
+    source = node.all_input_nodes[0].meta["val"]
+    return all(
+        v.dtype == source.dtype
+        and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
+        for v in tree_leaves(node.meta["val"])
+    )
+
+
+def _new_result(example: Any) -> View | None:
+    """One without elements needs no instruction to make it."""
+    if not isinstance(example, Tensor):
+        return None
+    type = Type.of(example)
+    return View.new(type, type.empty() if 0 in type.shape else None)
+
+
+class Lowering:
+    """`views` has what each node has become, and `tasks` what computes that."""
+
+    def __init__(
+        self, module: GraphModule, varying: set[Node], carried: list[arrays.Array]
+    ) -> None:
+        self.module, self.varying, self.arrays = module, varying, carried
+        self.views: dict[Node, Any] = {}
+        self.tasks: list[Task] = []
+        self.matmuls = Matmuls(self.tasks.append)
+
+    def view_of(self, node: Node) -> Any:
+        """Lowers `node` if that is still to do."""
+        if node not in self.views:
+            self.views[node] = self._lower(node)
+        return self.views[node]
+
+    def lower(self, nodes: Iterable[Node]) -> None:
+        """In the graph's order, which keeps effects in order and recursion shallow."""
+        wanted = set(nodes)
+        for node in self.module.graph.nodes:
+            if node in wanted:
+                self.view_of(node)
+
+    def copy(self, source: View, dtype: torch.dtype | None = None) -> View:
+        target = View.new(source.type._replace(dtype=dtype or source.dtype))
+        self._add([copy_instruction(target, source)], [target])
+        return target
+
+    def arguments(self, node: Node) -> tuple[list[Any], dict[str, Any]]:
+        return _arguments(node, self.view_of)
+
+    def product_of(self, node: Node, result: View) -> Product:
+        *addend, a, b = self.arguments(node)[0]
+        a_varies, b_varies = (factor in self.varying for factor in node.args[-2:])
+        return Product.of(result, a, b, next(iter(addend), None), (not a_varies, not b_varies))
+
+    def builder_for(self, node: Node, out: Any) -> tuple[Builder, list[Any], dict[str, Any]]:
+        """Also returns the node's arguments, with a term for each tensor."""
+        args, kwargs = self.arguments(node)
+        call = AtenCall(node.target, args, kwargs, results=tree_leaves(out))
+        traced = [other.meta.get("val") for other in node.all_input_nodes]
+        builder = Builder(call.views()[0].device, call, traced)
+        return builder, *tree_map_only(View, lambda view: Term(view, builder), (args, kwargs))
+
+    def _add(self, instructions: Body, made: Iterable[View], has_effect: bool = False) -> None:
+        self.tasks.append(Task(instructions, _buffers_of(made), has_effect))
+
+    def _contiguous(self, view: Any) -> Any:
+        return view if view is None or view.is_contiguous() else self.copy(view)
+
+    def _lower(self, node: Node) -> Any:
+        op: Any = node.target
+        if node.op == "placeholder":
+            return View.new(Type.of(node.meta["val"]))
+        if node.op == "get_attr":
+            constant = operator.attrgetter(op)(self.module)
+            constant = getattr(constant, "constant", constant)
+            return View.new(Type.of(constant), constant.detach().contiguous())
+        if op is operator.getitem:
+            return self.view_of(node.args[0])[node.args[1]]  # type: ignore[arg-type]
+        if not isinstance(op, OpOverload):
+            raise RuntimeError(f"{CANNOT_ROLL}the step uses {op}, which is no operator")
+        if _is_view(node):
+            return self._view(node)
+        out = tree_map(_new_result, node.meta.get("val"))
+        if op in markers.ALL:
+            return self._array_access(node, out)
+        if op.namespace == "_tensorarray_internal" and op.name().endswith(_LOOP_OPERATORS):
+            return self._inner_loop(node, out)
+        if not must_run(node) and not _buffers_of(views_in(out)):
+            return out
+        if op in _VIEW_OF_SCATTER:
+            return self._scatter_into_copy(node)
+        for special in (self._as_constant, self._by_matmul, self._by_rule):
+            with contextlib.suppress(NotCompiled):
+                return special(node, out)
+        args, kwargs = _arguments(node, self.view_of if takes_any_layout(op) else self._as_traced)
+        call = replace(aten_call(op, args, kwargs, out), has_effect=must_run(node))
+        self._add([call], views_in(out), call.has_effect)
+        return out
+
+    def _view(self, node: Node) -> Any:
+        op: Any = node.target
+        if op is aten.as_strided.default:
+            return self._storage(node.all_input_nodes[0]).like(node.meta["val"])
+        (source, *args), kwargs = self.arguments(node)
+        try:
+            views = op(source.meta(), *args, **kwargs)
+        except RuntimeError:  # Our layout is not the traced one, and this one cannot be viewed so.
+            source = self.copy(source)
+            views = op(source.meta(), *args, **kwargs)
+        return tree_map(source.like, views)
+
+    def _as_traced(self, node: Node) -> Any:
+        """With the strides that the trace relied on, to drop a copy or to choose a formula."""
+        view = self.view_of(node)
+        if not isinstance(view, View):
+            return view
+        strides = node.meta["val"].stride()
+        dimensions = list(zip(view.shape, strides, view.strides))
+        if 0 in view.shape or all(size == 1 or theirs == ours for size, theirs, ours in dimensions):
+            return replace(view, strides=strides)
+        extent = 1 + sum((size - 1) * stride for size, stride, _ in dimensions)
+        result = View(Buffer(view.type._replace(shape=(extent,))), view.shape, strides)
+        distinct = tuple(size if stride else 1 for size, stride, _ in dimensions)
+        copy = copy_instruction(replace(result, shape=distinct), replace(view, shape=distinct))
+        self._add([copy], [result])
+        return result
+
+    def _storage(self, node: Node) -> View:
+        """The tensor that `node` is a view of, with each element where the trace had it."""
+        while node.all_input_nodes and _is_view(
+            node.all_input_nodes[0] if node.target is operator.getitem else node
+        ):
+            node = node.all_input_nodes[0]
+        example = node.meta["val"]
+        if example.untyped_storage().nbytes() != example.nbytes:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}as_strided in the step views a tensor with gaps; clone it first"
+            )
+        view = self._as_traced(node)
+        if view.offset or view.buffer.numel != view.numel:  # Its offsets count from the start.
+            own = View(Buffer(view.type), view.shape, view.strides)
+            self._add([copy_instruction(own, view)], [own])
+            return own
+        return view
+
+    def _scatter_into_copy(self, node: Node) -> View:
+        """ATen's own would copy all of the first operand's storage, which holds every step."""
+        (whole, part, *where), kwargs = self.arguments(node)
+        view_operator = _VIEW_OF_SCATTER[node.target]
+        if view_operator is aten.as_strided.default:
+            source = self._storage(node.all_input_nodes[0])
+            target = replace(source, buffer=Buffer(source.buffer.type))
+            result = target.like(node.all_input_nodes[0].meta["val"])
+        else:
+            source, target = whole, View.new(whole.type)
+            result = target
+        place = result.like(view_operator(result.meta(), *where, **kwargs))
+        self._add([copy_instruction(target, source), copy_instruction(place, part)], [result])
+        return result
+
+    def _as_constant(self, node: Node, out: Any) -> View:
+        require(node.target in copies.CONSTANTS)
+        number = copies.CONSTANTS[node.target](*node.args)
+        require(fits(number, out.dtype))
+        return View.filled(out.type, number)
+
+    def _by_matmul(self, node: Node, out: Any) -> View:
+        require(node.target in MATMULS and not node.kwargs)
+        product = self.product_of(node, out)
+        require(product.a.numel > 0)
+        self.matmuls.lower(product)
+        return out
+
+    def _by_rule(self, node: Node, out: Any) -> Any:
+        require(node.target in RULES)
+        builder, args, kwargs = self.builder_for(node, out)
+        terms = RULES[node.target](builder, *args, **kwargs)
+
+        def as_result(term: Term | None, wanted: View | None) -> View | None:
+            if term is None or wanted is None or 0 in wanted.shape:
+                return wanted
+            is_whole = term.view.numel == wanted.numel
+            term = (
+                term.reshape(wanted.shape)
+                if is_whole
+                else term.viewed(term.view.expand(wanted.shape))
+            )
+            is_own = (
+                is_whole and term.view.buffer in builder.made and term.view.dtype is wanted.dtype
+            )
+            return (term if is_own else term.copy(wanted.dtype)).view
+
+        result = (
+            as_result(terms, out)
+            if isinstance(out, View)
+            else list(map(as_result, terms, out or ()))
+        )
+        self.tasks.append(Task(builder.instructions, builder.made, must_run(node)))
+        return result
+
+    def _array_access(self, node: Node, out: Any) -> Any:
+        args = self.arguments(node)[0]
+        if node.target is markers.lengths_marker:
+            lengths = self.arrays[args[3]].block.lengths.view
+            self._add([copy_instruction(out[0], lengths)], views_in(out), has_effect=True)
+            return out
+        access = arrays.access_of(node.target, self.arrays, args, out)
+        builder = Builder(access.dense.device)
+        try:
+            arrays.generate(builder, access)
+            instructions, made = builder.instructions, [buffer.view for buffer in builder.made]
+        except NotCompiled:
+            index, mask, dense = map(self._contiguous, (access.index, access.mask, access.dense))
+            call = arrays.operator_call(access._replace(index=index, mask=mask, dense=dense))
+            instructions, made = [call], []
+        self._add(instructions, [*made, *views_in(out)], has_effect=True)
+        return out
+
+    def _inner_loop(self, node: Node, out: list[View]) -> list[View]:
+        key, inputs, *rest = self.arguments(node)[0]
+        plan, backward, operands = find_plan(key), None, inputs
+        if len(rest) == 2:
+            kept, gradients = rest
+            backward, operands = plan.backward_step(gradients), [*inputs, *kept, *gradients]
+        loop = InnerLoop(plan.loop, backward, list(map(self._contiguous, operands)), list(out))
+        self._add([loop], out, must_run(node))
+        return out
+
+
+def _buffers_of(views: Iterable[View]) -> list[Buffer]:
+    return [view.buffer for view in views if view.buffer.constant is None]
+
+
+def _arguments(node: Node, lower: Callable[[Node], Any]) -> tuple[list[Any], dict[str, Any]]:
+    return _plain_containers(map_arg(node.args, lower)), dict(map_arg(node.kwargs, lower))
+
+
+def _plain_containers(value: Any) -> Any:
+    """FX's immutable lists as lists."""
+    return (
+        [_plain_containers(item) for item in value] if isinstance(value, (list, tuple)) else value
+    )

@@ -1,0 +1,196 @@
+"""Rules for reductions, and for the operators that are built on them."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from ..ir.operators import Op, identity
+from .terms import Builder, Term, exp, log, require, rule, sqrt, where
+
+aten = torch.ops.aten
+
+
+def _dims(x: Term, dims: Any) -> list[int]:
+    """No dimension means all of them."""
+    if isinstance(dims, int):
+        return [dims]
+    return list(dims or range(len(x.shape)))
+
+
+def _as_result(builder: Builder, x: Term) -> Term:
+    """A reduction converts its input to its result's dtype first."""
+    dtype = builder.result.dtype
+    require(dtype is not torch.bool)
+    return x.to(dtype)
+
+
+def _as_number(x: Term) -> Term:
+    return x.to(torch.int32) if x.dtype is torch.bool else x
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def _sum(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+    return _as_result(builder, x).sum(_dims(x, dims))
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def _mean(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+    return _as_result(builder, x).mean(_dims(x, dims))
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def _prod(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+    return _as_result(builder, x).reduce(Op.MUL, _dims(x, dims))
+
+
+@rule(aten.dot.default)
+def _dot(builder: Builder, a: Term, b: Term) -> Term:
+    return (a * b).sum([0])
+
+
+@rule(aten.trace.default)
+def _trace(builder: Builder, x: Term) -> Term:
+    require(x.shape[0] == x.shape[1])
+    return _sum(builder, x.viewed(x.view.diagonal()))
+
+
+def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
+    def extremum(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
+        return _as_number(x).reduce(combine, _dims(x, dims))
+
+    def with_index(builder: Builder, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
+        """Of equal elements the first wins, and NaN wins over all others."""
+        x, best = _as_number(x), extremum(builder, x, dim)
+        positions = builder.positions(x.shape, dim if x.shape else None)
+        is_best = x.equals(best) | x.differs(x)
+        # Narrow numbers, since the widest type of a nest sets how many lanes it has.
+        require(x.view.numel < 2**31)
+        candidates = where(is_best, positions.to(torch.int32), x.view.numel - 1)
+        return best, candidates.reduce(Op.MINIMUM, _dims(x, dim))
+
+    def of_truths(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
+        require(dims != [])  # For these, that means no dimension.
+        return extremum(builder, x.to(torch.bool), dims)
+
+    rule(getattr(aten, f"a{name}").default, getattr(aten, name).default)(extremum)
+    rule(getattr(aten, name).dim)(with_index)
+    rule(getattr(aten, f"arg{name}").default)(lambda *arguments: with_index(*arguments)[1])
+    packet = getattr(aten, truth)
+    rule(packet.default, packet.dim, packet.dims)(of_truths)
+
+
+_add_extremum_rules(Op.MAXIMUM, "max", "any")
+_add_extremum_rules(Op.MINIMUM, "min", "all")
+
+
+@rule(aten.var_mean.correction)
+def _var_mean(
+    builder: Builder, x: Term, dims: Any = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Term, Term]:
+    x = x.to(torch.float64)  # As ATen does, lest the mean's rounding swamp a small variance.
+    mean = x.mean(_dims(x, dims))
+    freedom = x.view.numel // mean.view.numel - (1 if correction is None else correction)
+    require(freedom > 0)
+    centered = x - mean
+    return (centered * centered).sum(_dims(x, dims)) / freedom, mean
+
+
+rule(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+rule(aten.std.correction)(lambda *args, **kwargs: sqrt(_var_mean(*args, **kwargs)[0]))
+
+
+@rule(aten.linalg_vector_norm.default)
+def _norm(
+    builder: Builder, x: Term, order: float = 2, dims: Any = None, *_: Any, dtype: Any = None
+) -> Term:
+    require(order in (1, 2, math.inf) and x.dtype.is_floating_point)
+    x, dims = _as_result(builder, x), _dims(x, dims)
+    if order == 2 and any(x.shape[dim] > 1 for dim in dims if x.shape):
+        return sqrt((x * x).sum(dims))
+    return abs(x).reduce(Op.MAXIMUM if order == math.inf else Op.ADD, dims)
+
+
+@rule(aten.logsumexp.default)
+def _logsumexp(builder: Builder, x: Term, dims: Any, keepdim: bool = False) -> Term:
+    x, dims = _as_result(builder, x), _dims(x, dims)
+    largest = x.reduce(Op.MAXIMUM, dims)
+    shift = where(abs(largest).equals(math.inf), 0, largest)
+    return log(exp(x - shift).sum(dims)) + shift
+
+
+@rule(aten._softmax.default)
+def _softmax(builder: Builder, x: Term, dim: int, half_to_float: bool) -> Term:
+    e = exp(x - x.reduce(Op.MAXIMUM, [dim]))
+    return e * (1 / e.sum([dim]))
+
+
+@rule(aten._log_softmax.default)
+def _log_softmax(builder: Builder, x: Term, dim: int, half_to_float: bool) -> Term:
+    largest = x.reduce(Op.MAXIMUM, [dim])
+    return x - largest - log(exp(x - largest).sum([dim]))
+
+
+@rule(aten._softmax_backward_data.default)
+def _softmax_backward(builder: Builder, gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
+    return y * (gradient - (gradient * y).sum([dim]))
+
+
+@rule(aten._log_softmax_backward_data.default)
+def _log_softmax_backward(builder: Builder, gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
+    return gradient - exp(y) * gradient.sum([dim])
+
+
+@rule(aten.native_layer_norm.default)
+def _layer_norm(builder: Builder, x: Term, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    dims = range(-len(shape), 0)
+    mean = x.mean(dims)
+    centered = x - mean
+    scale = 1 / sqrt((centered * centered).mean(dims) + eps)
+    y = (x - mean) * scale
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias, mean, scale
+
+
+@rule(aten.native_layer_norm_backward.default)
+def _layer_norm_backward(
+    builder: Builder,
+    gradient: Term,
+    x: Term,
+    shape: Any,
+    mean: Term,
+    scale: Term,
+    weight: Any,
+    bias: Any,
+    wanted: list[bool],
+) -> tuple[Term | None, ...]:
+    dims, rows = range(-len(shape), 0), range(len(x.shape) - len(shape))
+    normalized = (x - mean) * scale
+    g = gradient if weight is None else gradient * weight
+    return (
+        (g - g.mean(dims) - normalized * (g * normalized).mean(dims)) * scale
+        if wanted[0]
+        else None,
+        (gradient * normalized).sum(rows) if wanted[1] else None,
+        gradient.sum(rows) if wanted[2] else None,
+    )
+
+
+# Each element of a running total is a reduction of its own here, so the work is quadratic.
+_LONGEST_RUNNING_TOTAL, _MOST_RUNNING_TOTALS = 32, 256
+
+
+def _running_total(combine: Op, builder: Builder, x: Term, dim: int, dtype: Any = None) -> Term:
+    x = _as_result(builder, x)
+    require(x.shape and x.shape[dim] <= _LONGEST_RUNNING_TOTAL)
+    require(x.view.numel <= _MOST_RUNNING_TOTALS)
+    dim %= len(x.shape)
+    wide = x.to(torch.float64) if x.dtype.is_floating_point else x  # As in ATen.
+    pairs = wide.viewed(wide.view.unsqueeze(dim + 1, x.shape[dim]))
+    is_earlier = builder.positions(pairs.shape, dim) <= builder.positions(pairs.shape, dim + 1)
+    return where(is_earlier, pairs, identity(combine, pairs.dtype)).reduce(combine, [dim])
+
+
+rule(aten.cumsum.default)(functools.partial(_running_total, Op.ADD))
+rule(aten.cumprod.default)(functools.partial(_running_total, Op.MUL))

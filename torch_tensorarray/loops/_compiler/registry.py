@@ -1,0 +1,39 @@
+"""Names plans, because their operators can take only plain arguments.
+
+A name does not keep its plan alive. Whatever may still call the operator has to.
+"""
+
+import hashlib
+import itertools
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import Plan
+
+_plans: "weakref.WeakValueDictionary[str, Plan]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def register(plan: "Plan", description: str) -> str:
+    """Returns a name that no other plan has.
+
+    It follows from `description`, so that Inductor's cache knows a graph again in the next process.
+    Plans are never shared by it: no text says all that an operator in a step may do.
+    """
+    digest = hashlib.sha256(description.encode()).hexdigest()[:32]
+    with _lock:
+        key = next(key for n in itertools.count() if (key := f"{digest}-{n}") not in _plans)
+        _plans[key] = plan
+    return key
+
+
+def find_plan(key: str) -> "Plan":
+    plan = _plans.get(key)
+    if plan is None:
+        raise RuntimeError(
+            "invalid state: a rolled loop came from a cache or a file, but its plan lives in the "
+            "process that traced it; use torch.export to save a loop"
+        )
+    return plan

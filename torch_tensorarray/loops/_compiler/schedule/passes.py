@@ -1,0 +1,238 @@
+"""Writes a loop's whole forward or backward pass, on given views of its tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
+from ..ir.interface import Block, Inputs, Outputs, Repeat, flatten_blocks, split
+from ..ir.sizes import Size, Symbol
+from ..ir.steps import BackwardStep, Carry, LoweredLoop, Saved, Span
+from ..ir.values import CPU, Buffer, Type, View
+from ..lower.terms import copy_instruction
+from .steps import Home, Steps, at_home, counted, placed, until_stopped
+
+internal = torch.ops._tensorarray_internal
+
+
+def _copies(targets: Sequence[View | None], sources: Sequence[View | None]) -> Body:
+    """An absent source is zeros."""
+    return [
+        copy_instruction(target, source or View.filled(target.type, 0))
+        for target, source in zip(targets, sources)
+        if target is not None and 0 not in target.shape
+    ]
+
+
+def _homes(
+    values: Sequence[Any], views: Sequence[Any], has_rows: bool = False
+) -> dict[Buffer, Home]:
+    return {value: Home.at(view, has_rows) for value, view in zip(values, views) if value and view}
+
+
+def _homes_of_saved(saved: list[Saved], views: Sequence[View]) -> dict[Buffer, Home]:
+    homes = {}
+    for (value, span, following), view in zip(saved, views):
+        homes[value] = Home.at(view, has_rows=span is not Span.ONCE)
+        if following is not None:
+            homes[following] = Home(view.buffer, view.offset + value.numel, True)
+    return homes
+
+
+def _if(condition: View, body: Body, otherwise: Body) -> Body:
+    if not condition.is_in_memory and isinstance(condition.offset, int):
+        number = condition.buffer.number
+        return body if (condition.offset if number is None else number) else otherwise
+    return [Branch(body, condition, otherwise)]
+
+
+def _extent(loop: LoweredLoop, control: View) -> tuple[View, Size]:
+    """Whether there are any steps, and if so how many."""
+    if loop.signature.repeat is Repeat.IF:
+        return control, 1
+    return View.of_size(control.shape[0]), control.shape[0]
+
+
+def _forward(
+    loop: LoweredLoop, inputs: Inputs, outputs: Outputs, extent: tuple[View, Size] | None
+) -> Body:
+    """Saves into `outputs.kept`. Without an extent, it goes on until the first carry stops it."""
+    step, saved = loop.forward, loop.saved if outputs.kept else None
+    states = [View.new(carry.old.type) for carry in step.carries]
+    blocks = flatten_blocks(outputs.blocks)
+    body = [*_copies(states, inputs.carries), *_copies(blocks, flatten_blocks(inputs.blocks))]
+    homes = _homes(step.xs, inputs.xs, has_rows=True) | _homes(step.captured, inputs.captured)
+    homes |= _homes(flatten_blocks(step.blocks), blocks) | _homes_of_saved(
+        saved or [], outputs.kept
+    )
+    steps = Steps(
+        step.tasks, list(zip(step.carries, states)), homes, {*flatten_blocks(step.blocks)}
+    )
+    # After the saved values, so that the user may edit a `y` without changing them.
+    steps.outputs += zip(step.ys, outputs.ys)
+    new_values = dict(step.carries)
+    for (old, span, following), rows in zip(saved or [], outputs.kept):
+        if span is Span.CARRY:
+            body += _copies([rows.select(0, 0)], [states[list(new_values).index(old)]])
+            if following is None:
+                steps.outputs.append((new_values[old], rows.narrow(0, 1, rows.shape[0] + -1)))
+    if extent is None:
+        body.append(Branch(until_stopped(steps), states[0], []))
+    else:
+        body += _if(extent[0], counted(steps, extent[1])[0], [])
+    return [*body, *_copies(outputs.carries, states)]
+
+
+def _results_of(outputs: Outputs) -> list[View]:
+    return [*outputs.carries, *(block.values for block in outputs.blocks)]
+
+
+def forward_pass(loop: LoweredLoop, inputs: Inputs, outputs: Outputs) -> Body:
+    if loop.signature.repeat is not Repeat.WHILE:
+        return _forward(loop, inputs, outputs, _extent(loop, inputs.control))
+    taken, states, results = split(outputs.kept, [1, len(loop.random_states)])
+    body: Body = [
+        AtenCall(internal.random_state.default, [device], results=[state], has_effect=True)
+        for device, state in zip(loop.random_states, states)
+    ]
+    body += _forward(loop, inputs, outputs._replace(kept=[]), None)
+    return [*body, *_copies(taken, outputs.carries[1:]), *_copies(results, _results_of(outputs))]
+
+
+def _backward(
+    loop: LoweredLoop,
+    step: BackwardStep,
+    inputs: Inputs,
+    kept: Sequence[View],
+    gradients: Outputs,
+    results: Inputs,
+    extent: tuple[View, Size],
+) -> Body:
+    forward, carried = loop.forward, [n for n, carry in enumerate(step.carries) if carry]
+    carries: list[Carry] = list(filter(None, step.carries))
+    states = [View.new(carry.old.type) for carry in carries]
+    blocks = [
+        buffer
+        and (
+            result.values
+            or View.new(buffer.type._replace(shape=(given.cells.shape[0], *buffer.type.shape[1:])))
+        )
+        for buffer, result, given in zip(step.gradient_blocks, results.blocks, inputs.blocks)
+    ]
+    body = _copies(states, [gradients.carries[n] for n in carried])
+    body += _copies(blocks, [block.values for block in gradients.blocks])
+
+    zeroed = [*step.sums, *step.zeros]
+    zeros = [View.new(value.type) for value in zeroed]
+    homes = _homes_of_saved(loop.saved or [], kept) | _homes(forward.captured, inputs.captured)
+    homes |= _homes([*forward.xs, *step.y_gradients], [*inputs.xs, *gradients.ys], has_rows=True)
+    homes |= _homes([*zeroed, *step.gradient_blocks], [*zeros, *blocks])
+    edited = {*step.sums, *filter(None, step.gradient_blocks)}
+    outputs = [(view, rows) for view, rows in zip(step.x_gradients, results.xs) if view]
+    steps = Steps(step.tasks, list(zip(carries, states)), homes, edited, outputs, descends=True)
+    taking, homes = counted(steps, extent[1])
+    finish = placed(step.finish, homes)
+    finish += _copies(results.captured, [v and at_home(v, homes) for v in step.captured_gradients])
+    # With no steps the sums are not finished, since zero times an infinite factor would be NaN.
+    no_steps = _copies(results.captured, [None] * len(results.captured))
+    body += _if(extent[0], [*_copies(zeros, [None] * len(zeros)), *taking, *finish], no_steps)
+    return [*body, *_copies([results.carries[n] for n in carried], states)]
+
+
+def _like(view: View) -> View:
+    return View.new(view.type)
+
+
+def backward_pass(
+    loop: LoweredLoop,
+    step: BackwardStep,
+    inputs: Inputs,
+    kept: Sequence[View],
+    gradients: Outputs,
+    results: Inputs,
+) -> Body:
+    """`results` has a view for each input that has a gradient, and None for the others."""
+    if loop.signature.repeat is not Repeat.WHILE:
+        return _backward(
+            loop, step, inputs, kept, gradients, results, _extent(loop, inputs.control)
+        )
+    (taken,), states, first_results = split(kept, [1, len(loop.random_states)])
+    count = Symbol("taken")
+    extent = View.of_size(count.size), count.size
+    saved = [View.new(value.type(count)) for value in loop.saved or []]
+    blocks = [Block(*map(_like, block)) for block in inputs.blocks]
+    again = Outputs(list(map(_like, inputs.carries)), [], blocks, saved)
+    body = _forward(loop, inputs, again, extent)
+    for device, state in zip(loop.random_states, states):
+        body = [Redraw(body, device, state)]
+    if first_results:
+        arguments = [list(first_results), _results_of(again)]
+        body.append(AtenCall(internal.check_second_run.default, arguments, has_effect=True))
+    body += _backward(loop, step, inputs, saved, gradients, results, extent)
+    allocations = [view.buffer for view in saved if not isinstance(view.numel, int)]
+    return [Let(body, count, taken, allocations)]
+
+
+def pass_on(
+    loop: LoweredLoop, step: BackwardStep | None, operands: list[Any], results: list[View]
+) -> Body:
+    """A pass on the flat lists that its operator has. Without a backward step, the forward pass."""
+    given, rest = split(operands, [len(loop.inputs.flat())])
+    inputs = Inputs.of(loop.signature, given)
+    if step is None:
+        return forward_pass(loop, inputs, loop.outputs.like(results))
+    kept, gradients = split(rest, [len(loop.outputs.kept)])
+    supply = iter(results)
+    spread = [next(supply) if flag else None for flag in step.has_gradient.flat()]
+    return backward_pass(
+        loop, step, inputs, kept, loop.outputs.like(gradients), Inputs.of(loop.signature, spread)
+    )
+
+
+def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[Any], list[View]]:
+    """The operands and results of a pass that runs by itself, and not within another."""
+
+    def new(type: Type, is_needed: Any = True, has_rows: bool = False) -> View | None:
+        return Buffer(type._replace(needs_grad=False), None, has_rows).view if is_needed else None
+
+    inputs, outputs = loop.inputs, loop.outputs
+    types = inputs._replace(control=Type((loop.symbols[0].size, 0), torch.float32, CPU)).flat()
+    reads = step.reads.flat() if step else [True] * len(types)
+    first_x = 1 + len(inputs.carries)
+    operands = [
+        new(*pair, 0 <= n - first_x < len(inputs.xs)) for n, pair in enumerate(zip(types, reads))
+    ]
+    if step is None:
+        return operands, [View.new(type) for type in outputs.flat()]
+    gradients = Outputs(
+        [new(type, is_present) for type, is_present in zip(outputs.carries, step.present)],
+        [new(type, value, has_rows=True) for type, value in zip(outputs.ys, step.y_gradients)],
+        [
+            Block(new(b.values, value), None, None)
+            for b, value in zip(outputs.blocks, step.gradient_blocks)
+        ],
+        [None] * len(outputs.kept),
+    )
+    results = [View.new(type) for type, flag in zip(types, step.has_gradient.flat()) if flag]
+    return [*operands, *map(new, outputs.kept), *gradients.flat()], results
+
+
+def with_inner_loops(body: Body) -> Body:
+    """Puts the regions of each inner loop in its place."""
+    result: Body = []
+    for instruction in body:
+        if isinstance(instruction, InnerLoop):
+            loop, operands = instruction.loop, instruction.operands
+            inner = with_inner_loops(
+                pass_on(loop, instruction.backward, operands, instruction.results)
+            )
+            blocks = Inputs.of(loop.signature, operands[: len(loop.inputs.flat())]).blocks
+            for symbol, block in zip(loop.symbols[1:], blocks):
+                size = View.filled(Type((), torch.int64, CPU), block.cells.shape[0])
+                inner = [Let(inner, symbol, size, [])]
+            result += inner
+        else:
+            is_region = isinstance(instruction, Region)
+            result.append(instruction.with_bodies(with_inner_loops) if is_region else instruction)  # type: ignore[attr-defined]
+    return result

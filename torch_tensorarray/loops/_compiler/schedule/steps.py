@@ -1,0 +1,218 @@
+"""Writes the regions that take the steps of one pass, and gives each value its place in memory."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from .. import targets
+from ..ir.instructions import Body, Loop, Map, While, Window
+from ..ir.sizes import Size, Symbol
+from ..ir.steps import Carry, Task
+from ..ir.values import Buffer, View
+from ..lower.terms import copy_instruction
+from .batching import for_all_steps
+from .hoisting import Phase, Phases, hoist, split_off_setup
+
+_FEWEST_STEPS_IN_A_CHUNK = 4
+
+
+class Home(NamedTuple):
+    """Where a value lives. A value that has a row for each step moves on by its own size."""
+
+    buffer: Buffer
+    offset: Size = 0
+    has_rows: bool = False
+
+    @staticmethod
+    def at(view: View, has_rows: bool = False) -> "Home":
+        return Home(view.buffer, view.offset, has_rows)
+
+
+@dataclass
+class Steps:
+    """One pass, as its caller sees it."""
+
+    tasks: list[Task]
+    carries: list[tuple[Carry, View]]  # Each with the memory that holds it between steps.
+    homes: dict[Buffer, Home]  # Of the inputs, and of the values that the caller keeps.
+    edited: set[Buffer]  # The sums and arrays among those.
+    outputs: list[tuple[View, View]] = field(default_factory=list)  # Each with its rows.
+    descends: bool = False
+
+
+def placed(tasks: Iterable[Task], homes: dict[Buffer, Home]) -> Body:
+    """For tasks that run once. Their results get homes too."""
+    return _placed([i for task in tasks for i in task.instructions], homes, 0)
+
+
+def at_home(view: View, homes: dict[Buffer, Home], step: Size = 0) -> View:
+    """A value that has no home yet gets memory of its own, for this pass alone."""
+    value = view.buffer
+    if value.is_constant:
+        return view
+    if value not in homes:
+        homes[value] = Home(Buffer(value.type))
+    buffer, offset, has_rows = homes[value]
+    offset = offset + step * value.numel if has_rows else offset
+    return View(buffer, view.shape, view.strides, view.offset + offset)
+
+
+def _placed(body: Body, homes: dict[Buffer, Home], step: Size) -> Body:
+    return [i.with_views(lambda view: at_home(view, homes, step)) for i in body]
+
+
+def _copy_task(source: View) -> tuple[Task, View]:
+    copy = View.new(source.type)
+    return Task([copy_instruction(copy, source)], [copy.buffer]), copy
+
+
+def _with_outputs(steps: Steps) -> Steps:
+    """Each output is made in its rows if it is a whole value without a home, or else copied there.
+
+    A new carry that is some old one is copied too, since the carries are replaced one by one.
+    """
+    tasks, homes = list(steps.tasks), dict(steps.homes)
+    made = {value for task in tasks for value in task.writes}
+    for view, rows in steps.outputs:
+        if not (view.is_whole() and view.buffer in made and view.buffer not in homes):
+            task, view = _copy_task(view)
+            tasks.append(task)
+        homes[view.buffer] = Home.at(rows, has_rows=True)
+    olds, carries = {carry.old for carry, _ in steps.carries}, []
+    for (old, new), state in steps.carries:
+        if new.buffer in olds and new != old.view:
+            task, new = _copy_task(new)
+            tasks.append(task)
+        carries.append((Carry(old, new), state))
+    return replace(steps, tasks=tasks, carries=carries, homes=homes, outputs=[])
+
+
+def _updates(steps: Steps) -> Body:
+    return [copy_instruction(old.view, new) for (old, new), _ in steps.carries if new != old.view]
+
+
+def _states(steps: Steps) -> dict[Buffer, Home]:
+    return {carry.old: Home.at(state) for carry, state in steps.carries}
+
+
+def _values_of(phase: Phase) -> dict[Buffer, None]:
+    return dict.fromkeys(value for task in phase.tasks for value in (*task.writes, *task.reads))
+
+
+def _chunk_values(phases: Phases, steps: Steps, fixed: set[Buffer]) -> dict[Buffer, bool]:
+    """The temporaries that have a row for each step of a chunk, and whether they take memory."""
+    values = [_values_of(phase) for phase in phases.all()]
+    values[len(phases.before)].update(
+        {v: None for c, _ in steps.carries for v in (c.old, c.new.buffer)}
+    )
+    uses = Counter(value for in_phase in values for value in in_phase)
+    found = {value: True for value, count in uses.items() if count > 1}
+    for task in (task for phase in phases.all() if phase.is_batched for task in phase.tasks):
+        may_fuse = all(isinstance(i, Map) for i in task.instructions)
+        for value in (*task.writes, *task.reads):
+            found[value] = found.get(value, False) or not may_fuse
+    return {
+        value: takes_memory
+        for value, takes_memory in found.items()
+        if value not in steps.homes and value not in fixed and not value.is_constant
+    }
+
+
+def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> int:
+    """Few enough that the temporaries stay in the cache."""
+    kept = [value for value, takes_memory in temporaries.items() if takes_memory]
+    kept += [value for value, home in steps.homes.items() if home.buffer.has_any_strides]
+    devices = {value.type.device for task in steps.tasks for value in task.writes}
+    most_bytes = max((targets.find(device).chunk_bytes for device in devices), default=2**19)
+    # Ctrl-C gets in between chunks, so a step's other work counts for something too.
+    touched = sum(value.nbytes for task in steps.tasks for value in task.writes)
+    step_bytes = max(sum(value.nbytes for value in kept), touched // 64, 1)
+    return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, 1024))
+
+
+def _for_each_step(body: Body, homes: dict[Buffer, Home], count: Size, descends: bool) -> Body:
+    if count == 1 or not body:
+        return _placed(body, homes, 0)
+    step = Symbol("step")
+    return [Loop(_placed(body, homes, step.size), step, count, descends)]
+
+
+def _chunk(
+    steps: Steps,
+    phases: Phases,
+    temporaries: dict[Buffer, bool],
+    first: Size,
+    count: Size,
+    length: int,
+) -> Body:
+    """The instructions for `count` steps from `first`."""
+    body: Body = []
+    homes = dict(steps.homes)
+    for value, (buffer, offset, has_rows) in steps.homes.items():
+        if buffer.has_any_strides:
+            homes[value] = Home(Buffer(value.type.stacked(length)), 0, True)
+            body.append(Window(homes[value].buffer, buffer, first, count))
+        elif has_rows:
+            homes[value] = Home(buffer, offset + first * value.numel, True)
+    homes.update(
+        {value: Home(Buffer(value.type.stacked(length)), 0, True) for value in temporaries}
+    )
+
+    def varies(value: Buffer) -> bool:
+        return value in homes and homes[value].has_rows
+
+    for phase in phases.all():
+        instructions = [i for task in phase.tasks for i in task.instructions]
+        if phase.is_batched:
+            batched = [i for task in phase.tasks for i in for_all_steps(task, count, varies) or ()]
+            body += _placed(batched, homes, 0)
+        elif phase is not phases.recurrence:
+            body += _for_each_step(instructions, homes, count, steps.descends)
+        else:
+            # Within the recurrence, an old carry is its state. Later phases get rows of it.
+            rows = {Buffer(old.type): old for old in _states(steps) if old in temporaries}
+            copies = [copy_instruction(row.view, old.view) for row, old in rows.items()]
+            inner = homes | {row: homes[old] for row, old in rows.items()} | _states(steps)
+            body += _for_each_step(
+                [*copies, *instructions, *_updates(steps)], inner, count, steps.descends
+            )
+    return body
+
+
+def _after_setup(steps: Steps) -> tuple[Body, Steps, set[Buffer]]:
+    """What runs once, the rest, and the values that are the same at every step."""
+    steps = _with_outputs(steps)
+    with_rows = {value for value, home in steps.homes.items() if home.has_rows}
+    given = set(steps.homes) - with_rows - steps.edited - {v for t in steps.tasks for v in t.writes}
+    setup, rest = split_off_setup(steps.tasks, given, with_rows | steps.edited)
+    body = placed(setup, steps.homes)
+    return body, replace(steps, tasks=rest), given.union(*(task.writes for task in setup))
+
+
+def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:
+    """Takes `total` steps, which are at least one. Also returns the homes that outlast them."""
+    body, steps, fixed = _after_setup(steps)
+    made = {value for task in steps.tasks for value in task.writes}
+    known = set(steps.homes) - made - steps.edited - set(_states(steps))
+    unchanging = fixed | steps.edited
+
+    def varies(value: Buffer) -> bool:
+        return value not in unchanging and not value.is_constant
+
+    recurrent = {carry.new.buffer for carry, _ in steps.carries}
+    phases = hoist(steps.tasks, known, steps.edited, recurrent, varies)
+    temporaries = _chunk_values(phases, steps, fixed)
+    length = _chunk_length(steps, temporaries)
+    if isinstance(total, int) and total <= length:
+        return [*body, *_chunk(steps, phases, temporaries, 0, total, total)], steps.homes
+    first, count = Symbol("first"), Symbol("count", length)
+    chunk = _chunk(steps, phases, temporaries, first.size, count.size, length)
+    return [*body, Loop(chunk, first, total, steps.descends, length, count)], steps.homes
+
+
+def until_stopped(steps: Steps) -> Body:
+    """Takes steps while the first carry is true."""
+    body, steps, _ = _after_setup(steps)
+    step = [*(i for task in steps.tasks for i in task.instructions), *_updates(steps)]
+    return [*body, While(_placed(step, steps.homes | _states(steps), 0), steps.carries[0][1])]

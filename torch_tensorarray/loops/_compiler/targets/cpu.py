@@ -1,0 +1,126 @@
+"""The target that generates C++."""
+
+import functools
+import math
+import warnings
+
+import torch
+
+from ...._native import recipe
+from ..ir.instructions import Body, Fault, HostCode, Instruction, Kernel, Linalg, Map, Matmul
+from ..ir.operators import REGISTER_DTYPES, Cost, Op
+from ..ir.sizes import most
+from ..ir.values import Buffer
+from . import toolchain
+from .cpu_source import MOST_LOCAL_BYTES, CpuWriter, tile_vectors
+from .cpu_vectors import is_scalar
+from .source import Functions
+from .target import ProductShape, Target
+
+# Beyond these, ATen's faster code makes up for the cost of calling it.
+_MOST_ELEMENTS_BY_LANE = 128
+_LARGEST_MATRIX = 16  # For linear algebra.
+_MOST_MULTIPLY_ADDS = 2**19
+# ATen lays its second factor out anew in each call, which we do once for a loop. With more rows
+# than these, that no longer matters.
+_MOST_REUSED_WEIGHTS, _MOST_ROWS_FOR_REUSED_WEIGHTS = 2**22, 64
+# Our sums are running ones, whose rounding error grows with their length. Each lane has its own.
+_LONGEST_FLOAT_SUM, _LONGEST_REDUCTION = 2**10, 2**16
+# A step has too few elements to fill a vector below this, and enough rows for a matmul above it.
+_FEW_ELEMENTS, _MANY_ROWS = 8, 128
+
+
+def _is_short_enough(map: Map) -> bool:
+    reduced = map.reduced_dims()
+    length = math.prod(map.shape[dim] for dim in reduced)
+    if map.combine is not Op.ADD or map.result.dtype is not torch.float32:
+        return length <= _LONGEST_REDUCTION
+    rows = [map.shape[dim] for dim in reduced if map.operands[0].strides[dim] == 1]
+    return length <= _LONGEST_FLOAT_SUM * min(max(rows, default=1), 16)
+
+
+class Cpu(Target):
+    def __init__(self, instruction_set: toolchain.InstructionSet) -> None:
+        self.instruction_set = instruction_set
+        self.flags = [*toolchain.FLAGS, *instruction_set.flags, *recipe.extra_flags()]
+
+    def takes(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Linalg):
+            return max(instruction.parameters[:2]) <= _LARGEST_MATRIX
+        assert isinstance(instruction, Map)
+        op, result = instruction.op, instruction.result
+        if op.cost is Cost.ONE_LANE or (op is Op.ERF and result.dtype is torch.float64):
+            return most(result.numel) <= _MOST_ELEMENTS_BY_LANE
+        return _is_short_enough(instruction)
+
+    def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
+        if not REGISTER_DTYPES.get(dtype, torch.bool).is_floating_point:
+            return False
+        batch, rows, depth, columns = shape
+        if not self.instruction_set.flags:  # ATen's library still uses the widest vectors.
+            return batch * rows * depth * columns <= _MOST_MULTIPLY_ADDS // 16
+        # For half precision, ATen may have instructions that we do not use.
+        most_weights = _MOST_REUSED_WEIGHTS // (1 if dtype.itemsize > 2 else 32)
+        has_few_rows = (
+            rows <= _MOST_ROWS_FOR_REUSED_WEIGHTS and batch * depth * columns <= most_weights
+        )
+        return rows * depth * columns <= _MOST_MULTIPLY_ADDS or (reuses_b and has_few_rows)
+
+    def panel_width(self, dtype: torch.dtype) -> int:
+        return (
+            tile_vectors(self.instruction_set) * self.instruction_set.vector_bytes // dtype.itemsize
+        )
+
+    def gains_by_batching(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Map):
+            return instruction.op.cost is Cost.SLOW and instruction.result.numel < _FEW_ELEMENTS
+        if isinstance(instruction, Matmul) and instruction.is_compiled:
+            is_sum = instruction.addend == instruction.result
+            return instruction.a.shape[2 if is_sum else 1] < _MANY_ROWS
+        return super().gains_by_batching(instruction)
+
+    def can_fuse(self, nest: list[Map], map: Map) -> bool:
+        """A map that has no vector form would take that of the others away."""
+        return most(map.result.numel) < 4 or is_scalar(nest[0]) == is_scalar(map)
+
+    def can_launch(self, body: Body) -> bool:
+        return True
+
+    def shares(self, buffer: Buffer) -> bool:
+        return buffer.nbytes > MOST_LOCAL_BYTES
+
+    def compile(self, kernels: list[Kernel], private: set[Buffer], faults: list[Fault]) -> None:
+        functions, names = Functions(), [f"kernel{n}" for n in range(len(kernels))]
+        lines = [
+            line
+            for kernel, name in zip(kernels, names)
+            for line in CpuWriter(functions, faults, self.instruction_set).kernel(
+                kernel, name, private
+            )
+        ]
+        library = self.load([*functions.lines(), *lines])
+        for kernel, name in zip(kernels, names):
+            kernel.code = HostCode(library, name)
+
+    def load(self, lines: list[str]) -> object:
+        opening = ['#include "prelude/cpu.h"', "namespace tensorarray::prelude {"]
+        return toolchain.load("\n".join([*opening, *lines, "}\n"]), self.flags)
+
+
+@functools.cache
+def _working_target() -> Cpu | None:
+    target = Cpu(toolchain.instruction_set())
+    try:
+        target.load([])
+    except toolchain.CompileError as error:
+        warnings.warn(
+            "torch_tensorarray: rolled loops call ATen for every operator, which is slower, because "
+            f"native code cannot be compiled and loaded here: {error}",
+            stacklevel=1,
+        )
+        return None
+    return target
+
+
+def find(device: torch.device) -> Cpu | None:
+    return _working_target()

@@ -1,0 +1,231 @@
+"""Writes a kernel for the CPU, from the parts in csrc/prelude."""
+
+import math
+from dataclasses import replace
+
+from ..ir.instructions import Body, Fault, Kernel, Loop, Map, Matmul, Nest, While, walk
+from ..ir.operators import Op, identity
+from ..ir.sizes import Size, most
+from ..ir.values import Buffer, View
+from .cpu_vectors import choose_traversal, work_per_element
+from .source import Functions, KernelWriter, Lines, block, parameters_of
+from .statements import (
+    C_TYPES,
+    Dialect,
+    Statements,
+    Traversal,
+    is_reduced_in_a_register,
+    merged,
+    write_statements,
+)
+from .toolchain import InstructionSet
+
+# A private buffer up to this size is a local variable, which the compiler may keep in registers.
+MOST_LOCAL_BYTES = 512
+_MOST_STACK_BYTES = 2**16
+_MOST_ELEMENTS_TO_CACHE = 16  # Of a carry or a sum, which a loop then works on a local copy of.
+# A nest of up to this many turns is unrolled into its caller, if there are not too many of them.
+_MOST_TURNS_TO_INLINE, _MOST_NESTS_TO_INLINE = 4, 400
+_WORK_FOR_A_THREAD = 2**18  # In simple instructions on single elements.
+_MULTIPLY_ADDS_FOR_A_THREAD = 2**18
+# The processor foresees reads of long rows, and those of short ones that ascend.
+_ROW_BYTES_TO_PREFETCH = range(64, 2**14 + 1)
+
+
+def tile_vectors(instruction_set: InstructionSet) -> int:
+    """How many vectors wide a matmul's tile is. Six rows of them fill most of the registers."""
+    return instruction_set.registers // 8
+
+
+def _tile_rows(rows: Size, vectors: int, instruction_set: InstructionSet) -> int:
+    tallest = min(8, instruction_set.registers * 3 // 4 // vectors)
+    if not isinstance(rows, int):
+        return tallest
+    # The last tile takes as long as the others, and each costs a little more than its rows.
+    return min(
+        range(1, tallest + 1), key=lambda n: math.ceil(rows / n) * (max(n, 8 / vectors) + 0.5)
+    )
+
+
+def _work(body: Body) -> int:
+    """Roughly, in elements, and without the turns of loops within."""
+    return 1 + sum(
+        min(most(i.views()[0].numel), 2**20) for i in walk(body) if isinstance(i, (Nest, Matmul))
+    )
+
+
+class CpuWriter(KernelWriter):
+    def __init__(
+        self, functions: Functions, faults: list[Fault], instruction_set: InstructionSet
+    ) -> None:
+        super().__init__(functions)
+        self.faults, self.instruction_set = faults, instruction_set
+        self.inlined = 0
+
+    def _check(self, map: Map, operands: list[str]) -> str:
+        assert map.fault is not None
+        self.faults.append(map.fault)
+        return (
+            f"if (!{operands[0]}) fail(runtime, {len(self.faults) - 1}, {', '.join(operands[1:])});"
+        )
+
+    def _prefetch_distance(self, view: View) -> int:
+        distance = self.next_step(view)
+        return distance if abs(distance) * view.dtype.itemsize in _ROW_BYTES_TO_PREFETCH else 0
+
+    def _loops(
+        self, nest: Nest, traversal: Traversal, statements: Statements, is_tiny: bool
+    ) -> Lines:
+        """The outermost goes from `begin` to `end`. Only a first size can be known at run time."""
+        lines = [*statements.before[-1], *statements.after[-1]]
+        for depth, dim in reversed(list(enumerate(traversal.order))):
+            size = nest.shape[dim] if isinstance(nest.shape[dim], int) else "size"
+            stride = traversal.lanes if dim == traversal.vector_dim else 1
+            begin, end = (f"begin * {stride}", f"end * {stride}") if depth == 0 else (0, size)
+            if stride > 1 and traversal.has_tail:
+                is_single = isinstance(size, int) and size < stride
+                left = (
+                    size
+                    if is_single
+                    else f"{size} - i{dim} < {stride} ? {size} - i{dim} : {stride}"
+                )
+                lines = [f"const int lanes_left = {left};", *lines]
+            loop = block(
+                f"for (int64_t i{dim} = {begin}; i{dim} < {end}; i{dim} += {stride})", lines
+            )
+            unrolling = f"#pragma GCC unroll {_MOST_TURNS_TO_INLINE if is_tiny else 1}"
+            lines = [*statements.before[depth], unrolling, *loop, *statements.after[depth]]
+        return lines
+
+    def _starts(self, nest: Nest, traversal: Traversal) -> Lines:
+        """A reduction that goes through memory needs its first value there."""
+        lines = []
+        for map in nest.maps:
+            if (
+                map.combine
+                and not map.accumulates
+                and not is_reduced_in_a_register(map, traversal.order)
+            ):
+                kept = [dim for dim in range(len(map.shape)) if dim not in map.reduced_dims()]
+                result = map.result.permute(kept)
+                start = View.filled(result.type, identity(map.combine, result.dtype))
+                lines += self.nest(Nest([Map(Op.COPY, result, (start,))]))
+        return lines
+
+    def nest(self, nest: Nest) -> Lines:
+        nest = merged(nest)
+        traversal = choose_traversal(nest, self.instruction_set.vector_bytes)
+        statements = write_statements(
+            nest, traversal, Dialect(self._check, self._prefetch_distance)
+        )
+        sizes = [most(size) for size in nest.shape]
+        turns = [
+            -(-n // traversal.lanes) if d == traversal.vector_dim else n
+            for d, n in enumerate(sizes)
+        ]
+        is_tiny = math.prod(turns) <= _MOST_TURNS_TO_INLINE and self.inlined < _MOST_NESTS_TO_INLINE
+        self.inlined += is_tiny
+        parameters = ["int64_t begin", "int64_t end", "int64_t size", "Runtime* runtime"]
+        name = self.functions.add(
+            "INLINE" if is_tiny else "[[gnu::noinline]] static",
+            [*parameters, *parameters_of(statements)],
+            self._loops(nest, traversal, statements, is_tiny),
+        )
+        size = self.size(nest.shape[0]) if nest.shape else "1"
+        arguments = ", ".join([size, "runtime", *map(self.address, statements.parameters.values())])
+        starts = self._starts(nest, traversal)
+        if not traversal.order:
+            return [*starts, f"{name}(0, 1, {arguments});"]
+        outer = traversal.order[0]
+        stride = traversal.lanes if outer == traversal.vector_dim else 1
+        count = f"({self.size(nest.shape[outer])} + {stride - 1}) / {stride}"
+        work = math.prod(sizes) * work_per_element(nest)
+        is_ordered = any(
+            m.op in (Op.CHECK, Op.SCATTER) or outer in m.reduced_dims() for m in nest.maps
+        )
+        if is_ordered or work < 2 * _WORK_FOR_A_THREAD:
+            return [*starts, f"{name}(0, {count}, {arguments});"]
+        grain = math.ceil(_WORK_FOR_A_THREAD * turns[outer] / work)
+        part = f"[&](int64_t begin, int64_t end) {{ {name}(begin, end, {arguments}); }}"
+        return [*starts, f"in_parallel(runtime, {count}, {grain}, {part});"]
+
+    def _column_blocks(self, matmul: Matmul, start: int, width: int, blocks: int) -> Lines:
+        """For `blocks` blocks of `width` columns from `start`."""
+        dtype, (batch, rows, depth) = matmul.a.dtype, matmul.a.shape
+        most_lanes = self.instruction_set.vector_bytes // dtype.itemsize
+        lanes = min(most_lanes, max(16 // dtype.itemsize, 1 << (width - 1).bit_length()))
+        vectors = math.ceil(width / lanes)
+        tile = (
+            _tile_rows(rows, vectors, self.instruction_set),
+            vectors,
+            width - (vectors - 1) * lanes,
+        )
+        type = C_TYPES[dtype]
+        result, b = (view.narrow(2, start, width) for view in (matmul.result, matmul.b))
+        addend = matmul.addend and matmul.addend.narrow(2, start, width)
+        views = [result, matmul.a, b, addend or replace(result, strides=(0, 0, 0))]
+        product = [*map(self.address, views[:3]), self.address(addend) if addend else "nullptr"]
+        strides = [result.strides[1], *matmul.a.strides[1:], b.strides[1], views[3].strides[1]]
+        product += [*map(str, strides), self.size(rows), self.size(depth)]
+        multiply = f"multiply_tiles<Vector<{type}, {lanes}>, {', '.join(map(str, tile))}>"
+        if batch == blocks == 1 and most(rows) <= 48 and most(depth) < 256:
+            return [f"{multiply}({{{', '.join(product)}}});"]
+        steps = ", ".join(str(view.strides[0]) for view in views)
+        grain = math.ceil(_MULTIPLY_ADDS_FOR_A_THREAD / (min(most(rows), 48) * most(depth) * width))
+        fields = f"{multiply}, {{{', '.join(product)}}}, {{{steps}}}, {blocks}, {width}"
+        lines = [f"const Matmul<{type}> matmul{{{fields}}};"]
+        return block(
+            "",
+            [*lines, f"in_parallel(runtime, {batch * blocks} * matmul.bands(), {grain}, matmul);"],
+        )
+
+    def matmul(self, matmul: Matmul) -> Lines:
+        lanes = self.instruction_set.vector_bytes // matmul.a.dtype.itemsize
+        columns, width = matmul.result.shape[2], lanes * tile_vectors(self.instruction_set)
+        blocks, left = divmod(columns, width)
+        lines = self._column_blocks(matmul, 0, width, blocks) if blocks else []
+        return lines + (self._column_blocks(matmul, columns - left, left, 1) if left else [])
+
+    def for_each_matrix(self, count: Size, call: str) -> Lines:
+        return block(f"for (int64_t matrix = 0; matrix < {self.size(count)}; ++matrix)", [call])
+
+    def after_turn(self, region: Loop | While) -> Lines:
+        """The host polls between chunks, so only what may be longer than one does it here."""
+        is_short = isinstance(region, Loop) and region.stride == 1
+        return (
+            []
+            if is_short
+            else [f"poller.count({_work(region.body) * getattr(region, 'stride', 1)});"]
+        )
+
+    def kernel(self, kernel: Kernel, name: str, private: set[Buffer]) -> Lines:
+        """Also fills in the kernel's arguments."""
+        body = self.body(kernel.body)
+        has_loop = any(isinstance(i, (Loop, While)) for i in walk(kernel.body))
+        written = {view.buffer for view in kernel.writes()}
+        moving = {v.buffer for v in kernel.views() if not isinstance(v.offset, int)}
+        opening, closing, stack = ["Poller poller(runtime);"], [], 0
+        for buffer, variable in self.buffers.items():
+            type, word = C_TYPES[buffer.type.dtype], f"words[{len(kernel.buffers)}]"
+            is_small = most(buffer.nbytes) <= MOST_LOCAL_BYTES and stack < _MOST_STACK_BYTES
+            is_cached = (
+                has_loop and most(buffer.numel) <= _MOST_ELEMENTS_TO_CACHE and buffer not in moving
+            )
+            if is_small and isinstance(buffer.numel, int) and (buffer in private or is_cached):
+                stack += max(buffer.nbytes, 64)
+                opening.append(
+                    f"alignas({min(64, 1 << (buffer.nbytes - 1).bit_length())}) {type} {variable}[{buffer.numel}];"
+                )
+                if buffer in private:
+                    continue
+                opening.append(f"__builtin_memcpy({variable}, (void*){word}, {buffer.nbytes});")
+                if buffer in written:
+                    closing.append(f"__builtin_memcpy((void*){word}, {variable}, {buffer.nbytes});")
+            else:
+                opening.append(f"{type}* const {variable} = ({type}*){word};")
+            kernel.buffers.append(buffer)
+        kernel.symbols = self.given_symbols()
+        for position, symbol in enumerate(kernel.symbols, len(kernel.buffers)):
+            opening.append(f"const int64_t {self.symbol(symbol)} = words[{position}];")
+        signature = f'extern "C" void {name}(const int64_t* words, Runtime* runtime)'
+        return block(signature, [*opening, *body, *closing])

@@ -1,0 +1,112 @@
+"""The target that generates CUDA, which NVRTC compiles."""
+
+import functools
+import math
+
+import torch
+
+from ...._native import nvrtc
+from ..ir.instructions import Body, DeviceCode, Fault, Instruction, Kernel, Linalg, Map, Matmul
+from ..ir.operators import REGISTER_DTYPES, Op
+from ..ir.sizes import is_bounded, most
+from ..ir.values import Buffer, Type, View
+from .cache import cached
+from .cuda_launch import Launch, find_launch
+from .cuda_source import CudaWriter
+from .source import Functions
+from .target import ProductShape, Target
+
+_LARGEST_MATRIX = 8  # For linear algebra, in which one thread takes a whole one.
+_LONGEST_REDUCTION = 2**13  # One warp takes it.
+_MOST_ELEMENTS = 2**21  # Threads count in 32 bits, also through a chunk of 1,024 steps.
+
+
+class Cuda(Target):
+    chunk_bytes = 2**25
+
+    def __init__(self, gpu: nvrtc.Gpu) -> None:
+        self.gpu = gpu
+
+    def takes(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Linalg):
+            return max(instruction.parameters[:2]) <= _LARGEST_MATRIX
+        assert isinstance(instruction, Map)
+        numel, shape = instruction.result.numel, instruction.shape
+        # Threads that add at one index would race. An array's gradient has each row's own.
+        if instruction.op is Op.SCATTER and instruction.accumulates:
+            if any(
+                size > 1 and not stride for size, stride in zip(shape, instruction.result.strides)
+            ):
+                return False
+            if instruction.scale < numel and any(instruction.operands[1].strides):
+                return False
+        length = math.prod(shape[dim] for dim in instruction.reduced_dims())
+        return is_bounded(numel) and most(numel) <= _MOST_ELEMENTS and length <= _LONGEST_REDUCTION
+
+    def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
+        batch, rows, depth, columns = shape
+        result, a, b = (
+            View.new(Type((batch, *sizes), torch.float32, torch.device("meta")))
+            for sizes in ((rows, columns), (rows, depth), (depth, columns))
+        )
+        is_float = REGISTER_DTYPES.get(dtype) is torch.float32
+        return is_float and self.can_launch([Matmul(result, a, b, None, True)])
+
+    def gains_by_batching(self, instruction: Instruction) -> bool:
+        """All does, since each stage that stays makes the recurrence wait."""
+        return True
+
+    def can_batch(self, instruction: Instruction) -> bool:
+        """The steps of a scatter would race."""
+        return not (
+            isinstance(instruction, Map)
+            and instruction.op is Op.SCATTER
+            and instruction.accumulates
+        )
+
+    def can_fuse(self, nest: list[Map], map: Map) -> bool:
+        """A thread or a warp takes an element of the result, so reductions must agree on those."""
+        return len({tuple(m.reduced_dims()) for m in (*nest, map) if m.reduced_dims()}) <= 1
+
+    def can_launch(self, body: Body) -> bool:
+        return find_launch(self.gpu, body) is not None
+
+    def split(self, body: Body) -> list[Body]:
+        parts: list[Body] = []
+        for instruction in body:
+            if parts and self.can_launch([*parts[-1], instruction]):
+                parts[-1].append(instruction)
+            else:
+                parts.append([instruction])
+        return parts
+
+    def shares(self, buffer: Buffer) -> bool:
+        """Blocks do not wait for each other, so one may still use what another is done with."""
+        return False
+
+    def compile(self, kernels: list[Kernel], private: set[Buffer], faults: list[Fault]) -> None:
+        functions, lines, launches = Functions(), [], {}
+        for number, kernel in enumerate(kernels):
+            launch, name = find_launch(self.gpu, kernel.body), f"{nvrtc.KERNEL_NAME}{number}"
+            assert launch is not None
+            lines += CudaWriter(functions, kernel, launch).write(name)
+            launches[name] = launch
+        opening = ['#include "prelude/cuda.cuh"', "namespace tensorarray::prelude {"]
+        source = "\n".join([*opening, *functions.lines(), *lines, "}\n"])
+        for kernel, code in zip(kernels, self.build(source, launches, kernels[0].device)):
+            kernel.code = code
+
+    def build(self, source: str, launches: dict[str, Launch], device: torch.device) -> list:
+        """The code of each kernel that the source defines."""
+        key = source, nvrtc.options(self.gpu.architecture), nvrtc.version()
+        binary = cached(key, lambda: nvrtc.compile_source(source, self.gpu.architecture))
+        return [
+            DeviceCode(binary, name, device, launch.blocks, launch.threads, launch.shared_bytes)
+            for name, launch in launches.items()
+        ]
+
+
+@functools.cache
+def find(device: torch.device) -> Cuda | None:
+    gpu = nvrtc.find_gpu(device)
+    return gpu and Cuda(gpu)

@@ -1,0 +1,66 @@
+"""What the compiler asks of a kind of device."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..ir.instructions import AtenCall, Body, Fault, Instruction, Kernel, Map, Matmul
+from ..ir.values import Buffer
+
+
+class ProductShape(NamedTuple):
+    """Of a matmul in one step."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+
+class Target:
+    """This one generates nothing, so that every operator is a call of ATen."""
+
+    chunk_bytes = 2**19  # How much the temporaries of a chunk of steps should take.
+
+    def takes(self, instruction: Instruction) -> bool:
+        """Whether it generates this map or this linear algebra, and is the faster for it."""
+        return False
+
+    def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
+        """The same for a matmul. If it `reuses_b`, all steps share the second factor."""
+        return False
+
+    def panel_width(self, dtype: torch.dtype) -> int:
+        """How many columns of a shared factor its matmul wants side by side, or 0."""
+        return 0
+
+    def can_batch(self, instruction: Instruction) -> bool:
+        """Whether it is right to do this for many steps at once, as far as the target is concerned."""
+        return True
+
+    def gains_by_batching(self, instruction: Instruction) -> bool:
+        """Whether it pays to do this for many steps at once, outside the recurrence."""
+        return isinstance(instruction, (Matmul, AtenCall))
+
+    def can_fuse(self, nest: list[Map], map: Map) -> bool:
+        """Whether one nest can have them all, as far as the target is concerned."""
+        return True
+
+    def can_launch(self, body: Body) -> bool:
+        """Whether it can be one kernel. It holds only nests, matmuls, linear algebra and regions."""
+        return False
+
+    def split(self, body: Body) -> list[Body]:
+        """Into as few kernels as it can. Each instruction can be launched by itself."""
+        return [body]
+
+    def shares(self, buffer: Buffer) -> bool:
+        """Whether this temporary may take turns with others on one piece of memory."""
+        return True
+
+    def compile(self, kernels: list[Kernel], private: set[Buffer], faults: list[Fault]) -> None:
+        """Gives each kernel its arguments and its code, and adds its checks to `faults`.
+
+        A `private` buffer is used by one kernel alone.
+        """
+        raise NotImplementedError

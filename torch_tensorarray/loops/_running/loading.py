@@ -1,0 +1,128 @@
+"""Hands a program to the interpreter in csrc/loop, and runs it there."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._native import binding
+from ..._torch_private import schema_of, tree_map_only
+from .._compiler.ir.instructions import (
+    AtenCall,
+    Body,
+    Branch,
+    HostCode,
+    Instruction,
+    Kernel,
+    Let,
+    Loop,
+    Program,
+    Redraw,
+    While,
+    Window,
+)
+from .._compiler.ir.sizes import Size, Symbol, constant_of, terms_of
+from .._compiler.ir.values import POSITIONS, Buffer, View
+
+
+class _Loader:
+    """Numbers the buffers, symbols and calls as it meets them."""
+
+    def __init__(self, program: Program) -> None:
+        self.shared = program.shared
+        self.given = list(filter(None, program.arguments))
+        self.buffers = {buffer: number for number, buffer in enumerate(self.given)}
+        self.symbols = {symbol: number for number, symbol in enumerate(program.symbols)}
+        self.allocated_later: set[Buffer] = set()
+        self.calls = itertools.count()
+
+    def buffer(self, buffer: Buffer) -> int:
+        return self.buffers.setdefault(self.shared.get(buffer, buffer), len(self.buffers))
+
+    def symbol(self, symbol: Symbol) -> int:
+        return self.symbols.setdefault(symbol, len(self.symbols))
+
+    def size(self, size: Size) -> Any:
+        return binding.Size(constant_of(size), [(self.symbol(s), n) for s, n in terms_of(size)])
+
+    def view(self, view: View) -> Any:
+        sizes, is_as_given = list(map(self.size, view.shape)), view.buffer.has_any_strides
+        return binding.BufferView(
+            self.buffer(view.buffer), self.size(view.offset), sizes, view.strides, is_as_given
+        )
+
+    def body(self, body: Body) -> list[Any]:
+        return list(map(self._instruction, body))
+
+    def _call(self, call: AtenCall) -> Any:
+        inputs = []
+
+        def stand_in(view: View) -> Tensor:
+            inputs.append((torch.empty(0, device="cpu"), self.view(view)))
+            return inputs[-1][0]
+
+        args, kwargs = tree_map_only(View, stand_in, (tuple(call.args), call.kwargs))
+        results, schema = [view and self.view(view) for view in call.results], schema_of(call.op)
+        return binding.operator_call(
+            schema.name, schema.overload_name, args, kwargs, inputs, results, next(self.calls)
+        )
+
+    def _instruction(self, instruction: Instruction) -> Any:
+        match instruction:
+            case Kernel(_, _, buffers, symbols, code) if code is not None:
+                make = binding.host_kernel if isinstance(code, HostCode) else binding.device_kernel
+                return make(*code, list(map(self.buffer, buffers)), list(map(self.symbol, symbols)))
+            case AtenCall():
+                return self._call(instruction)
+            case Loop(body, first, total, descends, stride, count):
+                symbols = self.symbol(first), count and self.symbol(count)  # type: ignore[assignment]
+                return binding.loop(*symbols, self.size(total), stride, descends, self.body(body))
+            case While(body, goes_on):
+                return binding.while_loop(self.view(goes_on), self.body(body))
+            case Branch(body, condition, otherwise):
+                is_size = condition.buffer is POSITIONS
+                value = self.size(condition.offset) if is_size else self.view(condition)
+                return binding.branch(value, self.body(body), self.body(otherwise))
+            case Let(body, symbol, source, allocations):
+                self.allocated_later.update(allocations)
+                numbers = list(map(self.buffer, allocations))
+                return binding.let(self.symbol(symbol), self.view(source), numbers, self.body(body))
+            case Redraw(body, device, state):
+                return binding.redraw(device, self.view(state), self.body(body))
+            case Window(window, source, first, count):
+                self.allocated_later.add(window)
+                return binding.window(
+                    self.buffer(window), self.buffer(source), self.size(first), self.size(count)
+                )
+        raise AssertionError(f"the host cannot run {instruction}")
+
+    def describe(self, buffer: Buffer) -> Any:
+        origins = binding.Origin
+        if self.buffers[buffer] < len(self.given):
+            origin = origins.GIVEN_WITH_ANY_STRIDES if buffer.has_any_strides else origins.GIVEN
+        else:
+            origin = origins.LATER if buffer in self.allocated_later else origins.TEMPORARY
+        shape, dtype, device, _ = buffer.type
+        constant = None if buffer.constant is None else buffer.constant.to(device)
+        return binding.Buffer(origin, list(map(self.size, shape)), dtype, device, constant)
+
+
+class Executable:
+    """A loaded program. It has no state, so threads may share it."""
+
+    def __init__(self, program: Program) -> None:
+        loader = _Loader(program)
+        body = loader.body(program.body)
+        buffers = list(map(loader.describe, loader.buffers))
+        self.native = binding.Program(buffers, len(loader.symbols), next(loader.calls), body)
+        self.is_used = [buffer is not None for buffer in program.arguments]
+        self.faults = program.faults
+
+    def run(self, arguments: Sequence[Tensor | None], symbols: Sequence[int]) -> None:
+        failure = self.native.run(list(itertools.compress(arguments, self.is_used)), symbols)
+        if failure is not None:
+            fault = self.faults[failure[0]]
+            fault.raise_error(*failure[1])
+            raise RuntimeError(fault.text)
