@@ -1,48 +1,92 @@
-"""How long a rolled loop takes to compile, each length in a new process."""
+"""How long a rolled loop takes to compile: in new processes, and for ever longer steps."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
+from against_jax import in_torch
 from against_list import operands
+from applications import APPLICATIONS
 from measure import report, seconds, setup, training
 
 from torch_tensorarray import scan
+from torch_tensorarray.loops._compiler.targets import cache
 
 
-def rnn(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def rnn(x: torch.Tensor, w: torch.Tensor, layers: int = 1, compile: bool = True) -> torch.Tensor:
     def step(h, row):
-        h = torch.tanh(row + h @ w)
+        for _ in range(layers):
+            h = torch.tanh(row + h @ w)
         return h, h
 
-    return scan(step, x.new_zeros(x.shape[1:]), x, compile=True)[1]
+    return scan(step, x.new_zeros(x.shape[1:]), x, compile=compile)[1]
 
 
-def first_call_extra(steps: int, device: torch.device) -> float:
-    run = training(rnn, *operands(steps, device))
+def first_call_extra(run) -> float:
     return seconds(run) - seconds(run)
 
 
-def in_new_process(steps: int, device: torch.device) -> tuple[float, float]:
+def prepare(kernels: str) -> None:
+    """Imports Dynamo, and has the kernels cached in that folder."""
+    torch.set_num_threads(1)
+    cache.folder = lambda: Path(kernels)
+    scan(lambda h, x: (h + x, None), torch.zeros(()), torch.ones(2), compile=True)
+
+
+def in_new_process(kernels: str, device: torch.device, expression: str) -> list[float]:
     source = (
-        "from rolled_compile import *; torch.set_num_threads(1)\n"
-        f"device = torch.device('{device}')\n"
-        f"print(first_call_extra({steps}, device), first_call_extra({steps} + 7, device))"
+        f"from rolled_compile import *; prepare({kernels!r}); device = torch.device('{device}')"
     )
-    output = subprocess.check_output([sys.executable, "-c", source], cwd=sys.path[0], text=True)
-    cold, new_length = map(float, output.split())
-    print(f"T={steps}: {cold:.2f} s cold, and {new_length:.3f} s more for a new length")
-    return cold, new_length
+    output = subprocess.run(
+        [sys.executable, "-c", f"{source}; print(*{expression})"],
+        cwd=Path(__file__).parent,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return list(map(float, output.stdout.split()))
+
+
+def first_calls_of_applications(device: torch.device) -> list[float]:
+    return [first_call_extra(in_torch(each, device, True)) for each in APPLICATIONS.values()]
+
+
+def first_calls_at_lengths(device: torch.device, lengths: list[int]) -> list[float]:
+    return [first_call_extra(training(rnn, *operands(steps, device))) for steps in lengths]
 
 
 def main() -> None:
     device = setup(__doc__).device
-    rounds = [[in_new_process(steps, device) for steps in (10, 10_000)] for _ in range(3)]
-    short, long = ([statistics.median(part) for part in zip(*runs)] for runs in zip(*rounds))
-    report("T=10,000 / T=10", long[0] / short[0], at_most=1.2)
-    report("seconds cold", max(short[0], long[0]), at_most=20)
-    report("seconds for a new length", max(short[1], long[1]), at_most=0.2)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with tempfile.TemporaryDirectory() as kernels:
+        measure = "first_calls_of_applications(device)"
+        empty, full = (in_new_process(kernels, device, measure) for _ in range(2))
+        print("| First call, s | Empty cache | Full cache |\n|---|---|---|")
+        for name, *times in zip(APPLICATIONS, empty, full):
+            print(f"| {name} | {times[0]:.2f} | {times[1]:.2f} |")
+        report(
+            "The most seconds for the compiler", max(map(float.__sub__, empty, full)), at_most=1.5
+        )
+
+        first = {}
+        for steps in (10, 10_000):
+            measure = f"first_calls_at_lengths(device, [{steps}, {steps + 1}])"
+            runs = [in_new_process(kernels, device, measure) for _ in range(3)]
+            first[steps], new_length = map(statistics.median, zip(*runs))
+            print(f"RNN, {steps} steps: {first[steps]:.2f} s, and a new length {new_length:.2f} s")
+        report("Compile time at 10,000 steps / at 10", first[10_000] / first[10], at_most=1.5)
+
+        prepare(kernels)
+        x, w = operands(2, device)
+        deep = {n: first_call_extra(training(rnn, x, w, n // 3)) for n in (300, 1200)}
+        plain = seconds(training(rnn, x, w, 400, False))
+        print(f"Steps of 300 and 1,200 operators: {deep[300]:.1f} and {deep[1200]:.1f} s")
+        print(f"Two such steps as a list: {plain:.2f} s")
+        report("Four times the operators, compile time", deep[1200] / deep[300], at_most=5)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ def test_the_loop_and_its_backward(name, random, monkeypatch):
 
         monkeypatch.setattr(operators, attribute, call)
 
+    monkeypatch.setattr(operators.binding, "has_dispatch_mode", lambda: True)  # As when traced.
     for attribute in ("_loop", "_random_loop", "_loop_backward"):
         record(attribute)
     result = LOOPS[name](random)

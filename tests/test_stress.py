@@ -131,6 +131,8 @@ def test_ctrl_c_ends_a_long_or_endless_loop():
         loops = [
             lambda steps: while_loop(lambda h: h[0] > 0, torch.abs, x, steps, compile=True),
             lambda steps: scan(step, x.detach(), length=steps or 2**40, compile=True)[0],
+            lambda steps: scan(lambda h, _: (loops[0](steps), None), x, length=1, compile=True)[0],
+            lambda steps: scan(lambda h, _: (loops[1](steps), None), x, length=1, compile=True)[0],
         ]
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for loop in loops:

@@ -35,6 +35,7 @@ PLACES = [
     "torch._C:_dynamo.eval_frame._debug_get_cache_entry_list",
     "torch._C:_dynamo.eval_frame.reset_code",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    "torch._C:_dynamo.eval_frame.set_eval_frame",
     "torch._dynamo:config",
     "torch._dynamo:eval_frame",
     "torch._dynamo:graph_break",
@@ -43,6 +44,7 @@ PLACES = [
     "torch._dynamo.guards:install_guard",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
     "torch._dynamo.trace_rules:is_callable_allowed",
+    "torch._dynamo.utils:guard_failures",
     "torch._guards:CompileContext",
     "torch._guards:tracing",
     "torch._higher_order_ops.cond:cond_op",
@@ -251,6 +253,23 @@ def dynamo_settings(settings: dict[str, Any]) -> Any:
     for name in settings:
         member(config, name)
     return config.patch(settings)
+
+
+def call_if_compiled(function: Any, *arguments: Any) -> Any:
+    """Runs a compilation of `function` whose guards pass, or else `function` itself.
+
+    It skips all that torch.compile's wrapper sets up in case it has to compile. So it is only for
+    the default stance, and returns None under any other.
+    """
+    now = member(_find("eval_frame"), "_stance")
+    if now.stance != "default" or now.skip_guard_eval_unsafe:
+        return None
+    set_eval_frame = _find("set_eval_frame")
+    prior = set_eval_frame(False)
+    try:
+        return function(*arguments)
+    finally:
+        set_eval_frame(prior)
 
 
 def stance_for_tracing() -> Any:

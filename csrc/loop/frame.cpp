@@ -55,6 +55,7 @@ void Frame::poll_if_due() {
   // Polling takes the GIL, which another thread may hold for milliseconds.
   constexpr std::chrono::milliseconds kInterval(50);
   if (std::chrono::steady_clock::now() - last_poll > kInterval) {
+    const c10::impl::ForceDispatchKeyGuard as_the_caller(callers_keys);
     on_poll();
     last_poll = std::chrono::steady_clock::now();
   }

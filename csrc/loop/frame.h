@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <chrono>
 #include <memory>
@@ -52,6 +53,7 @@ struct Frame : Runtime {
   std::vector<int64_t> symbols;
   std::vector<std::shared_ptr<BoundCall>> calls;  // Each is made when it is first run.
   void (*on_poll)();
+  c10::impl::LocalDispatchKeySet callers_keys;  // A signal handler runs with these.
   std::chrono::steady_clock::time_point last_poll = std::chrono::steady_clock::now();
 
   int64_t value_of(const Size& size) const {

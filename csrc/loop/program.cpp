@@ -145,11 +145,12 @@ void Window::run(Frame& frame) const {
 
 void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> symbols,
                   void (*on_poll)()) const {
+  const auto callers_keys = c10::impl::tls_local_dispatch_key_set();
   // The program already holds its casts and its derivative.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   symbols.resize(symbol_count);
-  Frame frame{new_runtime(), buffers, {}, std::move(symbols), {}, on_poll};
+  Frame frame{new_runtime(), buffers, {}, std::move(symbols), {}, on_poll, callers_keys};
   frame.places.resize(buffers.size());
   frame.calls.resize(call_count);
   for (size_t number = 0; number < buffers.size(); ++number) {

@@ -68,17 +68,29 @@ constexpr double erf_term(int k) {
   return 1.1283791670955126 * atan_term(k) / factorial(k);
 }
 
-// The sum of kTerm(k) x^k. It takes the terms in pairs, which halves the chain of dependencies.
-template <double (*kTerm)(int), int kCount, int kFirst = 0, class V>
-INLINE V series(V x, V square) {
-  constexpr double kEven = kTerm(kFirst), kOdd = kTerm(kFirst + 1);
-  if constexpr (kCount - kFirst == 1) {
-    return constant<V>(kEven);
-  } else if constexpr (kCount - kFirst == 2) {
-    return fma(constant<V>(kOdd), x, constant<V>(kEven));
+constexpr int greatest_power_of_two_below(int n) {
+  return n <= 2 ? 1 : 2 * greatest_power_of_two_below((n + 1) / 2);
+}
+
+template <int kPower, class V>
+INLINE V squared_to(V x) {
+  if constexpr (kPower == 1) {
+    return x;
   } else {
-    return fma(series<kTerm, kCount, kFirst + 2>(x, square), square,
-               fma(constant<V>(kOdd), x, constant<V>(kEven)));
+    return squared_to<kPower / 2>(x * x);
+  }
+}
+
+// The sum of kTerm(k) x^k. Estrin's scheme takes it by halves, which do not wait for each other.
+template <double (*kTerm)(int), int kCount, int kFirst = 0, class V>
+INLINE V series(V x) {
+  if constexpr (kCount == 1) {
+    constexpr Element<V> kOnly = kTerm(kFirst);
+    return splat<V>(kOnly);
+  } else {
+    constexpr int kLow = greatest_power_of_two_below(kCount);
+    return fma(series<kTerm, kCount - kLow, kFirst + kLow>(x), squared_to<kLow>(x),
+               series<kTerm, kLow, kFirst>(x));
   }
 }
 
@@ -89,7 +101,7 @@ INLINE V split_exp(V x, Bits<V>& n) {
   const V minus_n = rounder<V>() - shifted;
   const V r = fma(minus_n, ln2_low<V>(), fma(minus_n, ln2_high<V>(), x));
   n = bits_as<Bits<V>>(shifted) - bits_as<Bits<V>>(rounder<V>());
-  return fma(r * r, series<exp_term, by_precision<V>(5, 12)>(r, r * r), r);
+  return fma(r * r, series<exp_term, by_precision<V>(5, 12)>(r), r);
 }
 
 template <class V>
@@ -141,7 +153,7 @@ INLINE V log(V x) {
   const V n = bits_as<V>(exponent + bits_as<I>(rounder<V>())) -
               where(is_subnormal, rounder<V>() + 54, rounder<V>());
   const V s = (m - 1) / (m + 1), z = s * s;
-  const V log_m = fma(s * z, series<log_term, by_precision<V>(4, 10)>(z, z * z), s + s);
+  const V log_m = fma(s * z, series<log_term, by_precision<V>(4, 10)>(z), s + s);
   const V finite = fma(n, ln2_high<V>(), fma(n, ln2_low<V>(), log_m));
   const V otherwise = where(x == zero, -infinity, constant<V>(__builtin_nan("")));
   return where(x > zero, where(x < infinity, finite, x), otherwise);
@@ -162,7 +174,7 @@ INLINE V atan(V x) {
   const auto is_flat = t < constant<V>(0.41421356237309503);
   const V r = where(is_flat, t, where(is_steep, -one, t - 1) / where(is_steep, t, t + 1));
   const V turn = where(is_steep, constant<V>(1.5707963267948966), constant<V>(0.7853981633974483));
-  const V z = r * r, ratio = series<atan_term, by_precision<V>(9, 20)>(z, z * z);
+  const V z = r * r, ratio = series<atan_term, by_precision<V>(9, 20)>(z);
   return copysign(fma(r, ratio, where(is_flat, V{}, turn)), x);
 }
 
@@ -229,7 +241,7 @@ INLINE V erf(V x) {
         t * (0.254829592f +
              t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
     const V far = copysign(1 - tail * exp(-less_or_second(constant<V>(30), z)), x);
-    return where(abs(x) < 0.5f, x * series<erf_term, 6>(z, z * z), far);
+    return where(abs(x) < 0.5f, x * series<erf_term, 6>(z), far);
   }
 }
 
@@ -244,8 +256,8 @@ INLINE V turned_sine(V x) {
   r = fma(minus_n, constant<V>(4.83751297e-4, 0x1.0b4611a6p-34), r);
   r = fma(minus_n, constant<V>(7.54978995e-8, 0x1.3198a2e037073p-69), r);
   const V z = r * r;
-  const V sine = where(x == 0, x, r) * series<sin_term, by_precision<V>(5, 9)>(z, z * z);
-  const V cosine = series<cos_term, by_precision<V>(5, 9)>(z, z * z);
+  const V sine = where(x == 0, x, r) * series<sin_term, by_precision<V>(5, 9)>(z);
+  const V cosine = series<cos_term, by_precision<V>(5, 9)>(z);
   const Bits<V> quadrant = bits_as<Bits<V>>(shifted) + kQuarterTurns;
   const V magnitude = where((quadrant & 1) != 0, cosine, sine);
   const V result = where((quadrant & 2) != 0, -magnitude, magnitude);

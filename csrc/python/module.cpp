@@ -66,6 +66,8 @@ PYBIND11_MODULE(_C, module) {
   add_program_type(module);
   add_foreign_memory(module);
   module.def("is_tracing", &is_tracing);
+  module.def("has_dispatch_mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); });
+  module.def("has_tangent", &has_tangent);
   module.attr("has_cuda") = cuda::kBuilt;
   module.attr("compiler") = kCompiler;
   module.def("from_handle", torch::wrap_pybind_function(&from_handle));

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "against_list": ([], 2),
     "contiguous": ([], 2),
     "loops": (["--no-plot", "--peers", "JAX", "JAX unroll 8", "cuDNN"], 5),
+    "against_jax": ([], 4),
 }
 
 

@@ -1,5 +1,6 @@
 """Questions and requests to whichever tracer is running."""
 
+import logging
 from typing import Any, NoReturn
 
 import torch
@@ -50,6 +51,13 @@ def may_specialize() -> bool:
     assert compile_id is not None and compile_id.frame_compile_id is not None
     allowed = member(config, "recompile_limit") - 1 if wants_one_graph() else 1
     return compile_id.frame_compile_id < allowed
+
+
+@torch.compiler.assume_constant_result
+def log(message: str) -> bool:
+    """Dynamo would break its graph at a logger."""
+    logging.getLogger("torch_tensorarray").info(message)
+    return True
 
 
 def _note_assignment(context: Any) -> None:

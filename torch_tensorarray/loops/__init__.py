@@ -4,6 +4,7 @@ A rolled loop goes through three stages: `_capture` turns the step into a graph,
 that into programs, and `_running` runs them behind one differentiable operator.
 """
 
+import logging
 import operator
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from . import _plain
 
 __all__ = ["scan", "while_loop"]
 
+_log = logging.getLogger("torch_tensorarray")
 _MOST_STEPS = 2**56  # Two years, at a step each nanosecond.
 
 
@@ -115,7 +117,10 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     """The module that runs this loop. All but `_plain` import Dynamo, so they load on demand."""
     if not (compile is None or isinstance(compile, bool)):
         raise TypeError(f"{call}: invalid argument: compile must be True, False or None")
-    if compile is False or not (compile or is_dynamo_compiling() or binding.is_tracing()):
+    if compile is False:
+        return _plain
+    if not (compile or is_dynamo_compiling() or binding.is_tracing()):
+        _log.info("%s runs plain, because torch.compile is not tracing it; pass compile=True", call)
         return _plain
     from .._tracing import tracer
     from . import _carry, _exported, _rolled
@@ -124,7 +129,8 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     is_exporting = (is_dynamo_compiling() or binding.is_tracing()) and tracer.is_exporting()
     if not compile and not (is_dynamo_compiling() or is_exporting):
         return _plain
-    if not compile and not _carry.can_roll(init):
+    if not compile and (obstacle := _carry.obstacle(init)) is not None:
+        tracer.log(f"{call} runs plain, because {obstacle}")
         return _plain
     return _exported if is_exporting else _rolled
 

@@ -22,7 +22,7 @@ class Layout:
         self.kinds = [_kind(leaf) for leaf in leaves]
         self.constants = [leaf for leaf, kind in zip(leaves, self.kinds) if kind == "constant"]
         if self.constants and not allows_constants:
-            cannot_roll(f"the carry holds a {type(self.constants[0]).__name__}; make it a tensor")
+            cannot_roll(_holds_a_constant(self.constants[0]))
 
     def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
         leaves, structure = tree_flatten(tree)
@@ -55,20 +55,25 @@ def cannot_roll(cause: str) -> None:
     tracer.refuse(f"{CANNOT_ROLL}{cause}")
 
 
-def can_roll(init: Any) -> bool:
-    return all(
-        carried.obstacle(leaf._core) is None
-        if isinstance(leaf, TensorArray)
-        else _kind(leaf) != "constant"
-        for leaf in tree_leaves(init)
-    )
+def _holds_a_constant(leaf: Any) -> str:
+    return f"the carry holds a {type(leaf).__name__}; make it a tensor"
+
+
+def obstacle(init: Any) -> str | None:
+    """Why a rolled loop cannot take this carry, if it cannot."""
+    for leaf in tree_leaves(init):
+        if _kind(leaf) == "constant":
+            return _holds_a_constant(leaf)
+        if isinstance(leaf, TensorArray) and (found := carried.obstacle(leaf._core)) is not None:
+            return found
+    return None
 
 
 def check_arrays(arrays: list[TensorArray]) -> None:
     for position, array in enumerate(arrays):
-        obstacle = carried.obstacle(array._core)
-        if obstacle is not None:
-            cannot_roll(obstacle)
+        cause = carried.obstacle(array._core)
+        if cause is not None:
+            cannot_roll(cause)
         if any(array._core is other._core for other in arrays[:position]):
             cannot_roll("the carry holds one TensorArray twice")
 

@@ -25,7 +25,8 @@ def _store(array: TensorArray, before: list[Tensor], after: list[Tensor]) -> Non
         array._backend().assign(values, cells, lengths)
 
 
-def _run(step: Any, init: Any, xs: Any, control: Tensor, stops: bool) -> tuple[Any, Any]:
+def _run(step: Any, init: Any, xs: Any, control: Tensor, body: Any = None) -> tuple[Any, Any]:
+    """With the `body` of a while_loop, `step` is what calls that and its condition."""
     if not is_dynamo_compiling() and binding.is_tracing():
         _carry.cannot_roll(
             "it is being traced; use torch.compile or torch.export, or compile=False"
@@ -37,7 +38,7 @@ def _run(step: Any, init: Any, xs: Any, control: Tensor, stops: bool) -> tuple[A
     _carry.check_arrays(arrays)
     descriptions = [carried.describe(array._core) for array in arrays]
     blocks = [carried.block_of(array._core) for array in arrays]
-    loop = Loop(step, carry_layout, x_layout, descriptions, stops, checks_carry=True)
+    loop = Loop(step, carry_layout, x_layout, descriptions, body is not None, True, body)
     carries, ys, new_blocks = roll(loop, control, carries, inputs, blocks)
     for array, before, after in zip(arrays, blocks, new_blocks):
         if after is not None:
@@ -47,7 +48,7 @@ def _run(step: Any, init: Any, xs: Any, control: Tensor, stops: bool) -> tuple[A
 
 def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
     control = torch.empty(length, 0, dtype=torch.float32, device="cpu")
-    carry, ys = _run(step, init, _carry.flipped(xs) if reverse else xs, control, stops=False)
+    carry, ys = _run(step, init, _carry.flipped(xs) if reverse else xs, control)
     return carry, _carry.flipped(ys) if reverse else ys
 
 
@@ -64,4 +65,4 @@ def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
         limit = torch.full((), max_steps, dtype=torch.int64, device=goes_on.device)
         goes_on = goes_on & (taken < limit)
     control = torch.empty(0, 0, dtype=torch.float32, device="cpu")
-    return _run(step, (goes_on, taken, limit, init), None, control, stops=True)[0][-1]
+    return _run(step, (goes_on, taken, limit, init), None, control, body)[0][-1]

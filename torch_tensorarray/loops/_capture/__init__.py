@@ -38,16 +38,16 @@ _NO_STEPS_FAILED = (
 
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
     """What runs in place of `one_step` in an outer graph."""
-    if not isinstance(graph, torch.fx.GraphModule):
-        raise RuntimeError(
-            f"{CANNOT_ROLL}Dynamo is disabled here, as by export, a dispatch mode or set_stance"
-        )
     return Step.of(graph).run_on_operands
 
 
 def _traced(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
 ) -> Any:
+    if not is_dynamo_compiling():
+        raise eager.NotTraced(
+            f"{CANNOT_ROLL}Dynamo is disabled here, as by export, a dispatch mode or set_stance"
+        )
     comptime(note_callers_modes)
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, control, carries, xs, blocks)
 

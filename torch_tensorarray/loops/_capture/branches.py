@@ -56,7 +56,7 @@ def run_cond(
         return call(branches[0 if predicate else 1], *operands)
     flag = predicate.reshape(()).to(torch.bool)
     captured = [operand for operand in operands if isinstance(operand, Tensor)]
-    results = [type.empty().zero_() for type in _result_types(examples)]
+    results: Sequence[Tensor] = [type.empty().zero_() for type in _result_types(examples)]
     for branch, is_taken in zip(branches, (flag, ~flag)):
         carries, closure = (tuple(map(Type.of, tensors)) for tensors in (results, captured))
         signature = Signature(carries, (), closure, (), Repeat.IF, torch.is_grad_enabled())

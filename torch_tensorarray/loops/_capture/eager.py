@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import (
+    call_if_compiled,
     compile_as_frame_again,
     compile_lock,
     config,
     dynamo_bypassing_wrapper,
     dynamo_settings,
     forget_traces,
+    guard_failures,
     member,
     stance_for_tracing,
 )
 from .markers import Loop
+from .retracing import note_trace
 from .step import Step
 
 # Each takes a megabyte or so. A higher recompile_limit of Dynamo's raises it.
@@ -32,6 +35,10 @@ _SETTINGS = {
     "recompile_limit": 2**20,  # Old traces are dropped instead.
     "accumulated_recompile_limit": 2**20,
 }
+
+
+class NotTraced(RuntimeError):
+    """What the traced function raises if it is called as it is."""
 
 
 _found: list[tuple[Step, list[Any]]] = []  # What the graph that has just run was called with.
@@ -59,14 +66,21 @@ class _Traces:
         self.compiled: Any = self.function
         self.steps: weakref.WeakSet[Step] = weakref.WeakSet()
 
-    def find(self, *arguments: Any) -> tuple[Step, list[Any], Any]:
+    def _trace(self, *arguments: Any) -> Any:
         with dynamo_settings(_SETTINGS), stance_for_tracing():
             if self.compiled is self.function:  # During an export, torch.compile leaves it so.
                 self.compiled = torch.compile(
                     self.function, backend=_backend, fullgraph=True, dynamic=False
                 )
             compile_as_frame_again(self.function)
-            _, outputs = self.compiled(*arguments)
+            return self.compiled(*arguments)
+
+    def find(self, *arguments: Any) -> tuple[Step, list[Any], Any]:
+        try:
+            results = call_if_compiled(self.function, *arguments)
+        except NotTraced:
+            results = None
+        _, outputs = results or self._trace(*arguments)
         step, closure = _found.pop()
         self.steps.add(step)
         return step, closure, outputs
@@ -92,7 +106,7 @@ def capture(
     carries = [torch.empty(c.shape, dtype=c.dtype, device=c.device) for c in carries]
     xs = [torch.empty((1, *x.shape[1:]), dtype=x.dtype, device=x.device) for x in xs]
     blocks = [[torch.empty(1, 0) for _ in range(3)] for _ in loop.descriptions]
-    key = getattr(loop.step, "__code__", type(loop.step)), *(t.shape for t in (*carries, *xs))
+    key = loop.origin, *[t.shape for t in (*carries, *xs)]
     # Some versions of torch share Dynamo's settings, and the state of FX, between threads.
     with compile_lock:
         traces = _traces.pop(key) if key in _traces else _Traces(function)
@@ -101,5 +115,11 @@ def capture(
         try:
             return traces.find(loop, torch.empty(1, 0, device="cpu"), carries, xs, blocks)
         finally:
+            if len(traces.steps) > count:
+                failed_guards = guard_failures.pop(traces.function.__code__, None) or [None]
+                others = [
+                    other[1:] for other in _traces if other[0] is loop.origin and other != key
+                ]
+                note_trace(loop, failed_guards[0], others[-1] if others else None, key[1:])
             if count == 0 or len(traces.steps) > count:
                 _drop_old_traces()

@@ -43,6 +43,11 @@ _HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _OWN_PACKAGE = __name__.partition(".")[0]
+# Every trace reads classes of these, but only as the means of tracing.
+_TRACING_MODULES = tuple(
+    f"{name}."
+    for name in (_OWN_PACKAGE, "abc", "torch._dynamo", "torch._higher_order_ops", "torch._ops")
+)
 
 
 def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +90,7 @@ def _changeable_classes(kind: type) -> list[type]:
         for base in kind.__mro__
         if not base.__flags__ & _IMMUTABLE_TYPE
         and base is not nn.Module
-        and str(base.__module__).partition(".")[0] != _OWN_PACKAGE
+        and not f"{base.__module__}.".startswith(_TRACING_MODULES)
     ]
 
 
@@ -124,6 +129,14 @@ def _hook_counts(module: nn.Module) -> list[int]:
 
 def _global_hook_ids(_: Any) -> list[tuple[int, ...]]:
     return _hook_ids(torch.nn.modules.module, "_global_")
+
+
+class _Is:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self, successor: Any) -> bool:
+        return successor is self.value
 
 
 def _same(describe: Callable[[Any], Any], value: Any) -> Check:
@@ -182,16 +195,18 @@ def _code_and_scope(function: types.FunctionType) -> Any:
 
 def _checks_of_value(value: Any) -> Iterator[Check]:
     if isinstance(value, _KNOWN_BY_IDENTITY):
-        yield functools.partial(operator.is_, value)
+        yield _Is(value)
     elif isinstance(value, (OpOverload, OpOverloadPacket)):
-        yield functools.partial(operator.is_, value)
+        yield _Is(value)
         yield _same(_operator_definition, value)
     elif isinstance(value, types.BuiltinFunctionType):
-        yield _same(_builtin_identity, value)
+        is_of_a_module = isinstance(value.__self__, (types.ModuleType, types.NoneType))
+        yield (_Is(value) if is_of_a_module else _same(_builtin_identity, value))
     elif isinstance(value, types.FunctionType):
         if is_callable_allowed(value):  # Dynamo has not looked at its closure.
-            yield functools.partial(operator.is_, value)
-            yield _same(_data_read_by, value)
+            yield _Is(value)
+            if not _is_library_code(value):
+                yield _same(_data_read_by, value)
         elif not _is_library_code(value):
             yield _same(_code_and_scope, value)
     elif _holds_only_numbers(value):
@@ -243,12 +258,17 @@ def _passes(checks: Any, name: str, value: Any) -> bool:
 
 def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
     """Dynamo calls this for each object, as it builds the guards of the frame."""
+    if "SUPPORTED_NODES" in guard.name:  # Pytree's registry, which flattening reads all keys of.
+        return
     if guard.name not in checks:
         checks.add(guard.name, builder.get(guard))
-    if checks[guard.name]:
-        reason = f"{guard.name} is the same object, with the same methods and hooks"
+    found = checks[guard.name]
+    reasons = [f"{guard.name} is the same object, with the same methods and hooks"]
+    if len(found) == 1 and isinstance(found[0], _Is):  # Dynamo checks that without Python.
+        builder.get_guard_manager(guard).add_id_match_guard(id(found[0].value), reasons, None)
+    elif found:
         check = functools.partial(_passes, checks, guard.name)
-        builder.get_guard_manager(guard).add_lambda_guard(check, [reason], None)
+        builder.get_guard_manager(guard).add_lambda_guard(check, reasons, None)
 
 
 def guard_all_that_was_read(context: Any) -> None:

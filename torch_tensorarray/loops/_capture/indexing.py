@@ -1,5 +1,6 @@
 """The function mode of a step, which lets it index with a 0-d tensor such as a counter."""
 
+import functools
 import operator
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._torch_private import comptime, dynamo_frame, dynamo_variable, member
+from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
 from .views import link_edited_rows, pick
 
 
@@ -53,6 +54,9 @@ class StepMode(TorchFunctionMode):
                 return _index(args[0], key)
         if function is Tensor.__setitem__:
             args = setitem_arguments(*args)
+        if function is cond_op:  # A mode steps aside for the call, but the branches need it.
+            branches = [functools.partial(call_in_mode, self, branch) for branch in args[1:3]]
+            args = args[0], *branches, *args[3:]
         if function is Tensor.register_hook:
             self.hooked.append(args[0])
         return function(*args, **(kwargs or {}))

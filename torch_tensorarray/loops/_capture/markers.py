@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
@@ -26,7 +27,13 @@ class Loop:
         descriptions: list[Description],
         stops: bool,
         checks_carry: bool,
+        users_step: Any = None,
     ) -> None:
+        # What a new closure of the user's step has in common with the last one.
+        users_step = step if users_step is None else users_step
+        self.origin: Any = (
+            None if is_dynamo_compiling() else getattr(users_step, "__code__", type(users_step))
+        )
         self.step, self.carry_layout, self.x_layout = step, carry_layout, x_layout
         self.descriptions = descriptions
         self.stops = stops  # Whether the first carries are those of `Repeat.WHILE`.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from ..._native import binding
 from ..._torch_private import (
     as_a_compilation,
     cond_op,
@@ -125,7 +126,7 @@ class Step:
         xs: list[Tensor],
         blocks: list[Tensor],
         closure: list[Any],
-    ) -> list[Tensor]:
+    ) -> Sequence[Tensor]:
         """The results of `leave`, for real."""
         captured = [value for value in closure if isinstance(value, Tensor)]
         numbers = tuple(None if isinstance(value, Tensor) else _pinned(value) for value in closure)
@@ -181,13 +182,12 @@ def _row_type(stacked: Tensor) -> Type:
 
 def _check_plain(tensors: list[Tensor]) -> None:
     for tensor in tensors:
-        if is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided:
+        is_wrapper = type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor)
+        if is_wrapper or tensor.layout != torch.strided:
             raise RuntimeError(
                 f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
             )
-        if is_functorch_wrapped_tensor(tensor) or (
-            torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-        ):
+        if is_functorch_wrapped_tensor(tensor) or binding.has_tangent(tensor):
             raise RuntimeError(
                 f"{CANNOT_ROLL}it has no forward mode and no torch.func; use compile=False"
             )

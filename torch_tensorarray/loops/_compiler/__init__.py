@@ -55,7 +55,7 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
     private, faults = buffers.private_to_kernels(body, given), list[Fault]()
     for device, own in by_device.items():
         targets.find(device).compile(own, private, faults)
-    arguments = [view and view.buffer for view in (*operands, *results)]
+    arguments = [view.buffer if view else None for view in (*operands, *results)]
     program = Program(arguments, loop.symbols, body, faults, buffers.share_memory(body, given))
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("%s", describe(loop, step, program))
@@ -78,7 +78,7 @@ class Plan:
         present = (
             (True,) * count
             if gradients is None
-            else tuple(g is not None for g in gradients[:count])
+            else tuple([g is not None for g in gradients[:count]])
         )
         if present not in self._backward_steps:
             assert self.loop.backward is not None

@@ -1,6 +1,5 @@
 """The loop and its backward as operators, so that autograd and an outer compile see one node."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,10 @@ from torch import Tensor
 from ..._native import binding
 from ..._torch_private import never_compile_as_frame
 from .._compiler import Plan, find_plan
-from .._compiler.ir.instructions import Program
-from .._compiler.ir.interface import Block, Inputs, Repeat, split
-from .._compiler.ir.steps import BackwardStep, LoweredLoop
+from .._compiler.ir.interface import Block, Inputs, split
+from .._compiler.ir.steps import LoweredLoop
 from .._compiler.ir.values import Type
-from .._errors import too_large
-from . import cuda_graphs, outer_graphs
-from .loading import Executable
+from . import outer_graphs, passes
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
@@ -36,17 +32,8 @@ def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
     return operator
 
 
-_executables: "weakref.WeakKeyDictionary[Program, Executable]" = weakref.WeakKeyDictionary()
-
-
-def _load(program: Program) -> Executable:
-    if program not in _executables:
-        _executables[program] = Executable(cuda_graphs.with_graphs(program))
-    return _executables[program]
-
-
 def _as_planned(element: Type, block: Block) -> Block:
-    """With the elements' type, and a state for each row. Another type means that it is unwritten."""
+    """With the elements' type, and a state for each row. Only an unwritten one has another."""
     values, cells, lengths = block
     types = Block.types(element, cells.shape[0])
     if values.dtype != element.dtype or values.shape[1:] != element.shape:
@@ -55,69 +42,38 @@ def _as_planned(element: Type, block: Block) -> Block:
     return Block(*(tensor.to(element.device) for tensor in (values, cells, lengths)))
 
 
-def run_loop(plan: Plan, inputs: Inputs) -> list[Tensor]:
+def run_loop(plan: Plan, inputs: Inputs) -> Sequence[Tensor]:
     """Returns the carries, the `ys` and the blocks."""
+    loop = plan.loop
+    if loop.backward is None and not inputs.blocks and not binding.has_dispatch_mode():
+        return passes.run(plan, None, inputs.flat())
     # Under no_grad, a step may have turned gradients on.
-    with torch.set_grad_enabled(plan.loop.backward is not None):
-        blocks = list(map(_as_planned, plan.signature.elements, inputs.blocks))
-        outputs = _Loop.apply(plan, *inputs._replace(blocks=blocks).flat())
-    return list(outputs[: len(outputs) - len(plan.loop.outputs.kept)])
-
-
-def _sizes(loop: LoweredLoop, inputs: Sequence[Any]) -> list[Any]:
-    """The values of the loop's symbols."""
-    control, *_, blocks = Inputs.of(loop.signature, inputs)
-    steps = control.shape[0] if loop.signature.repeat is Repeat.COUNT else 0
-    return [steps, *(block.cells.shape[0] for block in blocks)]
-
-
-def _allocate(loop: LoweredLoop, types: Sequence[Type], sizes: list[Any]) -> list[Tensor]:
-    symbols = dict(zip(loop.symbols, sizes))
-    try:
-        return [type.empty(symbols) for type in types]
-    except RuntimeError as error:
-        raise too_large(error, sizes[0]) from None
-
-
-def _gradient_types(loop: LoweredLoop, step: BackwardStep) -> list[Type]:
-    return [type for type, flag in zip(loop.inputs.flat(), step.has_gradient.flat()) if flag]
-
-
-def _run(
-    plan: Plan, step: BackwardStep | None, types: Sequence[Type], *operands: Sequence[Any]
-) -> list[Tensor]:
-    executable, sizes = _load(plan.program(step)), _sizes(plan.loop, operands[0])
-    results = _allocate(plan.loop, types, sizes)
-    binding.prepare_to_fill(results)
-    executable.run([tensor for group in (*operands, results) for tensor in group], sizes)
-    return results
+    with torch.set_grad_enabled(loop.backward is not None):
+        if inputs.blocks:
+            blocks = list(map(_as_planned, plan.signature.elements, inputs.blocks))
+            inputs = inputs._replace(blocks=blocks)
+        outputs = _Loop.apply(plan, *inputs.flat())
+    return outputs[: len(outputs) - len(loop.outputs.kept)]
 
 
 def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
-    plan = find_plan(key)
-    return _run(plan, None, plan.loop.outputs.flat(), inputs)
+    return passes.run(find_plan(key), None, inputs)
 
 
 def _fake_forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
     loop = find_plan(key).loop
-    return _allocate(loop, loop.outputs.flat(), _sizes(loop, inputs))
+    return passes.allocate(loop, loop.result_types(None), passes.sizes_of(loop, inputs))
 
 
-def _backward(
-    key: str,
-    inputs: Sequence[Tensor | None],
-    kept: Sequence[Tensor],
-    gradients: Sequence[Tensor | None],
-) -> list[Tensor]:
+def _backward(key: str, inputs: Sequence[Any], kept: Sequence[Any], gradients: Any) -> list[Tensor]:
     plan = find_plan(key)
-    step = plan.backward_step(gradients)
-    return _run(plan, step, _gradient_types(plan.loop, step), inputs, kept, gradients)
+    return passes.run(plan, plan.backward_step(gradients), [*inputs, *kept, *gradients])
 
 
 def _fake_backward(key: str, inputs: Sequence[Any], kept: Any, gradients: Any) -> list[Tensor]:
     plan = find_plan(key)
-    types = _gradient_types(plan.loop, plan.backward_step(gradients))
-    return _allocate(plan.loop, types, _sizes(plan.loop, inputs))
+    types = plan.loop.result_types(plan.backward_step(gradients))
+    return passes.allocate(plan.loop, types, passes.sizes_of(plan.loop, inputs))
 
 
 _LOOP_SCHEMA = "(str key, Tensor[] inputs, Tensor unique) -> Tensor[]"
@@ -132,60 +88,75 @@ _loop_backward = _operator(
 )
 
 
-def _inputs_for_backward(plan: Plan, flat: Sequence[Tensor]) -> list[Tensor | None]:
-    """With copies of those that backward reads, but the plain loop would not have saved.
+def _forward_as_operator(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    operator = _random_loop if plan.loop.random_states else _loop
+    # An empty tensor is never merged with another, so neither are two loops that draw numbers.
+    outputs = operator(plan.key, inputs, torch.empty(0, device="cpu"))
+    if operator is _random_loop:
+        outer_graphs.keep_random_numbers(operator, outputs)
+    return outputs
 
-    Their owner is free to refill them, also in ways that autograd cannot see, as through NumPy.
-    """
-    reads = plan.backward_step().reads.flat()
-    inputs = Inputs.of(plan.signature, [t if flag else None for t, flag in zip(flat, reads)])
-    captured = [
-        tensor if tensor is None or is_saved else tensor.clone()
-        for tensor, is_saved in zip(inputs.captured, plan.loop.saved_by_autograd)
+
+def _with_array_gradients(loop: LoweredLoop, inputs: Any, flat: list[Any]) -> list[Any]:
+    """The steps read an array's gradient, so it has to be there."""
+    gradients, symbols = (
+        loop.outputs.like(flat),
+        dict(zip(loop.symbols, passes.sizes_of(loop, inputs))),
+    )
+    blocks = [
+        Block(types.values.empty(symbols).zero_(), None, None)
+        if block.values is None and types.values.needs_grad
+        else block
+        for block, types in zip(gradients.blocks, loop.outputs.blocks)
     ]
-    carries = [None if carry is None else carry.clone() for carry in inputs.carries]
-    return inputs._replace(carries=carries, captured=captured).flat()
+    return gradients._replace(blocks=blocks).flat()
 
 
 class _Loop(torch.autograd.Function):
+    """Only a tracer or another mode needs to see the operators. Calling one takes a while."""
+
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
-        # An empty tensor is never merged with another, so neither are two loops that draw numbers.
-        operator = _random_loop if plan.loop.random_states else _loop
-        outputs = operator(plan.key, inputs, torch.empty(0, device="cpu"))
-        if operator is _random_loop:
-            outer_graphs.keep_random_numbers(operator, outputs)
-        types = plan.loop.outputs
-        ctx.mark_non_differentiable(
-            *[t for t, type in zip(outputs, types.flat()) if not type.needs_grad]
+        loop, is_watched = plan.loop, binding.has_dispatch_mode()
+        outputs = (
+            _forward_as_operator(plan, inputs) if is_watched else passes.run(plan, None, inputs)
         )
-        if plan.loop.backward is not None:
+        ctx.mark_non_differentiable(
+            *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
+        )
+        if loop.backward is not None:
             ctx.plan = plan
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*_inputs_for_backward(plan, inputs), *types.like(outputs).kept)
+            # What the plain loop would not have saved is copied. Its owner is free to refill it,
+            # also in ways that autograd cannot see, as through NumPy.
+            needed = [
+                (tensor if is_safe else tensor.clone()) if is_read else None
+                for tensor, is_read, is_safe in zip(
+                    inputs, plan.backward_step().reads, loop.saved_by_autograd
+                )
+            ]
+            ctx.save_for_backward(*needed, *outputs[len(outputs) - len(loop.outputs.kept) :])
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *flat: Tensor | None) -> Any:
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "A rolled loop has no double backward (create_graph=True); use compile=False"
             )
-        loop: LoweredLoop = ctx.plan.loop
-        has_gradient = ctx.plan.backward_step(flat).has_gradient.flat()
-        inputs, kept = split(ctx.saved_tensors, [len(has_gradient)])
-        gradients = loop.outputs.like([None if g is None else g.to_dense() for g in flat])
-        if gradients.blocks:  # The steps read an array's gradient, so it has to be there.
-            symbols = dict(zip(loop.symbols, _sizes(loop, inputs)))
-            blocks = [
-                Block(types.values.empty(symbols).zero_(), None, None)
-                if block.values is None and types.values.needs_grad
-                else block
-                for block, types in zip(gradients.blocks, loop.outputs.blocks)
-            ]
-            gradients = gradients._replace(blocks=blocks)
-        results = iter(_loop_backward(ctx.plan.key, inputs, kept, gradients.flat()))
-        return None, *(next(results) if flag else None for flag in has_gradient)
+        plan: Plan = ctx.plan
+        step, gradients = (
+            plan.backward_step(given),
+            [None if g is None else g.to_dense() for g in given],
+        )
+        inputs, kept = split(ctx.saved_tensors, [len(step.reads)])
+        if plan.signature.elements:
+            gradients = _with_array_gradients(plan.loop, inputs, gradients)
+        if binding.has_dispatch_mode():
+            results = iter(_loop_backward(plan.key, inputs, kept, gradients))
+        else:
+            results = iter(passes.run(plan, step, [*inputs, *kept, *gradients]))
+        return None, *[next(results) if flag else None for flag in step.has_gradient]
 
 
 never_compile_as_frame(_Loop.backward)

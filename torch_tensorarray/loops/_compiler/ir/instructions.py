@@ -203,7 +203,7 @@ class InnerLoop(Instruction):
 
 @dataclass(eq=False)
 class Window(Instruction):
-    """Makes `window` stand for some rows of `source`. They are copied unless they are contiguous."""
+    """Makes `window` stand for some rows of `source`, which are copied unless contiguous."""
 
     window: Buffer
     source: Buffer
@@ -240,7 +240,7 @@ class Region(Instruction):
 
 @dataclass(eq=False)
 class Loop(Region):
-    """Goes through `total` steps, `stride` at a time. Each turn has `count` of them from `first`."""
+    """Goes through `total` steps, `stride` at a time. A turn has `count` of them from `first`."""
 
     first: Symbol
     total: Size

@@ -67,7 +67,10 @@ def evaluate(size: Size, values: Mapping[Symbol, Any]) -> Any:
     """The values may be torch's symbolic integers."""
     if isinstance(size, int):
         return size
-    return sum((values[symbol] * factor for symbol, factor in size.terms), size.constant)
+    value = size.constant
+    for symbol, factor in size.terms:
+        value = value + values[symbol] * factor
+    return value
 
 
 def is_bounded(size: Size) -> bool:

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -101,8 +102,9 @@ class BackwardStep:
     sums: list[Buffer]
     finish: list[Task]  # After the last step, from the sums to `captured_gradients`.
     captured_gradients: list[View | None]
-    has_gradient: Inputs
-    reads: Inputs  # Which inputs of the loop it needs.
+    # For each of the loop's flat inputs.
+    has_gradient: list[bool]
+    reads: list[bool]
 
 
 @dataclass(eq=False)
@@ -113,9 +115,25 @@ class LoweredLoop:
     # Takes whether each carry and each `y` has a gradient.
     backward: Callable[[tuple[bool, ...]], BackwardStep] | None
     random_states: dict[torch.device, Type]  # Of the generators that it may draw from.
-    saved_by_autograd: list[bool]  # For each captured tensor: whether the plain loop saves it.
-    # The types of the whole loop's tensors, except the control. Their symbols are the length and
-    # each array's size.
+    saved_by_autograd: list[bool]  # For each flat input: whether the plain loop would save it.
+    # The types of the whole loop's tensors. Their symbols are the length and each array's size.
+    # The control's is that of a scan: no other loop's is a tensor that a whole program is given.
     inputs: Inputs
     outputs: Outputs
     symbols: list[Symbol]
+
+    @cached_property
+    def input_types(self) -> list[Type]:
+        return self.inputs.flat()
+
+    @cached_property
+    def output_types(self) -> list[Type]:
+        return self.outputs.flat()
+
+    def result_types(self, step: BackwardStep | None) -> list[Type]:
+        """Of the backward pass of that step, or without one of the forward pass."""
+        return (
+            self.output_types
+            if step is None
+            else list(compress(self.input_types, step.has_gradient))
+        )

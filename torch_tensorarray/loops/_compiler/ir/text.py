@@ -52,7 +52,8 @@ def _heading(instruction: Instruction) -> str:
         case While():
             return "while the condition holds:"
         case Branch():
-            return f"if {'the flag is true' if instruction.condition.is_in_memory else 'there are steps'}:"
+            is_flag = instruction.condition.is_in_memory
+            return "if the flag is true:" if is_flag else "if there are steps:"
     return f"{type(instruction).__name__.lower()}:"
 
 

@@ -32,7 +32,7 @@ class Type(NamedTuple):
         return self._replace(shape=(rows, *self.shape))
 
     def empty(self, symbols: Mapping[Symbol, Any] = {}) -> Tensor:
-        shape = [evaluate(size, symbols) for size in self.shape]
+        shape = self.shape and (evaluate(self.shape[0], symbols), *self.shape[1:])
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 

@@ -33,7 +33,7 @@ class Access(NamedTuple):
     block: Block | None  # None for a gradient block, which keeps no books.
     values: Buffer
     kind: int
-    index: View
+    slots: View
     mask: View | None
     dense: View
     names: tuple[str, ...] = ()  # Of the operation and of the array, for errors.
@@ -66,7 +66,7 @@ def operator_call(access: Access) -> AtenCall:
 
 
 def _fault(access: Access, text: str, state: int = _EMPTY) -> Fault:
-    is_per_row, columns = len(access.index.shape) == 2, _columns(access)
+    is_per_row, columns = len(access.slots.shape) == 2, _columns(access)
 
     def raise_error(slot: int, column: int, size: int) -> None:
         """The array's own kernel meets the same fault, in a block that has only this one cell."""
@@ -90,7 +90,7 @@ def _keep_books(builder: Builder, access: Access, block: Block, slots: Term) -> 
     """Checks and marks the cells. Returns their slots, with -1 for those that are masked."""
     size = Term(View.of_size(block.cells.type.shape[0]), builder)
     details = builder.positions(slots.shape), size
-    mask = access.mask and Term(access.mask, builder)
+    mask = None if access.mask is None else Term(access.mask, builder)
     is_fine = (slots >= 0) & (slots < size)
     is_fine = is_fine if mask is None else is_fine | ~mask
     slots = builder.check(is_fine, _fault(access, "is out of range"), slots, *details)
@@ -103,7 +103,7 @@ def _keep_books(builder: Builder, access: Access, block: Block, slots: Term) -> 
         _CLEARED: "was already read" if is_write else "was cleared",
     }.items():
         slots = builder.check(states.differs(state), _fault(access, text, state), slots, *details)
-    cells._replace(index=slots).write(builder.number(_STATE_AFTER[access.kind], torch.int32))
+    cells._replace(indices=slots).write(builder.number(_STATE_AFTER[access.kind], torch.int32))
     if is_write:
         builder.add(Map(Op.COPY, block.lengths.view, ((slots + 1).view,), Op.MAXIMUM, True))
     return slots
@@ -111,7 +111,7 @@ def _keep_books(builder: Builder, access: Access, block: Block, slots: Term) -> 
 
 def generate(builder: Builder, access: Access) -> None:
     require(access.dense.shape[0] == 1 and access.dense.numel > 0)
-    index = access.index.select(0, 0)
+    index = access.slots.select(0, 0)
     slots = Term(index.expand([_columns(access)]), builder)
     if access.block is not None:
         slots = _keep_books(builder, access, access.block, slots)

@@ -70,13 +70,32 @@ class Lowering:
         self.module, self.varying, self.arrays = module, varying, carried
         self.views: dict[Node, Any] = {}
         self.tasks: list[Task] = []
+        self.twins: dict[Node, Node] = {}
+        self.first_with: dict[tuple[Any, str], Node] = {}
         self.matmuls = Matmuls(self.tasks.append)
 
     def view_of(self, node: Node) -> Any:
         """Lowers `node` if that is still to do."""
         if node not in self.views:
-            self.views[node] = self._lower(node)
+            twin = self._earlier_twin(node)
+            self.views[node] = self._lower(node) if twin is node else self.views[twin]
         return self.views[node]
+
+    def _earlier_twin(self, node: Node) -> Node:
+        """A node that is the same operator on the same values, or else `node` itself."""
+        if node.op != "call_function" or must_run(node) or node.target in markers.ALL:
+            return node
+        # As text, 1 differs from 1.0 and from True, and 0.0 from -0.0.
+        arguments = repr(
+            map_arg((node.args, node.kwargs), lambda other: self.twins.get(other, other))
+        )
+        self.twins[node] = self.first_with.setdefault((node.target, arguments), node)
+        return self.twins[node]
+
+    def share_nothing_with_earlier(self) -> None:
+        """For the backward step, since what it shared with the forward one would be saved."""
+        self.first_with.clear()
+        self.matmuls.copies.clear()
 
     def lower(self, nodes: Iterable[Node]) -> None:
         """In the graph's order, which keeps effects in order and recursion shallow."""
@@ -104,7 +123,8 @@ class Lowering:
         call = AtenCall(node.target, args, kwargs, results=tree_leaves(out))
         traced = [other.meta.get("val") for other in node.all_input_nodes]
         builder = Builder(call.views()[0].device, call, traced)
-        return builder, *tree_map_only(View, lambda view: Term(view, builder), (args, kwargs))
+        args, kwargs = tree_map_only(View, lambda view: Term(view, builder), (args, kwargs))
+        return builder, args, kwargs
 
     def _add(self, instructions: Body, made: Iterable[View], has_effect: bool = False) -> None:
         self.tasks.append(Task(instructions, _buffers_of(made), has_effect))
@@ -256,8 +276,8 @@ class Lowering:
             arrays.generate(builder, access)
             instructions, made = builder.instructions, [buffer.view for buffer in builder.made]
         except NotCompiled:
-            index, mask, dense = map(self._contiguous, (access.index, access.mask, access.dense))
-            call = arrays.operator_call(access._replace(index=index, mask=mask, dense=dense))
+            index, mask, dense = map(self._contiguous, (access.slots, access.mask, access.dense))
+            call = arrays.operator_call(access._replace(slots=index, mask=mask, dense=dense))
             instructions, made = [call], []
         self._add(instructions, [*made, *views_in(out)], has_effect=True)
         return out

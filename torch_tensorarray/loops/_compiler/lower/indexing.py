@@ -18,16 +18,16 @@ aten = torch.ops.aten
 
 
 class Places(NamedTuple):
-    """Some elements of a tensor: those of `view`, each `index * scale` elements further on."""
+    """Some elements of a tensor: those of `view`, each `indices * scale` elements further on."""
 
     view: View
-    index: Term
+    indices: Term
     scale: int
 
     def read(self) -> Term:
-        builder = self.index.builder
+        builder = self.indices.builder
         result = builder.new(self.view.shape, self.view.dtype)
-        operands = self.view, self.index.view.expand(self.view.shape)
+        operands = self.view, self.indices.view.expand(self.view.shape)
         builder.add(Map(Op.GATHER, result.view, operands, scale=self.scale))
         return result
 
@@ -38,9 +38,9 @@ class Places(NamedTuple):
         value = value.to(dtype)
         if len(value.shape) > len(shape):
             value = value.reshape(value.shape[len(value.shape) - len(shape) :])
-        operands = value.view.expand(shape), self.index.view.expand(shape)
+        operands = value.view.expand(shape), self.indices.view.expand(shape)
         combine = Op.ADD if adds else None
-        self.index.builder.add(Map(Op.SCATTER, self.view, operands, combine, adds, self.scale))
+        self.indices.builder.add(Map(Op.SCATTER, self.view, operands, combine, adds, self.scale))
 
 
 def _checked(index: Term, size: int, counts_back: bool = False) -> Term:
@@ -175,7 +175,7 @@ def _embedding_backward(
 
 
 def _classes(scores: Term, target: Term, ignored: int) -> tuple[Term, Term]:
-    """For a loss: whether each target counts, and the targets as a column, with 0 if it does not."""
+    """For a loss, as columns: whether each target counts, and its class or else 0."""
     counts = target.differs(ignored)
     is_fine = ((target >= 0) & (target < scores.shape[-1])) | ~counts
     checked = target.builder.check_argument(is_fine, target, "a target is out of bounds")

@@ -68,7 +68,7 @@ def _factor_as_aten(a: Term) -> tuple[Term, Term, Term, bool]:
 def _solve(
     algorithm: Algorithm, options: tuple[bool, ...], known: list[Term], b: Term, left: bool = True
 ) -> Term:
-    """`options` ends with whether the matrix is transposed, which solving from the right reverses."""
+    """From the right, it solves the transposed problem, which `options` must describe."""
     b = b if left else _transposed(b)
     batch = tuple(torch.broadcast_shapes(known[0].shape[:-2], b.shape[:-2]))
     x = b.builder.new(batch + b.shape[-2:], b.view.dtype)

@@ -60,7 +60,7 @@ def _lower_derivative(
     forward: ForwardStep,
     effects: list[Node],
 ) -> tuple[_Derivative, list[Saved]]:
-    lowering.matmuls.copies.clear()  # Otherwise those of the forward step would be saved.
+    lowering.share_nothing_with_earlier()
     terms = find_terms(joint, lowering.varying)
     wanted: list[Any] = [*joint.carry_gradients, *joint.x_gradients, *effects]
     for term in terms:
@@ -81,7 +81,7 @@ def _lower_derivative(
 
 
 def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task], list[Any]]:
-    """From the sums to the gradients of the captured tensors, with None for those that have none."""
+    """From the sums to the gradients of the captured tensors, of which some may be None."""
     joint, sums = derivative.joint, derivative.sums
     live = {term for term, total in sums.items() if total not in zero}
     reached, unreached = reached_by(joint, list(sums), live)
@@ -104,14 +104,14 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
     count = len(signature.carries)
     incoming = _buffers(lowering, [*joint.new_carry_gradients[:count], *joint.y_gradients])
     carries = [
-        new and Carry(old, lowering.view_of(new))
+        Carry(old, lowering.view_of(new)) if new else None
         for old, new in zip(incoming, joint.carry_gradients[:count])
     ]
     absent = {buffer for buffer, flag in zip(incoming, present) if buffer and not flag}
     live = {*filter(None, incoming), *(array.gradients for array in lowering.arrays)} - absent
     tasks, zero = without_zeros(derivative.tasks, live, absent, list(filter(None, carries)))
     finish, captured_gradients = _lower_finish(derivative, zero)
-    x_gradients = [node and lowering.view_of(node) for node in joint.x_gradients]
+    x_gradients = [lowering.view_of(node) if node else None for node in joint.x_gradients]
     results = [*(carry.new for carry in carries if carry), *x_gradients, *captured_gradients]
     used = dict.fromkeys(buffer for task in (*tasks, *finish) for buffer in task.reads)
     used.update(dict.fromkeys(view.buffer for view in results if view))
@@ -151,8 +151,8 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
         [total for total in derivative.sums.values() if total not in zero],
         finish,
         captured_gradients,
-        has_gradient,
-        reads,
+        has_gradient.flat(),
+        reads.flat(),
     )
 
 
@@ -212,15 +212,22 @@ def lower_loop(joint: Joint, signature: Signature) -> LoweredLoop:
         kept = _kept_types(signature, saved, steps, list(states.values()), blocks)
 
     flows = joint.carry_gradients[count:]
+    saved_by_autograd = Inputs(
+        True,
+        [False] * count,
+        [True] * len(joint.xs),
+        [_is_read_by(derived, node) for node in joint.captured],
+        [Block(True, True, True)] * len(blocks),
+    )
     return LoweredLoop(
         signature,
         forward,
         saved,
         backward,
         states,
-        [_is_read_by(derived, node) for node in joint.captured],
+        saved_by_autograd.flat(),
         Inputs(
-            None,
+            Type((steps.size, 0), torch.float32, CPU),
             signature.carries,
             [type.stacked(steps.size) for type in signature.xs],
             signature.captured,

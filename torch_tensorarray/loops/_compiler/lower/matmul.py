@@ -1,4 +1,4 @@
-"""Lowers `result = a @ b + addend` to elementwise work, to the target's own matmul, or to ATen's."""
+"""Lowers `result = a @ b + addend` to elementwise work, the target's own matmul, or ATen's."""
 
 import contextlib
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class Product(NamedTuple):
         return self.is_fixed == (False, True)
 
     def is_compiled(self) -> bool:
-        shape = targets.ProductShape(*self.a.shape, self.b.shape[2])
+        shape = targets.ProductShape._make((*self.a.shape, self.b.shape[2]))
         return targets.find(self.a.device).multiplies(shape, self.a.dtype, self.reuses_b)
 
     def with_long_rows(self) -> "Product":
@@ -56,7 +56,7 @@ class Product(NamedTuple):
 
 
 class Matmuls:
-    """Adds the tasks for a step's matmuls. They share the copies that they make of their factors."""
+    """Adds the tasks for a step's matmuls. They share their copies of the factors."""
 
     def __init__(self, add_task: Callable[[Task], None]) -> None:
         self.add_task = add_task

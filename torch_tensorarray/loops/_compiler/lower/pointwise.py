@@ -80,9 +80,9 @@ for _name in """
     lgamma log log10 log1p log2 maximum minimum mul neg sigmoid sin sinh sqrt tan tanh
     """.split():
     pointwise(*_overloads(_name))(function_of(Op[_name.upper()]))
-for _name in ("ceil", "floor", "round", "trunc"):
-    pointwise(getattr(aten, _name).default)(
-        lambda x, op=Op[_name.upper()]: apply(op, x) if _is_float(x) else x
+for _op in (Op.CEIL, Op.FLOOR, Op.ROUND, Op.TRUNC):
+    pointwise(getattr(aten, _op.name.lower()).default)(
+        lambda x, op=_op: apply(op, x) if _is_float(x) else x
     )
 pointwise(*_overloads("add"))(lambda a, b, alpha=1: a + scaled(b, alpha))
 pointwise(*_overloads("sub"))(lambda a, b, alpha=1: a - scaled(b, alpha))
@@ -232,9 +232,7 @@ def _divide(a: Term, b: Any, rounding_mode: str | None) -> Term:
 
 def _comparing(op: Op, swapped: bool) -> Callable[..., Term]:
     def compare(builder: Builder, a: Term, b: Any) -> Term:
-        examples = [
-            x.view.type._replace(device="meta").empty() if type(x) is Term else x for x in (a, b)
-        ]
+        examples: list[Any] = [x.view.meta() if isinstance(x, Term) else x for x in (a, b)]
         dtype = torch.result_type(*examples)
         b = b if isinstance(b, Term) else builder.number(b, dtype)
         a, b = (_promoted(x.to(dtype), dtype) for x in (a, b))

@@ -77,7 +77,7 @@ def _add_whole(addend: View, total: View) -> Task:
 
 
 def add_to_sum(lowering: Lowering, term: Node) -> Buffer:
-    """Returns the sum. It is at least float32 where it can be, since half precision would lose it."""
+    """Returns the sum. Half precision would lose it, so it is float32 where it can be."""
     type = Type.of(term.meta["val"])
     total = View.new(type._replace(dtype=torch.promote_types(type.dtype, torch.float32)))
     if _is_matmul(term):

@@ -34,7 +34,7 @@ def _matmul(matmul: Matmul, count: Size, varies: Varies) -> Matmul | None:
     result, a, b, addend = matmul.result, matmul.a, matmul.b, matmul.addend
     if not varies(result.buffer):  # A sum over the steps, which lengthen its inner dimension.
         left, right = _joined(a, 2, count, varies), _joined(b, 1, count, varies)
-        return left and right and replace(matmul, a=left, b=right)
+        return replace(matmul, a=left, b=right) if left and right else None
     rows = [_joined(view, 1, count, varies) for view in (result, a, addend or result)]
     if varies(b.buffer) or not (rows[0] and rows[1] and rows[2]):
         return None

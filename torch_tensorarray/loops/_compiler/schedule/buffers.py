@@ -1,4 +1,4 @@
-"""Finds the temporaries that need no memory, those that one kernel owns, and those that take turns."""
+"""Finds the temporaries that need no memory, that one kernel owns, or that can take turns."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -112,7 +112,7 @@ def _backward(
     forward, carried = loop.forward, [n for n, carry in enumerate(step.carries) if carry]
     carries: list[Carry] = list(filter(None, step.carries))
     states = [View.new(carry.old.type) for carry in carries]
-    blocks = [
+    blocks: list[Any] = [
         buffer
         and (
             result.values
@@ -178,13 +178,13 @@ def pass_on(
     loop: LoweredLoop, step: BackwardStep | None, operands: list[Any], results: list[View]
 ) -> Body:
     """A pass on the flat lists that its operator has. Without a backward step, the forward pass."""
-    given, rest = split(operands, [len(loop.inputs.flat())])
+    given, rest = split(operands, [len(loop.input_types)])
     inputs = Inputs.of(loop.signature, given)
     if step is None:
         return forward_pass(loop, inputs, loop.outputs.like(results))
     kept, gradients = split(rest, [len(loop.outputs.kept)])
     supply = iter(results)
-    spread = [next(supply) if flag else None for flag in step.has_gradient.flat()]
+    spread = [next(supply) if flag else None for flag in step.has_gradient]
     return backward_pass(
         loop, step, inputs, kept, loop.outputs.like(gradients), Inputs.of(loop.signature, spread)
     )
@@ -197,14 +197,14 @@ def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[An
         return Buffer(type._replace(needs_grad=False), None, has_rows).view if is_needed else None
 
     inputs, outputs = loop.inputs, loop.outputs
-    types = inputs._replace(control=Type((loop.symbols[0].size, 0), torch.float32, CPU)).flat()
-    reads = step.reads.flat() if step else [True] * len(types)
+    types = loop.input_types
+    reads = step.reads if step else [True] * len(types)
     first_x = 1 + len(inputs.carries)
     operands = [
         new(*pair, 0 <= n - first_x < len(inputs.xs)) for n, pair in enumerate(zip(types, reads))
     ]
     if step is None:
-        return operands, [View.new(type) for type in outputs.flat()]
+        return operands, list(map(View.new, loop.output_types))
     gradients = Outputs(
         [new(type, is_present) for type, is_present in zip(outputs.carries, step.present)],
         [new(type, value, has_rows=True) for type, value in zip(outputs.ys, step.y_gradients)],
@@ -214,7 +214,7 @@ def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[An
         ],
         [None] * len(outputs.kept),
     )
-    results = [View.new(type) for type, flag in zip(types, step.has_gradient.flat()) if flag]
+    results = list(map(View.new, loop.result_types(step)))
     return [*operands, *map(new, outputs.kept), *gradients.flat()], results
 
 
@@ -227,7 +227,7 @@ def with_inner_loops(body: Body) -> Body:
             inner = with_inner_loops(
                 pass_on(loop, instruction.backward, operands, instruction.results)
             )
-            blocks = Inputs.of(loop.signature, operands[: len(loop.inputs.flat())]).blocks
+            blocks = Inputs.of(loop.signature, operands[: len(loop.input_types)]).blocks
             for symbol, block in zip(loop.symbols[1:], blocks):
                 size = View.filled(Type((), torch.int64, CPU), block.cells.shape[0])
                 inner = [Let(inner, symbol, size, [])]

@@ -114,8 +114,8 @@ def _working_target() -> Cpu | None:
         target.load([])
     except toolchain.CompileError as error:
         warnings.warn(
-            "torch_tensorarray: rolled loops call ATen for every operator, which is slower, because "
-            f"native code cannot be compiled and loaded here: {error}",
+            "torch_tensorarray: rolled loops call ATen for every operator, which is slower, "
+            f"because native code cannot be compiled and loaded here: {error}",
             stacklevel=1,
         )
         return None

@@ -1,9 +1,10 @@
 """Writes a kernel for the CPU, from the parts in csrc/prelude."""
 
+import itertools
 import math
 from dataclasses import replace
 
-from ..ir.instructions import Body, Fault, Kernel, Loop, Map, Matmul, Nest, While, walk
+from ..ir.instructions import Body, Fault, Kernel, Loop, Map, Matmul, Nest, Region, While, walk
 from ..ir.operators import Op, identity
 from ..ir.sizes import Size, most
 from ..ir.values import Buffer, View
@@ -48,10 +49,31 @@ def _tile_rows(rows: Size, vectors: int, instruction_set: InstructionSet) -> int
 
 
 def _work(body: Body) -> int:
-    """Roughly, in elements, and without the turns of loops within."""
-    return 1 + sum(
-        min(most(i.views()[0].numel), 2**20) for i in walk(body) if isinstance(i, (Nest, Matmul))
-    )
+    """Roughly, in elements."""
+    total = 1
+    for instruction in body:
+        if isinstance(instruction, Region):
+            is_counted = isinstance(instruction, Loop) and instruction.stride == 1
+            turns = most(instruction.total) if is_counted else 1  # type: ignore[attr-defined]
+            total += turns * sum(map(_work, instruction.bodies()))
+        else:
+            total += max(most(view.numel) for view in (*instruction.views(), View.of_size(0)))
+    return min(total, 2**30)
+
+
+def _locals(kernel: Kernel, buffers: list[Buffer], private: set[Buffer]) -> set[Buffer]:
+    """The small ones that only this kernel uses, and the tiny ones that its loops keep using."""
+    has_loop = any(isinstance(i, (Loop, While)) for i in walk(kernel.body))
+    moving = {view.buffer for view in kernel.views() if not isinstance(view.offset, int)}
+    small = [b for b in buffers if isinstance(b.numel, int) and b.nbytes <= MOST_LOCAL_BYTES]
+    chosen = [
+        buffer
+        for buffer in small
+        if buffer in private
+        or (has_loop and buffer.numel <= _MOST_ELEMENTS_TO_CACHE and buffer not in moving)
+    ]
+    totals = itertools.accumulate(max(buffer.nbytes, 64) for buffer in chosen)
+    return {buffer for buffer, total in zip(chosen, totals) if total <= _MOST_STACK_BYTES}
 
 
 class CpuWriter(KernelWriter):
@@ -190,39 +212,28 @@ class CpuWriter(KernelWriter):
         return block(f"for (int64_t matrix = 0; matrix < {self.size(count)}; ++matrix)", [call])
 
     def after_turn(self, region: Loop | While) -> Lines:
-        """The host polls between chunks, so only what may be longer than one does it here."""
-        is_short = isinstance(region, Loop) and region.stride == 1
-        return (
-            []
-            if is_short
-            else [f"poller.count({_work(region.body) * getattr(region, 'stride', 1)});"]
-        )
+        """The innermost loop over a chunk is short, and its caller polls."""
+        has_loops = any(isinstance(i, (Loop, While)) for i in walk(region.body))
+        is_short = isinstance(region, Loop) and not has_loops
+        return [] if is_short else [f"poller.count({_work(region.body)});"]
 
     def kernel(self, kernel: Kernel, name: str, private: set[Buffer]) -> Lines:
         """Also fills in the kernel's arguments."""
-        body = self.body(kernel.body)
-        has_loop = any(isinstance(i, (Loop, While)) for i in walk(kernel.body))
+        body, on_the_stack = self.body(kernel.body), _locals(kernel, list(self.buffers), private)
         written = {view.buffer for view in kernel.writes()}
-        moving = {v.buffer for v in kernel.views() if not isinstance(v.offset, int)}
-        opening, closing, stack = ["Poller poller(runtime);"], [], 0
+        opening, closing = ["Poller poller(runtime);"], []
         for buffer, variable in self.buffers.items():
             type, word = C_TYPES[buffer.type.dtype], f"words[{len(kernel.buffers)}]"
-            is_small = most(buffer.nbytes) <= MOST_LOCAL_BYTES and stack < _MOST_STACK_BYTES
-            is_cached = (
-                has_loop and most(buffer.numel) <= _MOST_ELEMENTS_TO_CACHE and buffer not in moving
-            )
-            if is_small and isinstance(buffer.numel, int) and (buffer in private or is_cached):
-                stack += max(buffer.nbytes, 64)
-                opening.append(
-                    f"alignas({min(64, 1 << (buffer.nbytes - 1).bit_length())}) {type} {variable}[{buffer.numel}];"
-                )
+            if buffer not in on_the_stack:
+                opening.append(f"{type}* const {variable} = ({type}*){word};")
+            else:
+                alignment = min(64, 1 << (buffer.nbytes - 1).bit_length())
+                opening.append(f"alignas({alignment}) {type} {variable}[{buffer.numel}];")
                 if buffer in private:
                     continue
                 opening.append(f"__builtin_memcpy({variable}, (void*){word}, {buffer.nbytes});")
                 if buffer in written:
                     closing.append(f"__builtin_memcpy((void*){word}, {variable}, {buffer.nbytes});")
-            else:
-                opening.append(f"{type}* const {variable} = ({type}*){word};")
             kernel.buffers.append(buffer)
         kernel.symbols = self.given_symbols()
         for position, symbol in enumerate(kernel.symbols, len(kernel.buffers)):

@@ -74,5 +74,7 @@ def choose_traversal(nest: Nest, vector_bytes: int) -> Traversal:
         _along(nest, dim, most_lanes)
         for dim in reversed(range(len(nest.shape)))
         if all(_allows_vectors_along(map, dim) for map in nest.maps)
+        # A few scalars stay in registers. A vector of them would wait for memory.
+        if most(nest.shape[dim]) >= _FEWEST_LANES or most(math.prod(nest.shape)) > _FEWEST_LANES**2
     ]
     return min(choices, key=lambda choice: choice[0])[1]

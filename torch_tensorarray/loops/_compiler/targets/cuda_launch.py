@@ -91,7 +91,7 @@ def items_of(stage: Instruction) -> int:
 
 
 def threads_per_item(stage: Instruction) -> int:
-    """A warp shares a long reduction, unless neighbouring threads can read neighbouring elements."""
+    """A warp shares a long reduction, unless many threads can read side by side without that."""
     if not isinstance(stage, Nest) or not (reduced := reduced_dims(stage)):
         return 1
     is_long = math.prod(most(stage.shape[dim]) for dim in reduced) >= WARP // 2

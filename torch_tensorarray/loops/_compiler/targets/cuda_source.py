@@ -20,10 +20,11 @@ def _check(map: Map, operands: list[str]) -> str:
 
 def _counters(flat: str, shape: Shape, dims: list[int]) -> Lines:
     """Takes apart a number that counts through these dimensions."""
-    return [
-        f"const int64_t i{dim} = {flat} / {elements(shape, dims[n + 1 :])}{f' % {shape[dim]}' if n else ''};"
-        for n, dim in enumerate(dims)
-    ]
+    lines = []
+    for n, dim in enumerate(dims):
+        within = f" % {shape[dim]}" if n else ""
+        lines.append(f"const int64_t i{dim} = {flat} / {elements(shape, dims[n + 1 :])}{within};")
+    return lines
 
 
 class CudaWriter(KernelWriter):

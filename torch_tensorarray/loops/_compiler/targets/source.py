@@ -28,7 +28,7 @@ def parameters_of(statements: Statements) -> Lines:
 
 
 class Functions:
-    """The helper functions of one source file. Equal ones, as of a step's layers, are written once."""
+    """The helper functions of one source file. Equal ones, as of equal layers, are one."""
 
     def __init__(self) -> None:
         self.names: dict[tuple[str, ...], str] = {}

@@ -1,4 +1,4 @@
-"""Writes the statements of a nest in C++, which CUDA shares. A target adds the loops around them."""
+"""Writes the statements of a nest in C++, which CUDA shares. A target adds the loops."""
 
 import math
 from collections.abc import Callable
@@ -133,7 +133,8 @@ class _Writer:
         return ", lanes_left" if self.traversal.has_tail and self._lane_stride(view) else ""
 
     def _load(self, view: View, address: str) -> str:
-        return f"load<{self._type(view.dtype)}, {self._lane_stride(view)}>({address}{self._count(view)})"
+        type, stride = self._type(view.dtype), self._lane_stride(view)
+        return f"load<{type}, {stride}>({address}{self._count(view)})"
 
     def _store(self, view: View, address: str, value: str) -> str:
         return f"store<{self._lane_stride(view)}>({address}, {value}{self._count(view)});"

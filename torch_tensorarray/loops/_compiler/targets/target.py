@@ -35,7 +35,7 @@ class Target:
         return 0
 
     def can_batch(self, instruction: Instruction) -> bool:
-        """Whether it is right to do this for many steps at once, as far as the target is concerned."""
+        """Whether the target can do this for many steps at once."""
         return True
 
     def gains_by_batching(self, instruction: Instruction) -> bool:
@@ -47,7 +47,7 @@ class Target:
         return True
 
     def can_launch(self, body: Body) -> bool:
-        """Whether it can be one kernel. It holds only nests, matmuls, linear algebra and regions."""
+        """Whether this body of nests, matmuls, linear algebra and regions can be one kernel."""
         return False
 
     def split(self, body: Body) -> list[Body]:

@@ -31,7 +31,8 @@ _INSTRUCTION_SETS = [
 
 FLAGS = [
     "-std=c++17",
-    "-O1",
+    "-O2",
+    "-fno-tree-vectorize",  # The source has its own vectors, so this would only take time.
     "-shared",
     "-fPIC",
     "-pipe",
