@@ -30,14 +30,16 @@ def first_call_extra(run) -> float:
     return seconds(run) - seconds(run)
 
 
-def prepare(kernels: str) -> None:
-    """Imports Dynamo, and has the kernels cached in that folder."""
+def prepare(kernels: str | None) -> None:
+    """With a folder for the cache of kernels, it also gets Dynamo's import out of the way."""
     torch.set_num_threads(1)
-    cache.folder = lambda: Path(kernels)
-    scan(lambda h, x: (h + x, None), torch.zeros(()), torch.ones(2), compile=True)
+    empty = tempfile.TemporaryDirectory()
+    cache.folder = lambda: Path(kernels or empty.name)
+    if kernels:
+        scan(lambda h, x: (h + x, None), torch.zeros(()), torch.ones(2), compile=True)
 
 
-def in_new_process(kernels: str, device: torch.device, expression: str) -> list[float]:
+def in_new_process(kernels: str | None, device: torch.device, expression: str) -> list[float]:
     source = (
         f"from rolled_compile import *; prepare({kernels!r}); device = torch.device('{device}')"
     )
@@ -72,13 +74,15 @@ def main() -> None:
             "The most seconds for the compiler", max(map(float.__sub__, empty, full)), at_most=1.5
         )
 
-        first = {}
-        for steps in (10, 10_000):
-            measure = f"first_calls_at_lengths(device, [{steps}, {steps + 1}])"
-            runs = [in_new_process(kernels, device, measure) for _ in range(3)]
-            first[steps], new_length = map(statistics.median, zip(*runs))
-            print(f"RNN, {steps} steps: {first[steps]:.2f} s, and a new length {new_length:.2f} s")
-        report("Compile time at 10,000 steps / at 10", first[10_000] / first[10], at_most=1.5)
+        def from_nothing(steps):
+            measure = f"first_calls_at_lengths(device, [{steps}, {steps + 7}])"
+            return in_new_process(None, device, measure)
+
+        rounds = [[from_nothing(steps) for steps in (10, 10_000)] for _ in range(3)]
+        short, long = ([statistics.median(part) for part in zip(*runs)] for runs in zip(*rounds))
+        report("T=10,000 / T=10", long[0] / short[0], at_most=1.2)
+        report("seconds cold, with Dynamo's import", max(short[0], long[0]), at_most=20)
+        report("seconds for a new length", max(short[1], long[1]), at_most=0.2)
 
         prepare(kernels)
         x, w = operands(2, device)

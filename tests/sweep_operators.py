@@ -4,19 +4,25 @@ A refusal is printed. A wrong value or gradient also fails the run.
 """
 
 import argparse
+import contextlib
 import itertools
 import operator
 import random
 import sys
 import warnings
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tensorarray import scan
+from torch_tensorarray.loops._compiler.lower.copies import CONSTANTS
+from torch_tensorarray.loops._compiler.lower.graph import MATMULS
+from torch_tensorarray.loops._compiler.lower.terms import RULES
 
 # Each keeps the values. The trace gives its result other strides than the loop's buffer has.
 LAYOUTS = {
@@ -27,6 +33,8 @@ LAYOUTS = {
 }
 # These read outside their input, have no one right result, or are of no use in a step.
 LEFT_OUT = ("as_strided", "empty", "jiterator", "sparse", "_scaled_mm")
+TOLERANCES = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+CASES_IN_A_LOOP = 16
 
 
 def laid_out(tree, layout):
@@ -36,27 +44,46 @@ def laid_out(tree, layout):
     return pytree.tree_map_only(Tensor, change, tree)
 
 
-def results(function, sample, layout, compile):
-    """Of three steps. In the contiguous case, the operator does not wait for the carry."""
+class Case(NamedTuple):
+    name: str
+    function: Any
+    sample: Any
+    layout: str
 
-    def step(scale, x):
-        x = x if layout == "contiguous" else x * scale
-        arguments, options = laid_out(([x, *args], kwargs), layout)
-        return scale * 1, laid_out(pytree.tree_leaves(function(*arguments, **options)), layout)
 
-    x, args, kwargs = pytree.tree_map_only(
+def results(cases, compile):
+    """Of three steps. In the contiguous layout, an operator does not wait for the carry."""
+
+    def step(scale, xs):
+        ys = []
+        for case, x, (_, args, kwargs) in zip(cases, xs, inputs):
+            x = x if case.layout == "contiguous" else x * scale
+            arguments, options = laid_out(([x, *args], kwargs), case.layout)
+            leaves = pytree.tree_leaves(case.function(*arguments, **options))
+            ys.append(laid_out(leaves, case.layout))
+        return scale * scale, ys
+
+    inputs = pytree.tree_map_only(
         Tensor,
         lambda t: t.detach().contiguous().requires_grad_(t.requires_grad),
-        (sample.input, list(sample.args), sample.kwargs),
+        [(case.sample.input, list(case.sample.args), case.sample.kwargs) for case in cases],
     )
+    xs = [
+        torch.stack([x, 0.99 * x, 0.98 * x] if x.is_floating_point() else [x] * 3)
+        for x, _, _ in inputs
+    ]
     torch.manual_seed(0)
-    ys = scan(step, x.new_ones(()), torch.stack([x, 0.99 * x, 0.98 * x]), compile=compile)[1]
-    outputs = [y for y in ys if y is not None and y.requires_grad]
+    ys = scan(step, xs[0].new_ones(()), xs, compile=compile)[1]
+    outputs = [y for y in pytree.tree_leaves(ys) if y is not None and y.requires_grad]
+    leaves = [
+        [t for t in pytree.tree_leaves(own) if getattr(t, "requires_grad", 0)] for own in inputs
+    ]
     if not outputs:
         return ys
-    inputs = [t for t in pytree.tree_leaves((x, args, kwargs)) if getattr(t, "requires_grad", 0)]
     cotangents = [torch.randn(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
-    return ys, torch.autograd.grad(outputs, inputs, cotangents, materialize_grads=True)
+    flat = pytree.tree_leaves(leaves)
+    found = iter(torch.autograd.grad(outputs, flat, cotangents, materialize_grads=True))
+    return [(y, [next(found) for _ in own]) for y, own in zip(ys, leaves)]
 
 
 def samples_of(info, device, dtype, count):
@@ -83,22 +110,54 @@ def function_of(info):
     return torch.compiler.allow_in_graph(info.op) if code else info.op
 
 
-def is_right(info, sample, layout):
+def runs_plain(case):
+    """An operator itself may not take a layout."""
     try:
-        wanted = results(function_of(info), sample, layout, compile=False)
-    except Exception:  # The operator itself does not take this layout.
-        return True
-    try:
-        got = results(function_of(info), sample, layout, compile=True)
-    except Exception as error:
-        print(f"refused {info.full_name}, {layout}: {error!s:.100}".replace("\n", " "), flush=True)
-        return True
-    try:
-        assert_close(got, wanted, rtol=1e-3, atol=1e-3, equal_nan=True)
-    except AssertionError as error:
-        print(f"WRONG {info.full_name}, {layout}: {error!s:.200}".replace("\n", " "), flush=True)
+        results([case], compile=False)
+    except Exception:
         return False
     return True
+
+
+def count_wrong(cases, tolerance):
+    """Cases share a loop, since each loop costs two runs of the compiler."""
+    torch.compiler.reset()
+    try:
+        got = results(cases, compile=True)
+    except Exception as error:
+        by_name = [list(group) for _, group in itertools.groupby(cases, lambda case: case.name)]
+        if len(by_name) == 1:
+            print(f"refused {cases[0].name}: {error!s:.100}".replace("\n", " "), flush=True)
+            return 0
+        halves = by_name[: len(by_name) // 2], by_name[len(by_name) // 2 :]
+        return sum(count_wrong(list(itertools.chain(*half)), tolerance) for half in halves)
+    wrong = 0
+    for case, *pair in zip(cases, got, results(cases, compile=False)):
+        try:
+            assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True)
+        except AssertionError as error:
+            print(
+                f"WRONG {case.name}, {case.layout}: {error!s:.250}".replace("\n", " "), flush=True
+            )
+            wrong += 1
+    return wrong
+
+
+class FindsRules(TorchDispatchMode):
+    """Notes whether the compiler has a rule for each operator that is called."""
+
+    has_all = True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.has_all &= op.is_view or any(op in known for known in (RULES, MATMULS, CONSTANTS))
+        return op(*args, **(kwargs or {}))
+
+
+def has_rules(info, sample):
+    with contextlib.suppress(Exception), FindsRules() as mode:
+        info.op(sample.input, *sample.args, **sample.kwargs)
+        return mode.has_all
+    return False
 
 
 def main():
@@ -107,21 +166,28 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default="float32")
     parser.add_argument("--samples", type=int, default=1, help="for each operator")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--rules", action="store_true", help="only what the compiler has rules for")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    verdicts = []
-    for info in op_db:
-        is_chosen = not options.names or info.name in options.names
-        if is_chosen and not any(word in info.name for word in LEFT_OUT):
-            torch.compiler.reset()
-            samples = samples_of(info, options.device, options.dtype, options.samples)
-            verdicts += [
-                is_right(info, sample, layout)
-                for sample in samples
-                for layout in list(LAYOUTS)[: None if sample.input.dim() > 1 else 2]
-            ]
-    print(f"{verdicts.count(False)} of {len(verdicts)} cases are wrong")
-    sys.exit(not all(verdicts))
+    torch.set_num_threads(1)
+    cases = [
+        Case(info.full_name, function_of(info), sample, layout)
+        for info in op_db
+        if (not options.names or info.name in options.names)
+        and not any(word in info.name for word in LEFT_OUT)
+        for sample in samples_of(info, options.device, options.dtype, options.samples)
+        if not options.rules or has_rules(info, sample)
+        for layout in options.layouts[: None if sample.input.dim() > 1 else 2]
+    ]
+    cases = list(filter(runs_plain, cases))
+    tolerance = TOLERANCES.get(options.dtype, 1e-3)
+    wrong = sum(
+        count_wrong(cases[at : at + CASES_IN_A_LOOP], tolerance)
+        for at in range(0, len(cases), CASES_IN_A_LOOP)
+    )
+    print(f"{wrong} of {len(cases)} cases are wrong")
+    sys.exit(wrong > 0)
 
 
 if __name__ == "__main__":

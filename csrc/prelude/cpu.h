@@ -12,6 +12,12 @@
 #include "prelude/linalg.h"
 // clang-format on
 
+#ifdef __clang__
+#define NOT_OPTIMIZED __attribute__((optnone))
+#else
+#define NOT_OPTIMIZED __attribute__((optimize("O0")))
+#endif
+
 namespace tensorarray::prelude {
 
 using loop::Runtime;

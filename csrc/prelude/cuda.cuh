@@ -18,8 +18,6 @@ template <class V>
 using Element = V;
 template <class V, class T>
 using Like = T;
-template <class V>
-constexpr int kLanes = 1;
 
 template <class V>
 INLINE V splat(V x) {
@@ -49,12 +47,12 @@ INLINE V by_lane(Function function, V x, Others... others) {
 }
 
 template <class V, int64_t kStride>
-INLINE V read_lanes(const V* from, int) {
+INLINE V read_lanes(const V* from) {
   return *from;
 }
 
 template <int64_t kStride, class V>
-INLINE void write_lanes(V* to, V x, int) {
+INLINE void write_lanes(V* to, V x) {
   *to = x;
 }
 

@@ -16,15 +16,45 @@ struct Product {
   int64_t rows, depth;
 };
 
-// Keeps kRows by kVectors sums in registers. The last vector has kLast lanes. The last tile repeats
-// the last row where it has too few, so that one function serves any number of rows.
+// A row of a tile. Its last vector has kLast lanes.
+template <class V, int kVectors, int kLast>
+struct TileRow {
+  static constexpr int kWhole = kLast == kLanes<V> ? kVectors : kVectors - 1;
+
+  V vectors[kVectors];
+
+  INLINE TileRow read(const Element<V>* from) {
+    TileRow row;
+#pragma GCC unroll 8
+    for (int v = 0; v < kWhole; ++v) {
+      row.vectors[v] = read_lanes<V, 1>(from + v * kLanes<V>);
+    }
+    if constexpr (kWhole < kVectors) {
+      row.vectors[kWhole] = read_lanes<V, 1>(from + kWhole * kLanes<V>, kLast);
+    }
+    return row;
+  }
+
+  [[gnu::always_inline]] void write(Element<V>* to) const {
+#pragma GCC unroll 8
+    for (int v = 0; v < kWhole; ++v) {
+      write_lanes<1>(to + v * kLanes<V>, vectors[v]);
+    }
+    if constexpr (kWhole < kVectors) {
+      write_lanes<1>(to + kWhole * kLanes<V>, vectors[kWhole], kLast);
+    }
+  }
+};
+
+// Keeps kRows by kVectors sums in registers. The last tile repeats a row where it has too few, so
+// that one function serves any number of rows.
 template <class V, int kRows, int kVectors, int kLast>
 [[gnu::noinline]] static void multiply_tiles(const Product<Element<V>>& given) {
   using T = Element<V>;
+  using Row = TileRow<V, kVectors, kLast>;
   const Product<T> p = given;  // The stores cannot alias a copy.
-  const auto lanes = [](int vector) { return vector < kVectors - 1 ? kLanes<V> : kLast; };
   for (int64_t first = 0; first < p.rows; first += kRows) {
-    V sums[kRows][kVectors] = {};
+    Row sums[kRows] = {};
     const T* a[kRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
@@ -33,17 +63,13 @@ template <class V, int kRows, int kVectors, int kLast>
     const T* b = p.b;
     int64_t left = p.depth, at = 0;
     do {
-      V factors[kVectors];
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        factors[v] = read_lanes<V, 1>(b + v * kLanes<V>, lanes(v));
-      }
+      const Row factors = Row::read(b);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
         const V factor = splat<V>(a[r][at]);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = fma(factor, factors[v], sums[r][v]);
+          sums[r].vectors[v] = fma(factor, factors.vectors[v], sums[r].vectors[v]);
         }
       }
       at += p.a_column_stride;
@@ -55,17 +81,13 @@ template <class V, int kRows, int kVectors, int kLast>
         break;
       }
       if (p.addend) {
-        const T* addend = p.addend + (first + r) * p.addend_stride;
+        const Row addend = Row::read(p.addend + (first + r) * p.addend_stride);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] += read_lanes<V, 1>(addend + v * kLanes<V>, lanes(v));
+          sums[r].vectors[v] += addend.vectors[v];
         }
       }
-      T* result = p.result + (first + r) * p.result_stride;
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        write_lanes<1>(result + v * kLanes<V>, sums[r][v], lanes(v));
-      }
+      sums[r].write(p.result + (first + r) * p.result_stride);
     }
   }
 }

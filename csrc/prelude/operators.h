@@ -161,15 +161,16 @@ INLINE V rounded(V x) {
   }
 }
 
-template <class V, int64_t kStride = 0, class Stored>
-INLINE V load(const Stored* from, int count = kLanes<V>) {
+// These two take a `count` where only the first lanes of a vector matter.
+template <class V, int64_t kStride = 0, class Stored, class... Count>
+INLINE V load(const Stored* from, Count... count) {
   const auto* raw = reinterpret_cast<const Raw<Stored>*>(from);
-  return from_memory<Stored, V>(read_lanes<Like<V, Raw<Stored>>, kStride>(raw, count));
+  return from_memory<Stored, V>(read_lanes<Like<V, Raw<Stored>>, kStride>(raw, count...));
 }
 
-template <int64_t kStride = 0, class Stored, class V>
-INLINE void store(Stored* to, V x, int count = kLanes<V>) {
-  write_lanes<kStride>(reinterpret_cast<Raw<Stored>*>(to), to_memory<Stored>(x), count);
+template <int64_t kStride = 0, class Stored, class V, class... Count>
+INLINE void store(Stored* to, V x, Count... count) {
+  write_lanes<kStride>(reinterpret_cast<Raw<Stored>*>(to), to_memory<Stored>(x), count...);
 }
 
 }  // namespace tensorarray::prelude

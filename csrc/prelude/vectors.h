@@ -99,108 +99,107 @@ INLINE V first_lanes(V x, int count, V rest) {
   return lane_numbers<Numbers>() < splat<Numbers>(count) ? x : rest;
 }
 
+template <class V>
+struct Halves {
+  Vector<Element<V>, kLanes<V> / 2> low, high;
+};
+
 // Combines all lanes into one, by halves.
 template <class V, class Function>
 INLINE Element<V> combine_lanes(V x, Function function) {
   if constexpr (kLanes<V> == 1) {
     return x;
   } else {
-    struct Halves {
-      Vector<Element<V>, kLanes<V> / 2> low, high;
-    };
-    const auto halves = bits_as<Halves>(x);
+    const auto halves = bits_as<Halves<V>>(x);
     return combine_lanes(function(halves.low, halves.high), function);
   }
 }
 
 // The sanitizers cannot see into assembly.
-#if defined(__AVX512BW__) && !defined(__SANITIZE_ADDRESS__)
-constexpr bool kHasByteMasks = true;
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kMayUseAssembly = false;
 #else
-constexpr bool kHasByteMasks = false;
+constexpr bool kMayUseAssembly = true;
 #endif
-
-template <class V>
-INLINE V read_all(const void* from) {
-  V x;
-  __builtin_memcpy(&x, from, sizeof(V));
-  return x;
-}
 
 // The first `count` lanes, `stride` elements apart. The others are zero.
 template <class V, int64_t kStride>
 INLINE V read_lanes(const Element<V>* from, int count) {
-  constexpr int kBytes = sizeof(Element<V>);
+  V x{};
+#ifdef __AVX512BW__
+  if constexpr (kStride == 1 && kMayUseAssembly && sizeof(V) >= 16) {
+    const uint16_t mask = (1 << count) - 1;
+    const auto& memory = *reinterpret_cast<const char (*)[sizeof(V)]>(from);
+    asm("vmovdqu%c3 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(memory), "Yk"(mask), "i"(8 * sizeof(*from)));
+    return x;
+  }
+#elif defined(__AVX2__)
+  if constexpr (kStride == 1 && kMayUseAssembly && sizeof(*from) >= 4 && sizeof(V) >= 16) {
+    using Numbers = decltype(x < x);
+    const Numbers mask = lane_numbers<Numbers>() < splat<Numbers>(count);
+    const auto& memory = *reinterpret_cast<const char (*)[sizeof(V)]>(from);
+    asm("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(memory), "x"(mask));
+    return x;
+  }
+#endif
+  if (kStride == 1 && count == kLanes<V>) {
+    __builtin_memcpy(&x, from, sizeof(V));
+    return x;
+  }
+  for (int lane = 0; lane < count; ++lane) {
+    x[lane] = from[lane * kStride];
+  }
+  return x;
+}
+
+template <class V, int64_t kStride>
+INLINE V read_lanes(const Element<V>* from) {
   if constexpr (kLanes<V> == 1 || kStride == 0) {
     return splat<V>(*from);
-  } else {
-    if (kStride == 1 && __builtin_constant_p(count) && count == kLanes<V>) {
-      return read_all<V>(from);
-    }
-    V x{};
-#ifdef __AVX512BW__
-    if constexpr (kStride == 1 && kHasByteMasks && sizeof(V) >= 16) {
-      const uint16_t mask = (1 << count) - 1;
-      const auto& memory = *reinterpret_cast<const char (*)[sizeof(V)]>(from);
-      asm("vmovdqu%c3 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(memory), "Yk"(mask), "i"(8 * kBytes));
-      return x;
-    }
-#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
-    if constexpr (kStride == 1 && kBytes >= 4 && sizeof(V) >= 16) {
-      using Numbers = decltype(x < x);
-      const Numbers mask = lane_numbers<Numbers>() < splat<Numbers>(count);
-      const auto& memory = *reinterpret_cast<const char (*)[sizeof(V)]>(from);
-      asm("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(memory), "x"(mask));
-      return x;
-    }
-#endif
-    if (kStride == 1 && count == kLanes<V>) {
-      return read_all<V>(from);
-    }
-    for (int lane = 0; lane < count; ++lane) {
-      x[lane] = from[lane * kStride];
-    }
+  } else if constexpr (kStride == 1) {
+    V x;
+    __builtin_memcpy(&x, from, sizeof(V));
     return x;
+  } else {
+    return read_lanes<V, kStride>(from, kLanes<V>);
   }
 }
 
 template <int64_t kStride, class V>
 INLINE void write_lanes(Element<V>* to, V x, int count) {
-  if constexpr (kLanes<V> == 1) {
-    *to = x;
-  } else {
 #ifdef __AVX512BW__
-    if constexpr (kStride == 1 && kHasByteMasks && sizeof(V) >= 16) {
-      if (!__builtin_constant_p(count) || count < kLanes<V>) {
-        const uint16_t mask = (1 << count) - 1;
-        auto& memory = *reinterpret_cast<char (*)[sizeof(V)]>(to);
-        asm("vmovdqu%c3 %1, %0%{%2%}"
-            : "+m"(memory)
-            : "v"(x), "Yk"(mask), "i"(8 * sizeof(Element<V>)));
-        return;
-      }
-    }
+  if constexpr (kStride == 1 && kMayUseAssembly && sizeof(V) >= 16) {
+    const uint16_t mask = (1 << count) - 1;
+    auto& memory = *reinterpret_cast<char (*)[sizeof(V)]>(to);
+    asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(x), "Yk"(mask), "i"(8 * sizeof(*to)));
+    return;
+  }
 #endif
-    if (kStride == 1 && count == kLanes<V>) {
-      __builtin_memcpy(to, &x, sizeof(V));
-    } else if constexpr (kStride == 1) {  // By halves, so that it takes few stores.
-      struct Halves {
-        Vector<Element<V>, kLanes<V> / 2> low, high;
-      };
-      constexpr int kHalf = kLanes<V> / 2;
-      const auto halves = bits_as<Halves>(x);
-      const bool has_low = count >= kHalf;
-      if (has_low) {
-        __builtin_memcpy(to, &halves.low, sizeof(V) / 2);
-      }
-      if constexpr (kHalf > 1) {
-        write_lanes<1>(to + has_low * kHalf, has_low ? halves.high : halves.low, count % kHalf);
-      }
-    } else {
-      for (int lane = 0; lane < count; ++lane) {
-        to[lane * kStride] = x[lane];
-      }
+  if constexpr (kStride != 1) {
+    for (int lane = 0; lane < count; ++lane) {
+      to[lane * kStride] = x[lane];
     }
+  } else if (count == kLanes<V>) {
+    __builtin_memcpy(to, &x, sizeof(V));
+  } else {  // By halves, so that it takes few stores.
+    constexpr int kHalf = kLanes<V> / 2;
+    const auto halves = bits_as<Halves<V>>(x);
+    const bool has_low = count >= kHalf;
+    if (has_low) {
+      __builtin_memcpy(to, &halves.low, sizeof(V) / 2);
+    }
+    if constexpr (kHalf > 1) {
+      write_lanes<1>(to + has_low * kHalf, has_low ? halves.high : halves.low, count % kHalf);
+    }
+  }
+}
+
+template <int64_t kStride, class V>
+INLINE void write_lanes(Element<V>* to, V x) {
+  if constexpr (kLanes<V> == 1 || kStride == 1) {
+    __builtin_memcpy(to, &x, sizeof(V));
+  } else {
+    write_lanes<kStride>(to, x, kLanes<V>);
   }
 }
 

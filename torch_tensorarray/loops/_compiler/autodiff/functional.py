@@ -20,6 +20,11 @@ def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(written) if leaf is not None]
 
 
+def has_edits(module: GraphModule) -> bool:
+    targets = (node.target for node in module.graph.nodes)
+    return any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in targets)
+
+
 class _EditsByCopy(Interpreter):
     """An operator's functional form picks its own strides, but that of `copy_` keeps them."""
 

@@ -31,7 +31,7 @@ from ..._errors import CANNOT_ROLL
 from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, PlainCells
-from .functional import edited_tensors, functionalize
+from .functional import edited_tensors, functionalize, has_edits
 
 aten = torch.ops.aten
 
@@ -188,9 +188,10 @@ def trace(step: Any, signature: Signature) -> Joint:
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
         _check(module, [*carries, *xs, *captured])
-        with torch.no_grad(), DisableAutocast():
-            inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
-            module = make_fx(functionalize(module))(*inputs)
+        inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
+        if has_edits(module):
+            with torch.no_grad(), DisableAutocast():
+                module = make_fx(functionalize(module))(*inputs)
 
     nodes = iter(module.graph.find_nodes(op="placeholder"))
     carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (

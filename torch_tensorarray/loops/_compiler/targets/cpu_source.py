@@ -25,8 +25,10 @@ from .toolchain import InstructionSet
 MOST_LOCAL_BYTES = 512
 _MOST_STACK_BYTES = 2**16
 _MOST_ELEMENTS_TO_CACHE = 16  # Of a carry or a sum, which a loop then works on a local copy of.
-# A nest of up to this many turns is unrolled into its caller, if there are not too many of them.
-_MOST_TURNS_TO_INLINE, _MOST_NESTS_TO_INLINE = 4, 400
+# A nest of up to this many turns is unrolled into its caller.
+_MOST_TURNS_TO_INLINE = 4
+# The time to optimize a function grows faster than its length. A longer kernel only makes calls.
+_MOST_INSTRUCTIONS_TO_OPTIMIZE = 200
 _WORK_FOR_A_THREAD = 2**18  # In simple instructions on single elements.
 _MULTIPLY_ADDS_FOR_A_THREAD = 2**18
 # The processor foresees reads of long rows, and those of short ones that ascend.
@@ -42,10 +44,10 @@ def _tile_rows(rows: Size, vectors: int, instruction_set: InstructionSet) -> int
     tallest = min(8, instruction_set.registers * 3 // 4 // vectors)
     if not isinstance(rows, int):
         return tallest
-    # The last tile takes as long as the others, and each costs a little more than its rows.
-    return min(
-        range(1, tallest + 1), key=lambda n: math.ceil(rows / n) * (max(n, 8 / vectors) + 0.5)
-    )
+    # The last tile takes as long as the others, and each costs a little more than its rows. Every
+    # height that a kernel uses has to be compiled, so there are few to choose from.
+    heights = {1, 2, min(4, tallest), tallest}
+    return min(sorted(heights), key=lambda n: math.ceil(rows / n) * (max(n, 8 / vectors) + 0.25))
 
 
 def _work(body: Body) -> int:
@@ -82,7 +84,7 @@ class CpuWriter(KernelWriter):
     ) -> None:
         super().__init__(functions)
         self.faults, self.instruction_set = faults, instruction_set
-        self.inlined = 0
+        self.is_optimized = True
 
     def _check(self, map: Map, operands: list[str]) -> str:
         assert map.fault is not None
@@ -145,8 +147,7 @@ class CpuWriter(KernelWriter):
             -(-n // traversal.lanes) if d == traversal.vector_dim else n
             for d, n in enumerate(sizes)
         ]
-        is_tiny = math.prod(turns) <= _MOST_TURNS_TO_INLINE and self.inlined < _MOST_NESTS_TO_INLINE
-        self.inlined += is_tiny
+        is_tiny = self.is_optimized and math.prod(turns) <= _MOST_TURNS_TO_INLINE
         parameters = ["int64_t begin", "int64_t end", "int64_t size", "Runtime* runtime"]
         name = self.functions.add(
             "INLINE" if is_tiny else "[[gnu::noinline]] static",
@@ -219,6 +220,7 @@ class CpuWriter(KernelWriter):
 
     def kernel(self, kernel: Kernel, name: str, private: set[Buffer]) -> Lines:
         """Also fills in the kernel's arguments."""
+        self.is_optimized = sum(1 for _ in walk(kernel.body)) <= _MOST_INSTRUCTIONS_TO_OPTIMIZE
         body, on_the_stack = self.body(kernel.body), _locals(kernel, list(self.buffers), private)
         written = {view.buffer for view in kernel.writes()}
         opening, closing = ["Poller poller(runtime);"], []
@@ -238,5 +240,6 @@ class CpuWriter(KernelWriter):
         kernel.symbols = self.given_symbols()
         for position, symbol in enumerate(kernel.symbols, len(kernel.buffers)):
             opening.append(f"const int64_t {self.symbol(symbol)} = words[{position}];")
-        signature = f'extern "C" void {name}(const int64_t* words, Runtime* runtime)'
+        attribute = "" if self.is_optimized else "NOT_OPTIMIZED "
+        signature = f'extern "C" {attribute}void {name}(const int64_t* words, Runtime* runtime)'
         return block(signature, [*opening, *body, *closing])
