@@ -119,6 +119,13 @@ def runs_plain(case):
     return True
 
 
+def largest_in(tree):
+    """In half precision, the plain loop's sums over steps lose digits of their largest term."""
+    tensors = [t for t in pytree.tree_leaves(tree) if t is not None and t.numel()]
+    floats = [t.detach().nan_to_num(0, 0, 0) for t in tensors if t.is_floating_point()]
+    return max([1, *(t.abs().max().item() for t in floats)])
+
+
 def count_wrong(cases, tolerance):
     """Cases share a loop, since each loop costs two runs of the compiler."""
     torch.compiler.reset()
@@ -133,8 +140,9 @@ def count_wrong(cases, tolerance):
         return sum(count_wrong(list(itertools.chain(*half)), tolerance) for half in halves)
     wrong = 0
     for case, *pair in zip(cases, got, results(cases, compile=False)):
+        scale = largest_in(pair[1]) if case.sample.input.dtype.itemsize == 2 else 1
         try:
-            assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True)
+            assert_close(*pair, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         except AssertionError as error:
             print(
                 f"WRONG {case.name}, {case.layout}: {error!s:.250}".replace("\n", " "), flush=True

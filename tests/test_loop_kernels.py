@@ -268,6 +268,16 @@ def test_logsumexp_and_extrema_of_hard_numbers(device, one_step):
     assert_close(one_step(each, x), each(x), equal_nan=True)
 
 
+def test_operands_without_elements(device, one_step):
+    def each(x, y):
+        sums = x.norm(1, 1), x.abs().sum(1), (x * y).prod(1), x.logsumexp(1), x.any(1), x @ x.T
+        return *sums, x + y, torch.cat([x, y], 1), y[:, x[0].long()], x.mean(1)
+
+    x, y = torch.ones(5, 0, device=device), torch.randn(5, 1, device=device)
+    by_aten = "linalg_vector_norm sum prod logsumexp any mm mean".split()
+    assert_close(one_step(each, x, y, but=by_aten), each(x, y), equal_nan=True)
+
+
 def test_sigmoid_reaches_zero_where_torchs_does(device, one_step):
     x = torch.tensor([-88.3, -88.5, -88.7, -88.8, -math.inf], device=device)
     assert_close(one_step(torch.sigmoid, x).log(), x.sigmoid().log())
@@ -417,7 +427,7 @@ def test_the_cpu_matmul_at_each_edge_of_a_tile(dtype, one_step):
             torch.randn(batch, inner, n, dtype=dtype) / inner,
         ]
     assert_close(
-        one_step(each, *factors, but=[] if has_wide_vectors() else ["bmm", "baddbmm"]),
+        one_step(each, *factors, but=[] if has_wide_vectors() else ["bmm", "baddbmm", "addmm", "mm"]),
         each(*factors),
     )
 

@@ -117,7 +117,7 @@ def test_a_signal_handler_inside_a_loop_has_autograd():
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         try:
-            loop(None)
+            loop(2**62)
         except StopIteration:
             pass
         assert edited._version == 1
@@ -135,11 +135,17 @@ def test_ctrl_c_ends_a_long_or_endless_loop():
             lambda steps: scan(lambda h, _: (loops[1](steps), None), x, length=1, compile=True)[0],
         ]
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        from unittest import mock
+        from torch_tensorarray.loops._running.loading import Executable
+
+        def run_and_press_ctrl_c(*arguments, run=Executable.run):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            run(*arguments)
+
         for loop in loops:
-            loop(1)
-            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
             try:
-                loop(None)
+                with mock.patch.object(Executable, "run", run_and_press_ctrl_c):
+                    loop(None)
                 raise SystemExit("it ended by itself")
             except KeyboardInterrupt:
                 assert loop(5).equal(x)

@@ -122,7 +122,7 @@ def _broadcast(shapes: Iterable[Shape]) -> Shape:
     for shape in shapes:
         rank = max(len(result), len(shape))
         padded = ((1,) * (rank - len(sizes)) + sizes for sizes in (result, shape))
-        result = tuple(map(max, *padded))
+        result = tuple(new if old == 1 else old for old, new in zip(*padded))
     return result
 
 
