@@ -274,7 +274,7 @@ def test_operands_without_elements(device, one_step):
         return *sums, x + y, torch.cat([x, y], 1), y[:, x[0].long()], x.mean(1)
 
     x, y = torch.ones(5, 0, device=device), torch.randn(5, 1, device=device)
-    by_aten = "linalg_vector_norm sum prod logsumexp any mm mean".split()
+    by_aten = "linalg_vector_norm sum prod logsumexp any mm mean copy_".split()
     assert_close(one_step(each, x, y, but=by_aten), each(x, y), equal_nan=True)
 
 
