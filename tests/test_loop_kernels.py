@@ -427,7 +427,9 @@ def test_the_cpu_matmul_at_each_edge_of_a_tile(dtype, one_step):
             torch.randn(batch, inner, n, dtype=dtype) / inner,
         ]
     assert_close(
-        one_step(each, *factors, but=[] if has_wide_vectors() else ["bmm", "baddbmm", "addmm", "mm"]),
+        one_step(
+            each, *factors, but=[] if has_wide_vectors() else ["bmm", "baddbmm", "addmm", "mm"]
+        ),
         each(*factors),
     )
 

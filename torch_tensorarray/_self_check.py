@@ -81,6 +81,16 @@ def _matmuls(h: Tensor, x: Tensor, square: Tensor, wide: Tensor) -> Tensor:
     return (x + ((h @ square).repeat(1, 7)[:, :_WIDER] @ wide)[:, :_WIDTH]).tanh()
 
 
+def _other_dtypes_and_regions(ours: bool, xs: Tensor) -> Tensor:
+    def step(h: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = scan(lambda t, row: (t / 2 + row, t.exp()), x[0], x + h, compile=ours)[1]
+        square = rows[:, :_ROWS] + 30 * torch.eye(_ROWS, dtype=x.dtype, device=x.device)
+        h = torch.linalg.solve(square, rows[x.argmax(0)[:_ROWS] % 3])
+        return h, h + x.detach().bfloat16() * 3 + x.detach().half()
+
+    return scan(step, xs[0].double(), xs.double(), compile=ours)[1]
+
+
 def _array_in_a_loop(ours: bool, xs: Tensor) -> Tensor:
     def step(states: Any, inputs: tuple[Tensor, Tensor]) -> tuple[Any, None]:
         t, x = inputs
@@ -100,5 +110,6 @@ FAMILIES = [
     Family("rolled elementwise operators", _loop(_elementwise), [_SEQUENCE]),
     Family("rolled reductions", _loop(_reductions), [_SEQUENCE]),
     Family("rolled matmuls", _loop(_matmuls), [_SEQUENCE, (_WIDTH, _WIDTH), (_WIDER, _WIDER)]),
+    Family("other dtypes and inner loops", _other_dtypes_and_regions, [_SEQUENCE]),
     Family("arrays in rolled loops", _array_in_a_loop, [_SEQUENCE], needs_cuda_kernels=True),
 ]
