@@ -37,7 +37,7 @@ class BinaryDistribution(Distribution):
 setup(
     packages=[*find_packages(include=["torch_tensorarray*"]), "torch_tensorarray.csrc"],
     package_dir={"torch_tensorarray.csrc": "csrc"},
-    package_data={"torch_tensorarray": ["py.typed"], "torch_tensorarray.csrc": ["**/*"]},
+    package_data={"": ["py.typed", "*.pyi"], "torch_tensorarray.csrc": ["**/*"]},
     include_package_data=False,
     distclass=BinaryDistribution,
     cmdclass={"build_ext": BuildLibrary},

@@ -1,12 +1,15 @@
 """The compiled library."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import loader, recipe, values
 
 _directory = loader.find_or_build()
 
-binding: Any = loader.load_binding(_directory)
+if TYPE_CHECKING:
+    from . import _C as binding
+else:
+    binding = loader.load_binding(_directory)
 binding.set_value_converter(values.to_element)
 
 

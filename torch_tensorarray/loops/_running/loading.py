@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,19 +43,19 @@ class _Loader:
     def symbol(self, symbol: Symbol) -> int:
         return self.symbols.setdefault(symbol, len(self.symbols))
 
-    def size(self, size: Size) -> Any:
+    def size(self, size: Size) -> binding.Size:
         return binding.Size(constant_of(size), [(self.symbol(s), n) for s, n in terms_of(size)])
 
-    def view(self, view: View) -> Any:
+    def view(self, view: View) -> binding.BufferView:
         sizes, is_as_given = list(map(self.size, view.shape)), view.buffer.has_any_strides
         return binding.BufferView(
             self.buffer(view.buffer), self.size(view.offset), sizes, view.strides, is_as_given
         )
 
-    def body(self, body: Body) -> list[Any]:
+    def body(self, body: Body) -> list[binding.Instruction]:
         return list(map(self._instruction, body))
 
-    def _call(self, call: AtenCall) -> Any:
+    def _call(self, call: AtenCall) -> binding.Instruction:
         inputs = []
 
         def stand_in(view: View) -> Tensor:
@@ -64,21 +63,26 @@ class _Loader:
             return inputs[-1][0]
 
         args, kwargs = tree_map_only(View, stand_in, (tuple(call.args), call.kwargs))
-        results, schema = [view and self.view(view) for view in call.results], schema_of(call.op)
+        results, schema = (
+            [self.view(view) if view else None for view in call.results],
+            schema_of(call.op),
+        )
         return binding.operator_call(
             schema.name, schema.overload_name, args, kwargs, inputs, results, next(self.calls)
         )
 
-    def _instruction(self, instruction: Instruction) -> Any:
+    def _instruction(self, instruction: Instruction) -> binding.Instruction:
         match instruction:
             case Kernel(_, _, buffers, symbols, code) if code is not None:
-                make = binding.host_kernel if isinstance(code, HostCode) else binding.device_kernel
-                return make(*code, list(map(self.buffer, buffers)), list(map(self.symbol, symbols)))
+                numbers = list(map(self.buffer, buffers)), list(map(self.symbol, symbols))
+                if isinstance(code, HostCode):
+                    return binding.host_kernel(*code, *numbers)
+                return binding.device_kernel(*code, *numbers)
             case AtenCall():
                 return self._call(instruction)
             case Loop(body, first, total, descends, stride, count):
-                symbols = self.symbol(first), count and self.symbol(count)  # type: ignore[assignment]
-                return binding.loop(*symbols, self.size(total), stride, descends, self.body(body))
+                own = self.symbol(first), self.symbol(count) if count else None
+                return binding.loop(*own, self.size(total), stride, descends, self.body(body))
             case While(body, goes_on):
                 return binding.while_loop(self.view(goes_on), self.body(body))
             case Branch(body, condition, otherwise):
@@ -87,8 +91,8 @@ class _Loader:
                 return binding.branch(value, self.body(body), self.body(otherwise))
             case Let(body, symbol, source, allocations):
                 self.allocated_later.update(allocations)
-                numbers = list(map(self.buffer, allocations))
-                return binding.let(self.symbol(symbol), self.view(source), numbers, self.body(body))
+                later = list(map(self.buffer, allocations))
+                return binding.let(self.symbol(symbol), self.view(source), later, self.body(body))
             case Redraw(body, device, state):
                 return binding.redraw(device, self.view(state), self.body(body))
             case Window(window, source, first, count):
@@ -98,7 +102,7 @@ class _Loader:
                 )
         raise AssertionError(f"the host cannot run {instruction}")
 
-    def describe(self, buffer: Buffer) -> Any:
+    def describe(self, buffer: Buffer) -> binding.Buffer:
         origins = binding.Origin
         if self.buffers[buffer] < len(self.given):
             origin = origins.GIVEN_WITH_ANY_STRIDES if buffer.has_any_strides else origins.GIVEN

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from ...._native import recipe
+from ...._native import binding, recipe
 from ..ir.instructions import Body, Fault, HostCode, Instruction, Kernel, Linalg, Map, Matmul
 from ..ir.operators import REGISTER_DTYPES, Cost, Op
 from ..ir.sizes import most
@@ -102,7 +102,7 @@ class Cpu(Target):
         for kernel, name in zip(kernels, names):
             kernel.code = HostCode(library, name)
 
-    def load(self, lines: list[str]) -> object:
+    def load(self, lines: list[str]) -> binding.KernelLibrary:
         opening = ['#include "prelude/cpu.h"', "namespace tensorarray::prelude {"]
         return toolchain.load("\n".join([*opening, *lines, "}\n"]), self.flags)
 

@@ -6,7 +6,17 @@ import math
 import torch
 
 from ...._native import nvrtc
-from ..ir.instructions import Body, DeviceCode, Fault, Instruction, Kernel, Linalg, Map, Matmul
+from ..ir.instructions import (
+    Body,
+    DeviceCode,
+    Fault,
+    HostCode,
+    Instruction,
+    Kernel,
+    Linalg,
+    Map,
+    Matmul,
+)
 from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import is_bounded, most
 from ..ir.values import Buffer, Type, View
@@ -96,7 +106,9 @@ class Cuda(Target):
         for kernel, code in zip(kernels, self.build(source, launches, kernels[0].device)):
             kernel.code = code
 
-    def build(self, source: str, launches: dict[str, Launch], device: torch.device) -> list:
+    def build(
+        self, source: str, launches: dict[str, Launch], device: torch.device
+    ) -> list[DeviceCode | HostCode]:
         """The code of each kernel that the source defines."""
         key = source, nvrtc.options(self.gpu.architecture), nvrtc.version()
         binary = cached(key, lambda: nvrtc.compile_source(source, self.gpu.architecture))

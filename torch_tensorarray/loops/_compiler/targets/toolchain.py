@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -76,8 +76,7 @@ def _run(command: list[str], source: str) -> bytes:
         return output.read_bytes()
 
 
-def load(source: str, flags: list[str]) -> Any:
-    """Returns a `binding.KernelLibrary`."""
+def load(source: str, flags: list[str]) -> binding.KernelLibrary:
     command = [*recipe.compiler_command(), *flags]
     compiler = shutil.which(command[0])
     if compiler is None:

@@ -1,0 +1,107 @@
+"""The binding that csrc/python builds."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+compiler: str
+has_cuda: bool
+can_load_kernels: bool
+
+# It has the methods of the public class, which checks none of their arguments beforehand.
+Core: Any
+
+def from_handle(handle: Any) -> Any: ...
+def from_state(state: Any) -> Any: ...
+def set_value_converter(convert: Callable[..., Tensor]) -> None: ...
+def tensor_at(*arguments: Any) -> Tensor: ...
+def is_tracing() -> bool: ...
+def has_dispatch_mode() -> bool: ...
+def has_tangent(tensor: Tensor) -> bool: ...
+def prepare_to_fill(tensors: Sequence[Tensor]) -> None: ...
+
+# The interpreter of csrc/loop. Buffers and symbols go by their numbers.
+
+class Size:
+    def __init__(self, constant: int, terms: Sequence[tuple[int, int]]) -> None: ...
+
+class BufferView:
+    def __init__(
+        self,
+        buffer: int,
+        offset: Size,
+        sizes: Sequence[Size],
+        strides: Sequence[int],
+        is_as_given: bool,
+    ) -> None: ...
+
+class Origin(enum.Enum):
+    GIVEN = 0
+    GIVEN_WITH_ANY_STRIDES = 1
+    TEMPORARY = 2
+    LATER = 3
+
+class Buffer:
+    def __init__(
+        self,
+        origin: Origin,
+        sizes: Sequence[Size],
+        dtype: torch.dtype,
+        device: torch.device,
+        constant: Tensor | None,
+    ) -> None: ...
+
+class KernelLibrary:
+    def __init__(self, path: str) -> None: ...
+
+class Instruction: ...
+
+class Program:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        symbol_count: int,
+        call_count: int,
+        body: Sequence[Instruction],
+    ) -> None: ...
+    def run(
+        self, given: Sequence[Tensor | None], symbols: Sequence[int]
+    ) -> tuple[int, list[int]] | None: ...
+
+_Body = Sequence[Instruction]
+
+def host_kernel(
+    library: KernelLibrary, name: str, buffers: Sequence[int], symbols: Sequence[int]
+) -> Instruction: ...
+def device_kernel(
+    binary: bytes,
+    name: str,
+    device: torch.device,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    buffers: Sequence[int],
+    symbols: Sequence[int],
+) -> Instruction: ...
+def operator_call(
+    name: str,
+    overload: str,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    inputs: Sequence[tuple[Tensor, BufferView]],
+    results: Sequence[BufferView | None],
+    number: int,
+) -> Instruction: ...
+def loop(
+    first: int, count: int | None, total: Size, stride: int, descends: bool, body: _Body
+) -> Instruction: ...
+def while_loop(goes_on: BufferView, body: _Body) -> Instruction: ...
+def branch(condition: Size | BufferView, body: _Body, otherwise: _Body) -> Instruction: ...
+def let(
+    symbol: int, source: BufferView, allocations: Sequence[int], body: _Body
+) -> Instruction: ...
+def redraw(device: torch.device, state: BufferView, body: _Body) -> Instruction: ...
+def window(window: int, source: int, first: Size, count: Size) -> Instruction: ...
