@@ -28,8 +28,11 @@ outside = TensorArray(size=3, contiguous=True)
         (lambda h, x: (h * x.sum().item(), None), "depends on data"),
         (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
         (lambda h, x: (h, x.tensor_split(cuts)), "depends on data"),
-        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[2, 2\] to \[4, 2\]"),
-        (lambda h, x: (h.double(), None), "dtype mismatch"),
+        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[4, 2\] to \[6, 2\]"),
+        (
+            lambda h, x: (h.half() if h.dtype == torch.double else h.double(), None),
+            "dtype mismatch",
+        ),
         (lambda h, x: ((h, h), None), "structure"),
         (lambda h, x: h, r"must return \(carry, y\)"),
     ],
@@ -48,7 +51,7 @@ def test_a_step_that_cannot_be_rolled(step, cause):
         ((outside, outside), lambda c, x: (c, None), "twice"),
         (outside, lambda ta, x: (ta.append(x), None), "carry a counter"),
         (outside, lambda ta, x: (ta, ta.close()), "before or after"),
-        (0, lambda n, x: (n, None), "make it a tensor"),
+        ("0", lambda n, x: (n, None), "make it a tensor"),
     ],
 )
 def test_a_carry_that_cannot_be_rolled(init, step, cause):

@@ -24,6 +24,7 @@ PLACES = [
     "torch.jit:is_tracing",
     "torch.jit:script_if_tracing",
     # Pytrees.
+    "torch.utils._pytree:register_pytree_node",
     "torch.utils._pytree:tree_flatten",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map",

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
-from .._torch_private import never_compile_as_frame, tree_leaves
+from .._torch_private import never_compile_as_frame
 from . import _plain
+from ._trees import flatten
 
 __all__ = ["scan", "while_loop"]
 
@@ -36,7 +37,7 @@ def scan(
 
     Args:
         step: It may close over modules and tensors, which get gradients.
-        init: The first carry: a pytree of tensors, None and TensorArrays.
+        init: The first carry: a pytree of tensors, None, Python numbers and TensorArrays.
         xs: A pytree of tensors that have one length, or None.
         length: The number of steps. Needed when `xs` has no tensors.
         reverse: Whether to go from the last step to the first. `ys[t]` still belongs to `xs[t]`.
@@ -97,7 +98,7 @@ def _count(call: str, what: str, value: Any) -> Any:
 
 def _length(xs: Any, length: Any) -> Any:
     lengths = [] if length is None else [_count("scan", "length", length)]
-    for x in tree_leaves(xs):
+    for x in flatten(xs)[0]:
         if x is not None and not isinstance(x, Tensor):
             raise TypeError(f"scan: invalid argument: xs holds a {type(x).__name__}, not a tensor")
         if x is not None and x.dim() == 0:

@@ -7,27 +7,38 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._torch_private import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from .._torch_private import tree_unflatten
 from .._tracing import carried, tracer
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
 from ._errors import CANNOT_ROLL
+from ._trees import flatten, map_leaves
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+CHANGES_STRUCTURE = "the step changes the structure of the carry; return it as it came in"
 
 
 class Layout:
     """Where the tensors, the arrays and the Nones of a pytree go."""
 
-    def __init__(self, tree: Any, allows_constants: bool = False) -> None:
-        leaves, self.structure = tree_flatten(tree)
+    def __init__(
+        self, tree: Any, allows_constants: bool = False, allows_numbers: bool = False
+    ) -> None:
+        leaves, self.structure = flatten(tree)
         self.kinds = [_kind(leaf) for leaf in leaves]
         self.constants = [leaf for leaf, kind in zip(leaves, self.kinds) if kind == "constant"]
-        if self.constants and not allows_constants:
-            cannot_roll(_holds_a_constant(self.constants[0]))
+        for constant in self.constants:
+            if not (allows_constants or (allows_numbers and type(constant) in _NUMBER_DTYPES)):
+                cannot_roll(_holds_a_constant(constant))
+
+    def fits(self, tree: Any) -> bool:
+        leaves, structure = flatten(tree)
+        return structure == self.structure and [_kind(leaf) for leaf in leaves] == self.kinds
 
     def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
-        leaves, structure = tree_flatten(tree)
+        leaves, structure = flatten(tree)
         if structure != self.structure or [_kind(leaf) for leaf in leaves] != self.kinds:
-            cannot_roll("the step changes the structure of the carry; return it as it came in")
+            cannot_roll(CHANGES_STRUCTURE)
         return (
             [leaf for leaf in leaves if isinstance(leaf, Tensor)],
             [leaf for leaf in leaves if isinstance(leaf, TensorArray)],
@@ -61,7 +72,7 @@ def _holds_a_constant(leaf: Any) -> str:
 
 def obstacle(init: Any) -> str | None:
     """Why a rolled loop cannot take this carry, if it cannot."""
-    for leaf in tree_leaves(init):
+    for leaf in flatten(init)[0]:
         if _kind(leaf) == "constant":
             return _holds_a_constant(leaf)
         if isinstance(leaf, TensorArray) and (found := carried.obstacle(leaf._core)) is not None:
@@ -96,22 +107,22 @@ def check_no_subclass(tensors: Sequence[Tensor]) -> None:
             )
 
 
-def check_kept(before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
+def change_in(before: Sequence[Tensor], after: Sequence[Tensor]) -> str | None:
+    """How a step has changed the type of a carry, if it has."""
     for old, new in zip(before, after):
         if not same_shape(old.shape, new.shape):
-            cannot_roll(
+            return (
                 f"shape mismatch: the step changes a carry's shape from {list(old.shape)} to "
                 f"{list(new.shape)}; give init its final shape, or carry a TensorArray"
             )
         if old.dtype != new.dtype:
-            cannot_roll(
+            return (
                 f"dtype mismatch: the step changes a carry from {old.dtype} to {new.dtype}; "
                 "convert init, or the new carry"
             )
         if old.device != new.device:
-            cannot_roll(
-                f"device mismatch: the step moves a carry from {old.device} to {new.device}"
-            )
+            return f"device mismatch: the step moves a carry from {old.device} to {new.device}"
+    return None
 
 
 def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray]) -> None:
@@ -119,8 +130,21 @@ def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray
         cannot_roll("the step must return each TensorArray of the carry in the same place")
 
 
+def with_tensors_for_numbers(carry: Any) -> Any:
+    leaves = flatten(carry)[0]
+    if not any(type(leaf) in _NUMBER_DTYPES for leaf in leaves):
+        return carry
+    device: Any = [*[leaf.device for leaf in leaves if isinstance(leaf, Tensor)], "cpu"][0]
+
+    def as_tensor(leaf: Any) -> Any:
+        dtype = _NUMBER_DTYPES.get(type(leaf))
+        return leaf if dtype is None else torch.full((), leaf, dtype=dtype, device=device)
+
+    return map_leaves(as_tensor, carry)
+
+
 def flipped(tree: Any) -> Any:
-    return tree_map(lambda x: None if x is None else x.flip(0), tree)
+    return map_leaves(lambda x: x.flip(0), tree)
 
 
 def as_flag(result: Tensor | bool, device: torch.device | None = None) -> Tensor:

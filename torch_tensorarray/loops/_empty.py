@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch_private import tree_map_only
 from .._tracing import carried
 from . import _carry, _rolled
 from ._capture import Loop, example_outputs
 from ._compiler.ir.values import Type
+from ._trees import map_leaves
 
 
 class _NoSteps(torch.autograd.Function):
@@ -43,4 +43,4 @@ def outputs(step: Any, init: Any, xs: Any) -> Any:
     def stacked(y: Tensor) -> Tensor:
         return _NoSteps.apply(Type.of(y), *(sources if y.requires_grad else []))
 
-    return tree_map_only(Tensor, stacked, examples)
+    return map_leaves(stacked, examples)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import tree_flatten, tree_unflatten
+from .._torch_private import tree_unflatten
+from ._trees import flatten
 
 
 def step_result(result: Any) -> tuple[Any, Any]:
@@ -17,7 +18,7 @@ def step_result(result: Any) -> tuple[Any, Any]:
 
 
 def output_leaves(y: Any) -> tuple[list[Tensor | None], Any]:
-    leaves, structure = tree_flatten(y)
+    leaves, structure = flatten(y)
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise TypeError(
@@ -47,7 +48,7 @@ def _stacked(values: Any) -> Tensor | None:
 
 
 def scan(step: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
-    leaves, x_structure = tree_flatten(xs)
+    leaves, x_structure = flatten(xs)
     rows = [None if x is None else x.unbind() for x in leaves]  # x[t] has a quadratic backward.
     outputs, y_structure = [], None
     for t in reversed(range(length)) if reverse else range(length):

@@ -14,11 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from ..._torch_private import (
     comptime,
     dynamo_bypassing_wrapper,
-    tree_map,
-    tree_map_only,
 )
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
+from .._trees import map_leaves
 from . import eager
 from .indexing import note_callers_modes
 from .markers import Loop, one_step
@@ -63,17 +62,21 @@ def _capture_eagerly(
 
 def roll(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
-) -> tuple[list[Tensor], Any, list[list[Tensor] | None]]:
+) -> tuple[list[Tensor], Any, list[list[Tensor] | None]] | None:
     """Runs the loop. Returns the carries, the `ys`, and the blocks that the step used.
 
+    Returns None, and runs nothing, if the step changes its carry's type and the loop allows that.
     `control` is [length, 0] for a scan, and says nothing for a loop that stops.
     """
     if is_dynamo_compiling():
-        results, (y_positions, used) = _traced(loop, control, carries, xs, blocks)
+        results, found = _traced(loop, control, carries, xs, blocks)
     else:
-        step, closure, (y_positions, used) = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
+        step, closure, found = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
         results = step.run(control, carries, xs, [t for block in blocks for t in block], closure)
-    ys = tree_map(lambda at: None if at is None else results[at], y_positions)
+    if found is None:
+        return None
+    y_positions, used = found
+    ys = map_leaves(lambda at: results[at], y_positions)
     first = len(results) - sum(map(len, blocks))
     new_blocks = [list(b) if flag else None for b, flag in zip(Block.all_in(results[first:]), used)]
     return list(results[: len(carries)]), ys, new_blocks
@@ -82,4 +85,4 @@ def roll(
 def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
     """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
     step, closure, (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
-    return tree_map_only(int, step.example_output, y_positions), closure
+    return map_leaves(step.example_output, y_positions), closure

@@ -5,18 +5,19 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._torch_private import comptime, tree_leaves
+from ..._torch_private import comptime
 from ..._tracing import tracer
 from .._carry import cannot_roll
+from .._trees import flatten
 from .guards import guard_all_that_was_read
 from .indexing import StepMode, call_in_mode
 
 
 def _check_hooks(hooked: list[Tensor], carry: Any, result: Any) -> None:
     """In the plain loop, a carry's hook also sees what the step before did with that tensor."""
-    results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    results = [leaf for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
     if sum([t.is_floating_point() or t.is_complex() for t in results]) > 1:
-        if any(tensor is leaf for tensor in hooked for leaf in tree_leaves(carry)):
+        if any(tensor is leaf for tensor in hooked for leaf in flatten(carry)[0]):
             cannot_roll(
                 "the step registers a hook on the carry that it is given; register it on the new "
                 "carry instead"

@@ -4,16 +4,24 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
-from .views import link_edited_rows, pick
+from .views import link_edited_rows, pick, put
+from .windows import as_counter, window_length
+
+_FAR_OUTSIDE = 2**40  # An index at which a read raises.
 
 
 def _is_scalar_index(part: Any) -> bool:
     return isinstance(part, Tensor) and part.dim() == 0 and part.dtype in (torch.int32, torch.int64)
+
+
+def _is_at_a_counter(part: Any) -> bool:
+    return _is_scalar_index(part) or window_length(part) is not None
 
 
 def _dimensions(part: Any) -> int:
@@ -21,20 +29,65 @@ def _dimensions(part: Any) -> int:
     return part.dim() if is_mask else int(part is not None and not isinstance(part, bool))
 
 
+def _first_counter(tensor: Tensor, key: tuple[Any, ...]) -> tuple[int, int] | None:
+    """Where `key` first has a 0-d tensor or a slice at one, and which dimension that indexes."""
+    for position, part in enumerate(key):
+        if _is_at_a_counter(part):
+            before, after = key[:position], key[position + 1 :]
+            if any(other is Ellipsis for other in before):
+                return position, tensor.dim() - 1 - sum([_dimensions(other) for other in after])
+            return position, sum([_dimensions(other) for other in before])
+    return None
+
+
+def _at_counter(key: tuple[Any, ...], position: int) -> tuple[Tensor, int | None, tuple[Any, ...]]:
+    """Where that part of the key starts, how many it takes, and what it leaves of the key."""
+    part, before, after = key[position], key[:position], key[position + 1 :]
+    if isinstance(part, Tensor):
+        return part, None, (*before, *after)
+    start, length = as_counter(part.start), window_length(part) or 0
+    # In a slice, an end of 0 is the start and not the end.
+    start = torch.where((start < 0) & (start + length >= 0), _FAR_OUTSIDE, start)
+    return start, length, (*before, slice(None, None, part.step), *after)
+
+
 def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
     """`tensor[key]`. Torch would turn a 0-d tensor in it into a Python int."""
-    for position, part in enumerate(key):
-        if _is_scalar_index(part):
-            before, after = key[:position], key[position + 1 :]
-            dim = sum([_dimensions(other) for other in before])
-            if any(other is Ellipsis for other in before):
-                dim = tensor.dim() - 1 - sum([_dimensions(other) for other in after])
-            return _index(pick(tensor, dim, part), (*before, *after))
-    return tensor[key]
+    found = _first_counter(tensor, key)
+    if found is None:
+        return tensor[key]
+    start, length, rest = _at_counter(key, found[0])
+    return _index(pick(tensor, found[1], start, length), rest)
 
 
-def setitem_arguments(tensor: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
-    return tensor, key.reshape(1) if _is_scalar_index(key) else key, value
+def assign(tensor: Any, key: Any, value: Any) -> None:
+    """`tensor[key] = value`, likewise."""
+    parts = key if isinstance(key, tuple) else (key,)
+    found = _first_counter(tensor, parts) if isinstance(tensor, Tensor) else None
+    if found is None:
+        tensor[key] = value
+        return
+    start, length, rest = _at_counter(parts, found[0])
+    part = pick(tensor, found[1], start, length)
+    assign(part, rest or ..., value)
+    put(tensor, found[1], start, length, part)
+
+
+def _narrow(tensor: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    start = torch.where((start < 0) & (start + length > 0), _FAR_OUTSIDE, start.long())
+    return pick(tensor, dim % tensor.dim(), start, length)
+
+
+def _as_a_number(scalar: Any, other: Any) -> Any:
+    """Dynamo makes a 0-d tensor of a NumPy scalar, which counts for more in type promotion."""
+    if not (isinstance(scalar, np.ndarray) and scalar.ndim == 0 and isinstance(other, Tensor)):
+        return scalar
+    scalar = torch.as_tensor(scalar)
+    if not scalar.is_floating_point() or other.is_complex():
+        return scalar
+    if other.is_floating_point():
+        return scalar if other.dim() > 0 else scalar.to(other.dtype)
+    return scalar.to(torch.get_default_dtype())
 
 
 class StepMode(TorchFunctionMode):
@@ -50,10 +103,19 @@ class StepMode(TorchFunctionMode):
         # Strict export passes the operator in place of the method.
         if function is Tensor.__getitem__ or function is operator.getitem:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(_is_scalar_index(part) for part in key):
+            if any(_is_at_a_counter(part) for part in key):
                 return _index(args[0], key)
         if function is Tensor.__setitem__:
-            args = setitem_arguments(*args)
+            return assign(*args)
+        if len(args) > 2 and not kwargs and _is_scalar_index(args[2]):
+            if function is Tensor.narrow or function is torch.narrow:
+                return _narrow(*args)
+            if function is Tensor.select or function is torch.select:
+                return pick(args[0], args[1] % args[0].dim(), args[2], None)
+        if function is Tensor.unflatten:  # Dynamo cannot follow its Python.
+            function = torch.unflatten
+        if len(args) == 2 and torch.compiler.is_dynamo_compiling():
+            args = _as_a_number(args[0], args[1]), _as_a_number(args[1], args[0])
         if function is cond_op:  # A mode steps aside for the call, but the branches need it.
             branches = [functools.partial(call_in_mode, self, branch) for branch in args[1:3]]
             args = args[0], *branches, *args[3:]

@@ -28,6 +28,7 @@ class Loop:
         stops: bool,
         checks_carry: bool,
         users_step: Any = None,
+        may_change_carry: bool = False,
     ) -> None:
         # What a new closure of the user's step has in common with the last one.
         users_step = step if users_step is None else users_step
@@ -38,6 +39,7 @@ class Loop:
         self.descriptions = descriptions
         self.stops = stops  # Whether the first carries are those of `Repeat.WHILE`.
         self.checks_carry = checks_carry
+        self.may_change_carry = may_change_carry  # Then the caller takes the first step itself.
 
 
 # The bodies of the markers only ever run on fake tensors.
@@ -70,9 +72,12 @@ def leave(
     elements: list[Tensor],
     blocks: list[Tensor],
     control: Tensor,
-    stops: bool,
+    stops: bool | None,
 ) -> list[Tensor]:
-    """The whole loop's carries, outputs and blocks. `elements` has an example for each array."""
+    """The whole loop's carries, outputs and blocks. `elements` has an example for each array.
+
+    `stops` is None if the step changes its carry's type, and so is not to be run as a loop.
+    """
     results = [_unknown(carry, carry.shape) for carry in carries]
     for y in ys:
         try:
@@ -90,7 +95,10 @@ def leave(
 def one_step(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: list[list[Tensor]]
 ) -> Any:
-    """Returns the loop's tensors, where each `y` is among them, and which arrays were used."""
+    """Returns the loop's tensors, where each `y` is among them, and which arrays were used.
+
+    None stands for the last two if the step has changed the type of its carry.
+    """
     entered = enter(carries, xs, len(blocks))
     carries, xs, flows = (
         entered[: len(carries)],
@@ -105,8 +113,14 @@ def one_step(
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
     new_carry, y = _plain.step_result(call_step(loop.step, carry, x))
     if loop.checks_carry:
-        new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
-        _carry.check_kept(carries, new_carries)
+        change: str | None = _carry.CHANGES_STRUCTURE
+        if loop.carry_layout.fits(new_carry) and not loop.carry_layout.constants:
+            new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
+            change = _carry.change_in(carries, new_carries)
+        if change is not None and loop.may_change_carry:
+            return leave([], [], [], [], [], control, None), None
+        if change is not None:
+            _carry.cannot_roll(change)
         _carry.check_same_arrays(arrays, new_arrays)
         carries = new_carries
 

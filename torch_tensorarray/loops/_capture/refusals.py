@@ -1,4 +1,4 @@
-"""Turns Dynamo's account of a failed trace into its cause, and the user's own lines."""
+"""Turns Dynamo's account of a failed trace into its cause, and the user's own line."""
 
 import re
 from pathlib import Path
@@ -8,22 +8,44 @@ import torch
 from .._errors import CANNOT_ROLL
 
 _LIBRARIES = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"]
+_LONGEST_CAUSE = 400
+
+
+def _in_dynamos_words(summary: str) -> str:
+    """Its headline and explanation, without its hints for developers and its fake tensors."""
+    headline = summary.partition("\n")[0]
+    error = re.search(
+        r"(?:got|raised exception) (\w+)\((?:\[ConstantVariable\(str: )?(['\"])(.*)\2", summary
+    )
+    if error is not None:
+        return f"the step raised {error[1]}: {error[3]}"
+    explanation = re.search(r"Explanation: (.*)", summary)
+    return f"the step could not be traced: {headline}. {explanation[1] if explanation else ''}"
+
+
+def _cause(summary: str) -> str:
+    first_part = re.split(r"\n *Hint: |\n *Developer debug context", summary)[0].lower()
+    if CANNOT_ROLL in summary:
+        return summary.partition(CANNOT_ROLL)[2].splitlines()[0]
+    if "side effect" in summary.lower() or "mutat" in summary.lower():
+        return (
+            "the step has a side effect, which would happen once and not at every step; keep "
+            "what changes, TensorArrays included, in the carry"
+        )
+    if re.search(r"data.dependent (branching|jump)", first_part):
+        return "the step has a branch that depends on data; use torch.where or torch.cond"
+    if re.search(r"data.dependent", summary.lower()):
+        return (
+            "the step has a number or a shape that depends on data; keep it in a tensor of fixed "
+            "shape, and use torch's functions on it in place of Python's"
+        )
+    return _in_dynamos_words(summary)[:_LONGEST_CAUSE]
 
 
 def explain(error: Exception) -> str:
     text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
     summary, _, source = text.partition("from user code:")
-    if CANNOT_ROLL in summary:
-        cause = summary.partition(CANNOT_ROLL)[2].splitlines()[0]
-    elif "side effect" in summary.lower() or "mutat" in summary.lower():
-        cause = (
-            "the step has a side effect, which would happen once and not at every step; keep "
-            "what changes, TensorArrays included, in the carry"
-        )
-    elif "data-dependent" in summary.lower() or "data dependent" in summary.lower():
-        cause = "the step has a branch or a shape that depends on data; use torch.where"
-    else:
-        cause = f"the step could not be traced:\n{summary}"
     frames = re.split(r'\n(?= *File ")', source)
-    users = [frame for frame in frames if not any(folder in frame for folder in _LIBRARIES)]
-    return "\n".join([cause, *filter(str.strip, users)]).strip()
+    users = [f for f in frames if f.strip() and not any(folder in f for folder in _LIBRARIES)]
+    # The innermost frame, without the line of carets.
+    return "\n".join([_cause(summary), *(users[-1].splitlines()[:2] if users else [])]).strip()

@@ -23,8 +23,9 @@ from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
 from .._running import run_loop
 from .branches import run_cond
-from .indexing import setitem_arguments
+from .indexing import assign
 from .markers import enter, leave
+from .windows import is_only_a_bound
 
 # For each trace. They differ in what needs gradients, and in the sizes of a dynamic graph.
 _MOST_PLANS = 16
@@ -56,6 +57,12 @@ class _Replay(Interpreter):
             if isinstance(_example(node), torch.SymFloat):
                 if not free_unbacked_symbols(_example(node)):
                     return _pinned(_example(node))
+        if is_only_a_bound(node):
+            return self.env[node.args[0]]
+        if getattr(node.target, "__name__", node.target) == "register_hook":
+            # Dynamo has told the step that every carry needs a gradient.
+            if not self.env[node.args[0]].requires_grad:
+                return self.env[node.args[0]]
         if node.target is enter:
             return self.entered
         if node.target is leave:
@@ -72,7 +79,7 @@ class _Replay(Interpreter):
             call, plans = self._call_region, self.branch_plans
             return run_cond(predicate, branches, call, operands, _example(node), plans)
         if node.target is operator.setitem:  # From torch 2.14 on, Dynamo hides these from the mode.
-            return operator.setitem(*setitem_arguments(*self.fetch_args_kwargs_from_env(node)[0]))
+            return assign(*self.fetch_args_kwargs_from_env(node)[0])
         return super().run_node(node)
 
 
@@ -128,6 +135,8 @@ class Step:
         closure: list[Any],
     ) -> Sequence[Tensor]:
         """The results of `leave`, for real."""
+        if self.stops is None:
+            return []
         captured = [value for value in closure if isinstance(value, Tensor)]
         numbers = tuple(None if isinstance(value, Tensor) else _pinned(value) for value in closure)
         _check_plain([*carries, *xs, *captured])

@@ -16,14 +16,23 @@ from ..._tracing import tracer
 from .._errors import CANNOT_ROLL
 
 
-def _key(dim: int, index: Tensor) -> tuple[Any, ...]:
-    return (*[slice(None)] * dim, index.reshape(1))
+def _key(dim: int, start: Tensor, length: int | None) -> tuple[Any, ...]:
+    indices = (
+        start.reshape(1) if length is None else start + torch.arange(length, device=start.device)
+    )
+    return (*[slice(None)] * dim, indices)
 
 
 @torch.compiler.allow_in_graph
-def pick(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    """A copy of `tensor.select(dim, index)`."""
-    return tensor[_key(dim, index)].squeeze(dim)
+def pick(tensor: Tensor, dim: int, start: Tensor, length: int | None) -> Tensor:
+    """A copy of `tensor.narrow(dim, start, length)`, or with no length of `select`."""
+    rows = tensor[_key(dim, start, length)]
+    return rows.squeeze(dim) if length is None else rows
+
+
+def put(tensor: Tensor, dim: int, start: Tensor, length: int | None, rows: Tensor) -> None:
+    """Writes back what `pick` has copied."""
+    tensor[_key(dim, start, length)] = rows.unsqueeze(dim) if length is None else rows
 
 
 def _version(tensor: Tensor) -> int:
@@ -33,16 +42,18 @@ def _version(tensor: Tensor) -> int:
 class _Link:
     """Ties a picked row to its place. The row holds it, and so is passed to each method."""
 
-    def __init__(self, row: Tensor, base: Tensor, dim: int, index: Tensor) -> None:
-        self.base, self.dim, self.index = base, dim, index.clone()
-        self.shape = base.shape
+    def __init__(
+        self, row: Tensor, base: Tensor, dim: int, start: Tensor, length: int | None
+    ) -> None:
+        self.base, self.place = base, (dim, start.clone(), length)
+        self.shapes = base.shape, row.shape
         self._note_versions(row)
 
     def _note_versions(self, row: Tensor) -> None:
         self.row_version, self.base_version = _version(row), _version(self.base)
 
     def _check_shapes(self, row: Tensor) -> None:
-        if self.base.shape != self.shape or row.dim() != len(self.shape) - 1:
+        if (self.base.shape, row.shape) != self.shapes:
             raise RuntimeError(
                 f"{CANNOT_ROLL}the step reshapes in place a tensor that it has indexed with a "
                 "tensor, or that view; use the method without the underscore"
@@ -51,23 +62,23 @@ class _Link:
     def write_back(self, row: Tensor) -> None:
         if _version(row) != self.row_version:
             self._check_shapes(row)
-            self.base[_key(self.dim, self.index)] = row.unsqueeze(self.dim)
+            put(self.base, *self.place, row)
             self._note_versions(row)
 
     def refresh(self, row: Tensor) -> None:
         if _version(self.base) != self.base_version:
             self._check_shapes(row)
-            row.copy_(pick(self.base, self.dim, self.index))
+            row.copy_(pick(self.base, *self.place))
             self._note_versions(row)
 
 
-def pick_linked(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    row = pick(tensor, dim, index)
-    view = tensor.select(dim, 0)
+def pick_linked(tensor: Tensor, dim: int, start: Tensor, length: int | None) -> Tensor:
+    row = pick(tensor, dim, start, length)
+    view = tensor.select(dim, 0) if length is None else tensor.narrow(dim, 0, length)
     if not view.is_contiguous() and 0 not in view.stride():
         # The strides decide whether `contiguous` and `reshape` give a copy.
         row = row.new_empty_strided(view.shape, view.stride()).copy_(row)
-    row.tensorarray_link = _Link(row, tensor, dim, index)  # type: ignore[attr-defined]
+    row.tensorarray_link = _Link(row, tensor, dim, start, length)  # type: ignore[attr-defined]
     return row
 
 

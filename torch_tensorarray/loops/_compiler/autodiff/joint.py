@@ -90,6 +90,7 @@ def _fake_tracing() -> Iterator[None]:
             torch.enable_grad(),
             # An inner loop is planned during backward too, and this thread holds the lock.
             torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.set_detect_anomaly(False),  # It would ask for the fake tensors' values.
             tracing(None),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):

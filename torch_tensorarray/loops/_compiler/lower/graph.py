@@ -144,6 +144,8 @@ class Lowering:
             return self.view_of(node.args[0])[node.args[1]]  # type: ignore[arg-type]
         if not isinstance(op, OpOverload):
             raise RuntimeError(f"{CANNOT_ROLL}the step uses {op}, which is no operator")
+        if op is aten._conj.default and not node.all_input_nodes:  # Of a number, in a derivative.
+            return View.filled(Type.of(node.meta["val"]), node.args[0].conjugate())  # type: ignore[union-attr]
         if _is_view(node):
             return self._view(node)
         out = tree_map(_new_result, node.meta.get("val"))

@@ -33,6 +33,7 @@ def _device_to_generate_for(instruction: Instruction) -> torch.device | None:
         if isinstance(inner, Matmul) and not inner.is_compiled:
             return None
     devices = {view.device for view in instruction.views() if view.is_in_memory}
+    devices.update(i.maps[0].result.device for i in walk([instruction]) if isinstance(i, Nest))
     if len(devices) != 1:
         return None
     (device,) = devices
