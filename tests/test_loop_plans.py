@@ -246,3 +246,72 @@ def test_a_step_of_generated_code_has_its_loop_inside():
         on_the_host = [i for i in walk(program.body, into_kernels=False) if isinstance(i, Loop)]
         assert [loop.stride > 1 for loop in on_the_host] == [True]
         assert len(every(Kernel, on_the_host[0].body)) == 1
+
+
+def invariant_y(h, x, w):
+    y = w * 2
+    return (h + x @ (y @ w)).tanh() + (x * y.sum()).sin(), y
+
+
+def invariant_carry(h, x, w):
+    new = w * 2
+    return new, h * (x * new.sum()).sin()
+
+
+def constant_table(h, x, w):
+    table = torch.ones(1, device=h.device)
+    step = lambda t, i: (t + table[i], None)  # noqa: E731
+    return scan(step, h * w, (x[0] * 0).long(), compile=True)[0], x
+
+
+def unused_inner_carry(h, x, w):
+    body = lambda c: (c[0] + 1, c[1] * w, c[2] + 1)  # noqa: E731
+    first = torch.zeros((), device=h.device)
+    _, scaled, counts = while_loop(lambda c: c[0] < 2, body, (first, x, first), compile=True)
+    return h.detach() + counts, scaled
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated"], indirect=True)
+@pytest.mark.parametrize(
+    "step",
+    [
+        invariant_y,
+        invariant_carry,
+        constant_table,
+        unused_inner_carry,
+        lambda h, x, w: (h, h * x),
+        lambda h, x, w: ((h + x).t(), h * x),
+    ],
+)
+def test_values_that_are_outputs_and_are_saved_too(step, random):
+    def loop(h, x, w, compile):
+        return scan(lambda h, x: step(h, x, w), h, x, compile=compile)[1]
+
+    assert_like_plain(rolled, loop, random(3, 3), random(5, 3, 3), random(3, 3))
+
+
+class AuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones((), device=gradient.device)
+
+
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_derivative_that_ignores_its_gradient(used, by_hook, random):
+    def loop(h, x, w, compile):
+        def step(h, x):
+            scaled = w * x
+            if not by_hook:
+                return AuxiliaryLoss.apply(h + x, scaled.sum()), scaled.sin()
+            added = scaled * 1
+            added.register_hook(lambda gradient: torch.ones_like(gradient))
+            return h + added, scaled.sin()
+
+        return scan(step, h, x, compile=compile)[used]
+
+    assert_like_plain(rolled, loop, random(2), random(4, 2), random(2))

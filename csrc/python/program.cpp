@@ -32,15 +32,14 @@ auto device_kernel(const std::string& binary, const std::string& name, c10::Devi
 }
 
 // `inputs` pairs each view with the tensor that stands for it among the arguments.
-auto operator_call(const std::string& name, const std::string& overload, const py::tuple& arguments,
+auto operator_call(const c10::FunctionSchema& schema, const py::tuple& arguments,
                    const py::dict& keywords,
                    const std::vector<std::pair<at::Tensor, loop::View>>& inputs,
                    std::vector<std::optional<loop::View>> results, size_t number) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   const torch::jit::ToIValueAllowNumbersAsTensors numbers_as_tensors(true);
   loop::OperatorCall call{
-      op.schema(),
-      torch::jit::createStackForSchema(op.schema(), arguments, py::kwargs(keywords), std::nullopt),
+      schema,
+      torch::jit::createStackForSchema(schema, arguments, py::kwargs(keywords), std::nullopt),
       {},
       std::move(results),
       number};

@@ -87,8 +87,7 @@ def device_kernel(
     symbols: Sequence[int],
 ) -> Instruction: ...
 def operator_call(
-    name: str,
-    overload: str,
+    schema: torch.FunctionSchema,
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
     inputs: Sequence[tuple[Tensor, BufferView]],

@@ -18,6 +18,7 @@ from ..._torch_private import (
     tag_activation_checkpoint,
 )
 from .._compiler import Plan, make_plan
+from .._compiler.autodiff.ties import tied
 from .._compiler.ir.interface import Block, Inputs, Repeat, Signature
 from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
@@ -40,6 +41,12 @@ def _pinned(number: Any) -> float:
     return float(number) if isinstance(number, (float, torch.SymFloat)) else int(number)
 
 
+def _register_hook(tensor: Tensor, hook: Any) -> Tensor:
+    if tensor.requires_grad:  # Dynamo has told the step that every carry does.
+        tensor.register_hook(lambda gradient: tied(hook(gradient), [gradient]))
+    return tensor
+
+
 class _Replay(Interpreter):
     """Runs the graph with given tensors in place of `enter`, and notes what reaches `leave`."""
 
@@ -60,9 +67,7 @@ class _Replay(Interpreter):
         if is_only_a_bound(node):
             return self.env[node.args[0]]
         if getattr(node.target, "__name__", node.target) == "register_hook":
-            # Dynamo has told the step that every carry needs a gradient.
-            if not self.env[node.args[0]].requires_grad:
-                return self.env[node.args[0]]
+            return _register_hook(*self.fetch_args_kwargs_from_env(node)[0])
         if node.target is enter:
             return self.entered
         if node.target is leave:

@@ -67,9 +67,7 @@ class _Loader:
             [self.view(view) if view else None for view in call.results],
             schema_of(call.op),
         )
-        return binding.operator_call(
-            schema.name, schema.overload_name, args, kwargs, inputs, results, next(self.calls)
-        )
+        return binding.operator_call(schema, args, kwargs, inputs, results, next(self.calls))
 
     def _instruction(self, instruction: Instruction) -> binding.Instruction:
         match instruction:

@@ -32,6 +32,7 @@ from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, PlainCells
 from .functional import edited_tensors, functionalize, has_edits
+from .ties import remove_needless_ties, tie_custom_derivatives
 
 aten = torch.ops.aten
 
@@ -164,6 +165,7 @@ def trace(step: Any, signature: Signature) -> Joint:
             gradients: Any = [torch.zeros_like(t) for t in inputs]
             if pairs:
                 outputs, cotangents = map(list, zip(*pairs))
+                tie_custom_derivatives(outputs)
                 gradients = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
             # A carry's gradient goes on to the next step even if it is zero.
             zero = [t.requires_grad for t in carries].count(True)
@@ -188,6 +190,8 @@ def trace(step: Any, signature: Signature) -> Joint:
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
+        placeholders = list(module.graph.find_nodes(op="placeholder"))
+        remove_needless_ties(module, placeholders[len(placeholders) - len(cotangents) :])
         _check(module, [*carries, *xs, *captured])
         inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
         if has_edits(module):

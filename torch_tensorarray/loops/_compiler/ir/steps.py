@@ -22,13 +22,14 @@ class Task:
     instructions: Body
     writes: list[Buffer]  # The values that it makes, or the sum that it adds to.
     has_effect: bool = False  # Then it runs at every step, in order, even if nothing uses it.
+    follows: Sequence[Buffer] = ()  # It counts as reading these too.
 
     @cached_property
     def reads(self) -> list[Buffer]:
         """Also the arrays that it edits."""
         used = dict.fromkeys(view.buffer for i in self.instructions for view in i.views())
         own = set(self.writes)
-        return [buffer for buffer in used if buffer not in own]
+        return [buffer for buffer in (*used, *self.follows) if buffer not in own]
 
 
 def with_inputs(tasks: Sequence[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:

@@ -14,6 +14,7 @@ from ...._torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
 from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
 from ..autodiff.joint import must_run
+from ..autodiff.ties import tie
 from ..ir.instructions import AtenCall, Body, InnerLoop, views_in
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
@@ -130,7 +131,9 @@ class Lowering:
         self.tasks.append(Task(instructions, _buffers_of(made), has_effect))
 
     def _contiguous(self, view: Any) -> Any:
-        return view if view is None or view.is_contiguous() else self.copy(view)
+        """And in memory, so that it can be read at an index."""
+        is_fit = view is None or (view.is_contiguous() and view.is_in_memory)
+        return view if is_fit else self.copy(view)
 
     def _lower(self, node: Node) -> Any:
         op: Any = node.target
@@ -154,6 +157,11 @@ class Lowering:
         if op.namespace == "_tensorarray_internal" and op.name().endswith(_LOOP_OPERATORS):
             return self._inner_loop(node, out)
         if not must_run(node) and not _buffers_of(views_in(out)):
+            return out
+        if op is tie:
+            value, gradients = self.arguments(node)[0]
+            follows = _buffers_of(gradients)
+            self.tasks.append(Task([copy_instruction(out, value)], [out.buffer], follows=follows))
             return out
         if op in _VIEW_OF_SCATTER:
             return self._scatter_into_copy(node)

@@ -62,21 +62,23 @@ def _placed(body: Body, homes: dict[Buffer, Home], step: Size) -> Body:
     return [i.with_views(lambda view: at_home(view, homes, step)) for i in body]
 
 
-def _copy_task(source: View) -> tuple[Task, View]:
+def _copy_task(source: View, stays_in_the_step: bool = False) -> tuple[Task, View]:
     copy = View.new(source.type)
-    return Task([copy_instruction(copy, source)], [copy.buffer]), copy
+    return Task([copy_instruction(copy, source)], [copy.buffer], stays_in_the_step), copy
 
 
 def _with_outputs(steps: Steps) -> Steps:
-    """Each output is made in its rows if it is a whole value without a home, or else copied there.
+    """Each output is made in its rows if it is a whole value of each step, or else copied there.
 
     A new carry that is some old one is copied too, since the carries are replaced one by one.
     """
     tasks, homes = list(steps.tasks), dict(steps.homes)
     made = {value for task in tasks for value in task.writes}
+    new_carries = {carry.new for carry, _ in steps.carries}
     for view, rows in steps.outputs:
         if not (view.is_whole() and view.buffer in made and view.buffer not in homes):
-            task, view = _copy_task(view)
+            # The rows of a saved carry are also what later phases read as the old carry.
+            task, view = _copy_task(view, stays_in_the_step=view in new_carries)
             tasks.append(task)
         homes[view.buffer] = Home.at(rows, has_rows=True)
     olds, carries = {carry.old for carry, _ in steps.carries}, []
@@ -165,8 +167,10 @@ def _chunk(
     for phase in phases.all():
         instructions = [i for task in phase.tasks for i in task.instructions]
         if phase.is_batched:
-            batched = [i for task in phase.tasks for i in for_all_steps(task, count, varies) or ()]
-            body += _placed(batched, homes, 0)
+            for task in phase.tasks:
+                batched = for_all_steps(task, count, varies)
+                assert batched is not None, "a value has rows just if it varies"
+                body += _placed(batched, homes, 0)
         elif phase is not phases.recurrence:
             body += _for_each_step(instructions, homes, count, steps.descends)
         else:
@@ -182,12 +186,12 @@ def _chunk(
 
 def _after_setup(steps: Steps) -> tuple[Body, Steps, set[Buffer]]:
     """What runs once, the rest, and the values that are the same at every step."""
-    steps = _with_outputs(steps)
     with_rows = {value for value, home in steps.homes.items() if home.has_rows}
     given = set(steps.homes) - with_rows - steps.edited - {v for t in steps.tasks for v in t.writes}
     setup, rest = split_off_setup(steps.tasks, given, with_rows | steps.edited)
     body = placed(setup, steps.homes)
-    return body, replace(steps, tasks=rest), given.union(*(task.writes for task in setup))
+    fixed = given.union(*(task.writes for task in setup))
+    return body, _with_outputs(replace(steps, tasks=rest)), fixed
 
 
 def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:
