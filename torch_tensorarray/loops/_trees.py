@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import register_pytree_node, tree_flatten, tree_map, tree_unflatten
 
@@ -40,7 +42,14 @@ def _opened(leaf: Any) -> Any:
     return _Fields(leaf) if _is_record(leaf) else leaf
 
 
+@functools.cache
+def _leaf_structure() -> Any:
+    return tree_flatten(0)[1]
+
+
 def flatten(tree: Any) -> tuple[list[Any], Any]:
+    if not is_dynamo_compiling() and type(tree) is Tensor:  # The usual case, made cheap.
+        return [tree], _leaf_structure()
     leaves, structure = tree_flatten(tree)
     for leaf in leaves:
         if _is_record(leaf):

@@ -30,6 +30,7 @@ MOST_TRACES = 64
 _SETTINGS = {
     "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
     "allow_rnn": True,
+    "record_runtime_overhead": False,  # For the profiler, at some cost in every call.
     # Shortcuts of torch 2.11, which miss that a new step has other values.
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,

@@ -44,9 +44,14 @@ _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _OWN_PACKAGE = __name__.partition(".")[0]
 # Every trace reads classes of these, but only as the means of tracing.
-_TRACING_MODULES = tuple(
-    f"{name}."
-    for name in (_OWN_PACKAGE, "abc", "torch._dynamo", "torch._higher_order_ops", "torch._ops")
+_TRACING_MODULES = (
+    f"{_OWN_PACKAGE}.",
+    "abc.",
+    "torch._dynamo.",
+    "torch._higher_order_ops.",
+    "torch._ops.",
+    "torch.overrides.",
+    "torch.utils._pytree.",
 )
 
 

@@ -191,7 +191,7 @@ class Step:
 def _row_type(stacked: Tensor) -> Type:
     """The plain loop takes a row outside the step, so it has no gradient under no_grad."""
     row = Type.of(stacked, skip=1)
-    return row._replace(needs_grad=row.needs_grad and torch.is_grad_enabled())
+    return row if torch.is_grad_enabled() else row._replace(needs_grad=False)
 
 
 def _check_plain(tensors: list[Tensor]) -> None:
