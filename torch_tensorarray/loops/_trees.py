@@ -12,22 +12,32 @@ from torch.compiler import is_dynamo_compiling
 from .._torch_private import register_pytree_node, tree_flatten, tree_map, tree_unflatten
 
 
+class _Kind:
+    """A dataclass in a tree's structure. Dynamo of torch 2.11 cannot compare the classes."""
+
+    def __init__(self, value: Any) -> None:
+        self.make, self.names = type(value), [field.name for field in dataclasses.fields(value)]
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Kind) and self.make is other.make
+
+    def __hash__(self) -> int:
+        return hash(self.make)
+
+
 class _Fields:
     """Stands for a dataclass while a tree is flattened. Unflattening gives the dataclass."""
 
     def __init__(self, value: Any) -> None:
-        self.kind, self.names = (
-            type(value),
-            tuple([field.name for field in dataclasses.fields(value)]),
-        )
-        self.values = [tree_map(_opened, getattr(value, name)) for name in self.names]
+        self.kind = _Kind(value)
+        self.values = [tree_map(_opened, getattr(value, name)) for name in self.kind.names]
 
 
 with contextlib.suppress(RuntimeError):  # Importing the package needs nothing private of torch's.
     register_pytree_node(
         _Fields,
-        lambda fields: (fields.values, (fields.kind, fields.names)),
-        lambda values, context: context[0](**dict(zip(context[1], values))),
+        lambda fields: (fields.values, fields.kind),
+        lambda values, kind: kind.make(**dict(zip(kind.names, values))),
     )
 
 

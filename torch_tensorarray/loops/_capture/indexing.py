@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
+from .recurrent import as_cells, is_recurrent
 from .views import link_edited_rows, pick, put
 from .windows import as_counter, window_length
 
@@ -112,6 +113,8 @@ class StepMode(TorchFunctionMode):
                 return _narrow(*args)
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], args[1] % args[0].dim(), args[2], None)
+        if is_recurrent(function) and not kwargs:
+            return as_cells(function, *args)
         if function is Tensor.unflatten:  # Dynamo cannot follow its Python.
             function = torch.unflatten
         if len(args) == 2 and torch.compiler.is_dynamo_compiling():

@@ -1,6 +1,5 @@
 """Spells out the operators whose form in ATen would hide work or memory from the compiler."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..._errors import CANNOT_ROLL
 aten = torch.ops.aten
 
 
-def _lstm_cell(
+def lstm_cell(
     x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> tuple[Tensor, Tensor]:
     i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, 1)
@@ -21,7 +20,7 @@ def _lstm_cell(
     return o.sigmoid() * c.tanh(), c
 
 
-def _gru_cell(
+def gru_cell(
     x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Tensor:
     from_x, from_h = F.linear(x, w_ih, b_ih).chunk(3, 1), F.linear(h, w_hh, b_hh).chunk(3, 1)
@@ -30,62 +29,17 @@ def _gru_cell(
     return new + update * (h - new)
 
 
-def _rnn_cell(activation: Any) -> Any:
-    def cell(
-        x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
-    ) -> Tensor:
-        return activation(F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh))
-
-    return cell
-
-
-_CELL_OF_LAYERS = {
-    torch.lstm: _lstm_cell,
-    torch.gru: _gru_cell,
-    torch.rnn_tanh: _rnn_cell(torch.tanh),
-    torch.rnn_relu: _rnn_cell(torch.relu),
-}
-
-
-def _layers(function: Any, x: Tensor, states: Any, weights: list[Tensor], *options: Any) -> Any:
-    """nn.LSTM and its kin, as the cells that they are made of."""
-    has_biases, count, dropout, is_training, is_bidirectional, is_batch_first = options
-    is_lstm, directions = function is torch.lstm, 1 + is_bidirectional
-    per_cell, last_states = len(weights) // (count * directions), []
-    x = x.transpose(0, 1) if is_batch_first else x
-    for layer in range(count):
-        x, outputs = F.dropout(x, dropout, is_training and layer > 0), []
-        for direction in range(directions):
-            number = layer * directions + direction
-            own = weights[number * per_cell :][:per_cell]
-            own, projection = own[: 4 if has_biases else 2], own[4 if has_biases else 2 :]
-            state: Any = tuple(part[number] for part in states) if is_lstm else states[number]
-            hs = []
-            for row in x.unbind()[:: -1 if direction else 1]:
-                state = _CELL_OF_LAYERS[function](row, state, *own)  # type: ignore[operator]
-                state = (F.linear(state[0], *projection), state[1]) if projection else state
-                hs.append(state[0] if is_lstm else state)
-            outputs.append(torch.stack(hs[:: -1 if direction else 1]))
-            last_states.append(state if is_lstm else (state,))
-        x = torch.cat(outputs, -1)
-    return x.transpose(0, 1) if is_batch_first else x, *map(torch.stack, zip(*last_states))
-
-
 class PlainCells(TorchFunctionMode):
-    """ATen's recurrent layers, and on CUDA its cells, are kernels that nothing else could join."""
+    """On CUDA, ATen's cells have kernels of their own, which would split the step's launch."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
-        plain: Any = {torch.lstm_cell: _lstm_cell, torch.gru_cell: _gru_cell}.get(function)
-        if function in _CELL_OF_LAYERS and not kwargs and args[0].dim() == 3:  # It is not packed.
-            plain = functools.partial(_layers, function)
-        elif not (plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4):
-            plain = None
-        if plain and not torch.is_autocast_enabled(args[0].device.type):
-            function = plain
+        plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)
+        if plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4:
+            function = function if torch.is_autocast_enabled("cuda") else plain
         return function(*args, **(kwargs or {}))
 
 
