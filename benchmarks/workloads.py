@@ -39,7 +39,6 @@ def elementwise(m, states, x, decay, gain):
 
 
 def oscillator(m, states, x, w):
-    """Has atan, for which there is no vector kernel."""
     angle, speed = states
     speed = 0.8 * speed - 0.1 * m.sin(angle) + 0.1 * m.atan(x + angle @ w)
     return 0.9 * angle + 0.1 * speed, speed
