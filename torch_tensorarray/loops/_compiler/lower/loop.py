@@ -162,6 +162,7 @@ def _random_states(joint: Joint) -> dict[torch.device, Type]:
         return {}
     examples = [node.meta.get("val") for node in nodes]
     devices = {CPU, *(value.device for value in examples if isinstance(value, torch.Tensor))}
+    devices.discard(torch.device("meta"))
     state_of = torch.ops._tensorarray_internal.random_state
     return {device: Type.of(state_of(device)) for device in sorted(devices, key=str)}
 

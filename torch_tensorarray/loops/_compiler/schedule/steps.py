@@ -103,7 +103,7 @@ def _values_of(phase: Phase) -> dict[Buffer, None]:
 
 
 def _chunk_values(phases: Phases, steps: Steps, fixed: set[Buffer]) -> dict[Buffer, bool]:
-    """The temporaries that have a row for each step of a chunk, and whether they take memory."""
+    """The temporaries that have a row for each step of a chunk, and whether they surely need it."""
     values = [_values_of(phase) for phase in phases.all()]
     values[len(phases.before)].update(
         {v: None for c, _ in steps.carries for v in (c.old, c.new.buffer)}
@@ -123,13 +123,14 @@ def _chunk_values(phases: Phases, steps: Steps, fixed: set[Buffer]) -> dict[Buff
 
 def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> int:
     """Few enough that the temporaries stay in the cache."""
-    kept = [value for value, takes_memory in temporaries.items() if takes_memory]
-    kept += [value for value, home in steps.homes.items() if home.buffer.has_any_strides]
+    # The others will mostly stay in registers, but that is only known after fusion.
+    kept = sum(value.nbytes // (1 if is_sure else 8) for value, is_sure in temporaries.items())
+    kept += sum(value.nbytes for value, home in steps.homes.items() if home.buffer.has_any_strides)
     devices = {value.type.device for task in steps.tasks for value in task.writes}
     most_bytes = max((targets.find(device).chunk_bytes for device in devices), default=2**19)
     # Ctrl-C gets in between chunks, so a step's other work counts for something too.
     touched = sum(value.nbytes for task in steps.tasks for value in task.writes)
-    step_bytes = max(sum(value.nbytes for value in kept), touched // 64, 1)
+    step_bytes = max(kept, touched // 64, 1)
     return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, 1024))
 
 

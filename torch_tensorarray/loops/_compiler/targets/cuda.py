@@ -42,14 +42,10 @@ class Cuda(Target):
             return max(instruction.parameters[:2]) <= _LARGEST_MATRIX
         assert isinstance(instruction, Map)
         numel, shape = instruction.result.numel, instruction.shape
-        # Threads that add at one index would race. An array's gradient has each row's own.
-        if instruction.op is Op.SCATTER and instruction.accumulates:
-            if any(
-                size > 1 and not stride for size, stride in zip(shape, instruction.result.strides)
-            ):
-                return False
-            if instruction.scale < numel and any(instruction.operands[1].strides):
-                return False
+        # Threads that differ only in their index would race to add at the same place.
+        shares_places = any(n > 1 and not s for n, s in zip(shape, instruction.result.strides))
+        if instruction.op is Op.SCATTER and instruction.accumulates and shares_places:
+            return False
         length = math.prod(shape[dim] for dim in instruction.reduced_dims())
         return is_bounded(numel) and most(numel) <= _MOST_ELEMENTS and length <= _LONGEST_REDUCTION
 
