@@ -36,6 +36,7 @@ def test_each_operator_in_each_dtype(dtype, device, programs):
             "embedding_dense_backward",
             "_linalg_check_errors",
         }
+        left -= {"mm"} if dtype is torch.float64 else set()  # It is cuBLAS's.
     if dtype in HALVES:  # In these, ATen rounds on the way.
         left -= {"index_put", "index_add", "scatter_add", "div"}
     assert not left

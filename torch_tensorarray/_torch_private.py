@@ -81,6 +81,15 @@ PLACES = [
     "torch.utils._python_dispatch:_disable_current_modes",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
 ]
+# Every trace reads classes of these modules, but only as its means of tracing.
+TRACING_MODULES = (
+    "abc.",
+    "torch._dynamo.",
+    "torch._higher_order_ops.",
+    "torch._ops.",
+    "torch.overrides.",
+    "torch.utils._pytree.",
+)
 _PLACE_OF = {place.replace(":", ".").rpartition(".")[2].lstrip("_"): place for place in PLACES}
 
 

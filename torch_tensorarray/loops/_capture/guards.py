@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch_private import (
+    TRACING_MODULES,
     OpOverload,
     OpOverloadPacket,
     dispatch_dump,
@@ -43,16 +44,6 @@ _HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _OWN_PACKAGE = __name__.partition(".")[0]
-# Every trace reads classes of these, but only as the means of tracing.
-_TRACING_MODULES = (
-    f"{_OWN_PACKAGE}.",
-    "abc.",
-    "torch._dynamo.",
-    "torch._higher_order_ops.",
-    "torch._ops.",
-    "torch.overrides.",
-    "torch.utils._pytree.",
-)
 
 
 def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,7 +86,7 @@ def _changeable_classes(kind: type) -> list[type]:
         for base in kind.__mro__
         if not base.__flags__ & _IMMUTABLE_TYPE
         and base is not nn.Module
-        and not f"{base.__module__}.".startswith(_TRACING_MODULES)
+        and not f"{base.__module__}.".startswith((f"{_OWN_PACKAGE}.", *TRACING_MODULES))
     ]
 
 
