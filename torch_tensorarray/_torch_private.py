@@ -40,6 +40,8 @@ PLACES = [
     "torch._dynamo:config",
     "torch._dynamo:eval_frame",
     "torch._dynamo:graph_break",
+    "torch._dynamo:mark_static",
+    "torch._dynamo:maybe_mark_dynamic",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.convert_frame:compile_lock",
     "torch._dynamo.guards:install_guard",
@@ -54,16 +56,24 @@ PLACES = [
     "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Symbolic sizes, and checks in a graph.
     "torch:_assert_async",
+    "torch._dynamo.source:ConstantSource",
+    "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
     "torch.fx.experimental.symbolic_shapes:guard_scalar",
     "torch.fx.experimental.symbolic_shapes:has_static_value",
     "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "torch.utils._sympy.functions:Max",
+    "torch.utils._sympy.functions:Min",
+    "torch.utils._sympy.interp:sympy_interp",
+    "torch.utils._sympy.reference:PythonReferenceAnalysis",
     # The dispatcher, and tracing on fake tensors.
     "torch._C:_DisableAutocast",
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_dispatch_dump",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "torch._dispatch.python:enable_python_dispatcher",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",
     "torch._library.custom_ops:_maybe_get_opdef",
@@ -228,6 +238,26 @@ def dynamo_variable(context: Any, name: str) -> Any:
     """Dynamo's stand-in for a local variable of that frame."""
     local = context.get_local(name)
     return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
+
+
+def holds_a_python_float(example: Any) -> bool:
+    """Whether this fake tensor is how Dynamo passes a float that varies between calls."""
+    number = getattr(example, "item_memo", None)
+    return isinstance(number, torch.SymFloat) and not _find("free_unbacked_symbols")(number)
+
+
+def copy_size_marks(source: torch.Tensor, target: torch.Tensor, first_dim: int) -> None:
+    """Those of `mark_dynamic` and `mark_static`. The step may still need a size to be fixed."""
+    marks = vars(source)
+    for kind in ("dynamic", "weak_dynamic", "static"):
+        for dim in marks.get(f"_dynamo_{kind}_indices", ()):
+            if dim >= first_dim:
+                _find("mark_static" if kind == "static" else "maybe_mark_dynamic")(target, dim)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    base = member(tensor, "_base")
+    return tensor if base is None else base
 
 
 def memory_budget() -> float:

@@ -37,7 +37,7 @@ at::Tensor Frame::tensor_of(const View& view) const {
   if (view.is_as_given) {
     return tensor;
   }
-  return tensor.as_strided(values_of(view.sizes), view.strides,
+  return tensor.as_strided(values_of(view.sizes), values_of(view.strides),
                            tensor.storage_offset() + offset + value_of(view.offset));
 }
 

@@ -12,10 +12,10 @@
 
 namespace tensorarray::loop {
 
-// A constant, plus multiples of symbols.
+// A constant, plus multiples of products of symbols.
 struct Size {
   int64_t constant;
-  std::vector<std::pair<size_t, int64_t>> terms;
+  std::vector<std::pair<std::vector<size_t>, int64_t>> terms;
 };
 
 struct Buffer {
@@ -33,7 +33,7 @@ struct View {
   size_t buffer;
   Size offset;
   std::vector<Size> sizes;
-  std::vector<int64_t> strides;
+  std::vector<Size> strides;
   bool is_as_given;  // Then it is the caller's tensor, with that tensor's strides.
 };
 
@@ -58,8 +58,12 @@ struct Frame : Runtime {
 
   int64_t value_of(const Size& size) const {
     int64_t value = size.constant;
-    for (const auto& [symbol, factor] : size.terms) {
-      value += symbols[symbol] * factor;
+    for (const auto& [product, factor] : size.terms) {
+      int64_t term = factor;
+      for (const size_t symbol : product) {
+        term *= symbols[symbol];
+      }
+      value += term;
     }
     return value;
   }

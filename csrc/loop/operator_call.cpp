@@ -1,5 +1,7 @@
 // Calls an operator of torch's on views of a program's buffers.
 
+#include <ATen/ScalarOps.h>
+
 #include "loop/program.h"
 
 namespace tensorarray::loop {
@@ -44,8 +46,20 @@ c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
 }  // namespace
 
 struct BoundCall {
-  explicit BoundCall(const OperatorCall& call)
+  BoundCall(const OperatorCall& call, const Frame& frame)
       : op(find_operator(call.schema)), arguments(call.arguments) {
+    for (const auto& [size, position, item] : call.numbers) {
+      c10::IValue& argument = arguments[position];
+      const int64_t value = frame.value_of(size);
+      if (item) {
+        argument = argument.toList().copy();
+        argument.toList().set(*item, value);
+      } else if (argument.isTensor()) {
+        argument = at::native::wrapped_scalar_tensor(value);
+      } else {
+        argument = value;
+      }
+    }
     for (const OperatorCall::Input& input : call.inputs) {
       inputs.emplace_back(input.view);
       if (input.item) {
@@ -66,7 +80,7 @@ struct BoundCall {
 
 void OperatorCall::run(Frame& frame) const {
   if (!frame.calls[number]) {
-    frame.calls[number] = std::make_shared<BoundCall>(*this);
+    frame.calls[number] = std::make_shared<BoundCall>(*this, frame);
   }
   BoundCall& bound = *frame.calls[number];
   for (size_t k = 0; k < inputs.size(); ++k) {

@@ -86,9 +86,9 @@ void Kernel::run(Frame& frame) const {
 }
 
 void Loop::run(Frame& frame) const {
-  const int64_t end = frame.value_of(total);
-  for (int64_t done = 0; done < end; done += stride) {
-    const int64_t taken = std::min(stride, end - done);
+  const int64_t end = frame.value_of(total), most = frame.value_of(stride);
+  for (int64_t done = 0; done < end; done += most) {
+    const int64_t taken = std::min(most, end - done);
     frame.symbols[first] = descends ? end - done - taken : done;
     if (count) {
       frame.symbols[*count] = taken;

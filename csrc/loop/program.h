@@ -50,10 +50,13 @@ struct OperatorCall {
     size_t argument;
     std::optional<size_t> item;  // Its place, if the argument is a list.
   };
+  // An integer among the arguments that is known only at run time.
+  using Number = std::tuple<Size, size_t, std::optional<size_t>>;
   // Not a handle, which dangles once the library that defined the operator is destroyed.
   c10::FunctionSchema schema;
   std::vector<c10::IValue> arguments;  // With stand-ins for the inputs.
   std::vector<Input> inputs;
+  std::vector<Number> numbers;  // Each with its argument and its item, as for an input.
   std::vector<std::optional<View>> results;  // Where to copy the tensors that it returns.
   size_t number;                             // Among the program's calls.
 
@@ -64,7 +67,7 @@ struct Loop {
   size_t first;
   std::optional<size_t> count;
   Size total;
-  int64_t stride;
+  Size stride;
   bool descends;
   Body body;
 

@@ -58,6 +58,17 @@ struct Block {
     }
   }
 
+  // The same for a kernel of one stage, in which an item is a row, but there may be more of them.
+  template <int kGroup, typename Work>
+  static __device__ __forceinline__ void for_any_count(int64_t count, Work work) {
+    constexpr int64_t kInOneTurn = (kRows + kTile - 1) / kTile * kTile;
+    if (const unsigned own = threadIdx.x / kGroup; own < kTile) {
+      for (int64_t item = blockIdx.x * int64_t{kTile} + own; item < count; item += kInOneTurn) {
+        work(item);
+      }
+    }
+  }
+
   // Spreads [kCount, kColumns] items over the block's threads. `begin(row, column)` loads what an
   // item needs, and returns a function that does the rest. A thread begins up to kBatch items
   // before it finishes one, so that their loads wait for memory together.

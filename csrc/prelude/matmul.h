@@ -13,35 +13,35 @@ struct Product {
   const T* b;
   const T* addend;
   int64_t result_stride, a_stride, a_column_stride, b_stride, addend_stride;
-  int64_t rows, depth;
+  int64_t rows, depth, columns;
 };
 
-// A row of a tile. Its last vector has kLast lanes.
+// A row of a tile. Its last vector has kLast lanes, or if that is 0 as many as `last` says.
 template <class V, int kVectors, int kLast>
 struct TileRow {
   static constexpr int kWhole = kLast == kLanes<V> ? kVectors : kVectors - 1;
 
   V vectors[kVectors];
 
-  INLINE TileRow read(const Element<V>* from) {
+  INLINE TileRow read(const Element<V>* from, int last) {
     TileRow row;
 #pragma GCC unroll 8
     for (int v = 0; v < kWhole; ++v) {
       row.vectors[v] = read_lanes<V, 1>(from + v * kLanes<V>);
     }
     if constexpr (kWhole < kVectors) {
-      row.vectors[kWhole] = read_lanes<V, 1>(from + kWhole * kLanes<V>, kLast);
+      row.vectors[kWhole] = read_lanes<V, 1>(from + kWhole * kLanes<V>, kLast ? kLast : last);
     }
     return row;
   }
 
-  [[gnu::always_inline]] void write(Element<V>* to) const {
+  [[gnu::always_inline]] void write(Element<V>* to, int last) const {
 #pragma GCC unroll 8
     for (int v = 0; v < kWhole; ++v) {
       write_lanes<1>(to + v * kLanes<V>, vectors[v]);
     }
     if constexpr (kWhole < kVectors) {
-      write_lanes<1>(to + kWhole * kLanes<V>, vectors[kWhole], kLast);
+      write_lanes<1>(to + kWhole * kLanes<V>, vectors[kWhole], kLast ? kLast : last);
     }
   }
 };
@@ -63,7 +63,7 @@ template <class V, int kRows, int kVectors, int kLast>
     const T* b = p.b;
     int64_t left = p.depth, at = 0;
     do {
-      const Row factors = Row::read(b);
+      const Row factors = Row::read(b, p.columns);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
         const V factor = splat<V>(a[r][at]);
@@ -81,13 +81,13 @@ template <class V, int kRows, int kVectors, int kLast>
         break;
       }
       if (p.addend) {
-        const Row addend = Row::read(p.addend + (first + r) * p.addend_stride);
+        const Row addend = Row::read(p.addend + (first + r) * p.addend_stride, p.columns);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
           sums[r].vectors[v] += addend.vectors[v];
         }
       }
-      sums[r].write(p.result + (first + r) * p.result_stride);
+      sums[r].write(p.result + (first + r) * p.result_stride, p.columns);
     }
   }
 }
@@ -105,20 +105,22 @@ struct Matmul {
   void (*multiply)(const Product<T>&);
   Product<T> whole;
   Batch batch;
-  int64_t blocks, block_columns;
+  int64_t block_columns;
 
+  int64_t blocks() const { return (whole.columns + block_columns - 1) / block_columns; }
   int64_t bands() const { return (whole.rows + kBandRows - 1) / kBandRows; }
 
   [[gnu::noinline]] void operator()(int64_t begin, int64_t end) const {
     // So much of `b` stays in the first cache. Partial sums also keep the rounding error small.
     constexpr int64_t kDepth = 128;
-    const uint32_t per_matrix = bands() * blocks;
+    const uint32_t blocks = this->blocks(), per_matrix = bands() * blocks;
     for (uint32_t part = begin; part < end; ++part) {
       const int64_t matrix = part / per_matrix;
-      const int64_t row = part % per_matrix / uint32_t(blocks) * kBandRows;
-      const int64_t column = part % uint32_t(blocks) * block_columns;
+      const int64_t row = part % per_matrix / blocks * kBandRows;
+      const int64_t column = part % blocks * block_columns;
       Product<T> p = whole;
       p.rows = whole.rows - row < kBandRows ? whole.rows - row : kBandRows;
+      p.columns = whole.columns - column < block_columns ? whole.columns - column : block_columns;
       p.result += matrix * batch.result + row * p.result_stride + column;
       if (p.addend) {
         p.addend += matrix * batch.addend + row * p.addend_stride + column;

@@ -35,12 +35,14 @@ auto device_kernel(const std::string& binary, const std::string& name, c10::Devi
 auto operator_call(const c10::FunctionSchema& schema, const py::tuple& arguments,
                    const py::dict& keywords,
                    const std::vector<std::pair<at::Tensor, loop::View>>& inputs,
+                   std::vector<loop::OperatorCall::Number> numbers,
                    std::vector<std::optional<loop::View>> results, size_t number) {
   const torch::jit::ToIValueAllowNumbersAsTensors numbers_as_tensors(true);
   loop::OperatorCall call{
       schema,
       torch::jit::createStackForSchema(schema, arguments, py::kwargs(keywords), std::nullopt),
       {},
+      std::move(numbers),
       std::move(results),
       number};
   const auto note = [&](const c10::IValue& value, size_t argument, std::optional<size_t> item) {
@@ -95,7 +97,7 @@ void add_program_type(py::module_& module) {
   const py::module_local local;
   py::class_<Size>(module, "Size", local).def(py::init<int64_t, decltype(Size::terms)>());
   py::class_<loop::View>(module, "BufferView", local)
-      .def(py::init<size_t, Size, Sizes, std::vector<int64_t>, bool>());
+      .def(py::init<size_t, Size, Sizes, Sizes, bool>());
   py::enum_<Buffer::Origin>(module, "Origin", local)
       .value("GIVEN", Buffer::Origin::Given)
       .value("GIVEN_WITH_ANY_STRIDES", Buffer::Origin::GivenWithAnyStrides)
@@ -114,7 +116,7 @@ void add_program_type(py::module_& module) {
   module.def("device_kernel", torch::wrap_pybind_function(&device_kernel));
   module.def("operator_call", torch::wrap_pybind_function(&operator_call));
   module.def("loop",
-             &from_fields<loop::Loop, size_t, std::optional<size_t>, Size, int64_t, bool, Body>);
+             &from_fields<loop::Loop, size_t, std::optional<size_t>, Size, Size, bool, Body>);
   module.def("while_loop", &from_fields<loop::While, loop::View, Body>);
   module.def("branch", &from_fields<loop::Branch, std::variant<Size, loop::View>, Body, Body>);
   module.def("let", &from_fields<loop::Let, size_t, loop::View, Numbers, Body>);

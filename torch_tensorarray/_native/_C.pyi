@@ -26,7 +26,7 @@ def prepare_to_fill(tensors: Sequence[Tensor]) -> None: ...
 # The interpreter of csrc/loop. Buffers and symbols go by their numbers.
 
 class Size:
-    def __init__(self, constant: int, terms: Sequence[tuple[int, int]]) -> None: ...
+    def __init__(self, constant: int, terms: Sequence[tuple[Sequence[int], int]]) -> None: ...
 
 class BufferView:
     def __init__(
@@ -34,7 +34,7 @@ class BufferView:
         buffer: int,
         offset: Size,
         sizes: Sequence[Size],
-        strides: Sequence[int],
+        strides: Sequence[Size],
         is_as_given: bool,
     ) -> None: ...
 
@@ -91,11 +91,12 @@ def operator_call(
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
     inputs: Sequence[tuple[Tensor, BufferView]],
+    numbers: Sequence[tuple[Size, int, int | None]],
     results: Sequence[BufferView | None],
     number: int,
 ) -> Instruction: ...
 def loop(
-    first: int, count: int | None, total: Size, stride: int, descends: bool, body: _Body
+    first: int, count: int | None, total: Size, stride: Size, descends: bool, body: _Body
 ) -> Instruction: ...
 def while_loop(goes_on: BufferView, body: _Body) -> Instruction: ...
 def branch(condition: Size | BufferView, body: _Body, otherwise: _Body) -> Instruction: ...

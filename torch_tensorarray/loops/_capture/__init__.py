@@ -21,6 +21,7 @@ from .._trees import map_leaves
 from . import eager
 from .indexing import note_callers_modes
 from .markers import Loop, one_step
+from .planning import Operands
 from .refusals import explain
 from .step import Step
 
@@ -37,7 +38,7 @@ _NO_STEPS_FAILED = (
 
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
     """What runs in place of `one_step` in an outer graph."""
-    return Step.of(graph).run_on_operands
+    return Step.of(graph).run_as_graph
 
 
 def _traced(
@@ -53,7 +54,7 @@ def _traced(
 
 def _capture_eagerly(
     loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
-) -> tuple[Step, list[Any], Any]:
+) -> tuple[Step, Any, Any]:
     try:
         return eager.capture(_traced, loop, carries, xs)
     except RuntimeError as error:
@@ -71,8 +72,9 @@ def roll(
     if is_dynamo_compiling():
         results, found = _traced(loop, control, carries, xs, blocks)
     else:
-        step, closure, found = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
-        results = step.run(control, carries, xs, [t for block in blocks for t in block], closure)
+        step, (closure, elements), found = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
+        arrays = [Block(*block) for block in blocks]
+        results = step.run(Operands(control, carries, xs, closure, arrays, elements))
     if found is None:
         return None
     y_positions, used = found
@@ -84,5 +86,5 @@ def roll(
 
 def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
     """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
-    step, closure, (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
+    step, (closure, _), (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
     return map_leaves(step.example_output, y_positions), closure

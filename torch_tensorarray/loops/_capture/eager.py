@@ -1,5 +1,6 @@
 """Uses Dynamo outside torch.compile, for its traces and their guards alone."""
 
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ..._torch_private import (
     compile_as_frame_again,
     compile_lock,
     config,
+    copy_size_marks,
     dynamo_bypassing_wrapper,
     dynamo_settings,
     forget_traces,
@@ -21,14 +23,13 @@ from ..._torch_private import (
     stance_for_tracing,
 )
 from .markers import Loop
-from .retracing import note_trace
+from .retracing import note_fixed_sizes, note_trace
 from .step import Step
 
 # Each takes a megabyte or so. A higher recompile_limit of Dynamo's raises it.
 MOST_TRACES = 64
 
 _SETTINGS = {
-    "specialize_float": True,  # A plan is made after the guards, too late to pin a float.
     "allow_rnn": True,
     "record_runtime_overhead": False,  # For the profiler, at some cost in every call.
     # Shortcuts of torch 2.11, which miss that a new step has other values.
@@ -43,7 +44,7 @@ class NotTraced(RuntimeError):
     """What the traced function raises if it is called as it is."""
 
 
-_found: list[tuple[Step, list[Any]]] = []  # What the graph that has just run was called with.
+_found: list[tuple[Step, Any]] = []  # What the graph that has just run was called with.
 
 
 def _backend(graph: torch.fx.GraphModule, _: Any) -> Any:
@@ -51,7 +52,7 @@ def _backend(graph: torch.fx.GraphModule, _: Any) -> Any:
     step = Step.of(getattr(graph, node.args[1].target))
 
     def note_operands(*operands: Any) -> list[None]:
-        _found.append((step, step.closure(operands)))
+        _found.append((step, step.surroundings(operands)))
         return [None] * len(step.result_order)
 
     node.target, node.args = note_operands, node.args[2:]
@@ -59,33 +60,45 @@ def _backend(graph: torch.fx.GraphModule, _: Any) -> Any:
     return graph.forward
 
 
-class _Traces:
-    """The traces of one step at one set of shapes. They differ in what its closure holds."""
+_serials = itertools.count()
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        # Dynamo keeps its cache on a function's code, so a copy of the code is a cache of our own.
-        self.function = types.FunctionType(function.__code__.replace(), function.__globals__)
+
+class _Traces:
+    """The traces of one step, for one set of ranks.
+
+    As in torch.compile, a size or a number that has changed is a symbol from then on, unless all
+    have to be `fixed`.
+    """
+
+    def __init__(self, function: Callable[..., Any], fixed: bool) -> None:
+        # Dynamo keeps its cache on a function's code, and what has changed under that code's name.
+        code = function.__code__.replace(co_name=f"rolled_step_{next(_serials)}")
+        self.function, self.fixed = types.FunctionType(code, function.__globals__), fixed
         self.compiled: Any = self.function
         self.steps: weakref.WeakSet[Step] = weakref.WeakSet()
 
     def _trace(self, *arguments: Any) -> Any:
-        with dynamo_settings(_SETTINGS), stance_for_tracing():
+        with dynamo_settings({**_SETTINGS, "specialize_float": self.fixed}), stance_for_tracing():
             if self.compiled is self.function:  # During an export, torch.compile leaves it so.
+                dynamic = False if self.fixed else None
                 self.compiled = torch.compile(
-                    self.function, backend=_backend, fullgraph=True, dynamic=False
+                    self.function, backend=_backend, fullgraph=True, dynamic=dynamic
                 )
             compile_as_frame_again(self.function)
             return self.compiled(*arguments)
 
-    def find(self, *arguments: Any) -> tuple[Step, list[Any], Any]:
+    def find(self, loop: Loop, *arguments: Any) -> tuple[Step, Any, Any]:
         try:
-            results = call_if_compiled(self.function, *arguments)
+            results = call_if_compiled(self.function, loop, *arguments)
         except NotTraced:
             results = None
-        _, outputs = results or self._trace(*arguments)
-        step, closure = _found.pop()
-        self.steps.add(step)
-        return step, closure, outputs
+        _, outputs = results or self._trace(loop, *arguments)
+        step, surroundings = _found.pop()
+        if step not in self.steps:
+            self.steps.add(step)
+            note_trace(loop, (guard_failures.pop(self.function.__code__, None) or [None])[0])
+            _drop_old_traces()
+        return step, surroundings, outputs
 
 
 _traces: dict[tuple[Any, ...], _Traces] = {}  # In order of last use.
@@ -97,31 +110,40 @@ def _drop_old_traces() -> None:
         forget_traces(_traces.pop(next(iter(_traces))).function)
 
 
+def _blank(tensor: Tensor, shape: Any, first_dim: int) -> Tensor:
+    blank = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+    if vars(tensor):
+        copy_size_marks(tensor, blank, first_dim)
+    return blank
+
+
 def capture(
     function: Callable[..., Any], loop: Loop, carries: list[Tensor], xs: list[Tensor]
-) -> tuple[Step, list[Any], Any]:
-    """The step, the present values of its closure, and what `one_step` says of its outputs.
+) -> tuple[Step, Any, Any]:
+    """The step, its present surroundings, and what `one_step` says of its outputs.
 
     Dynamo sees `function` on blank tensors of one step, so that it guards on nothing that varies
     between calls of one loop: the length, strides, aliasing, or which inputs need gradients.
     """
-    carries = [torch.empty(c.shape, dtype=c.dtype, device=c.device) for c in carries]
-    xs = [torch.empty((1, *x.shape[1:]), dtype=x.dtype, device=x.device) for x in xs]
+    carries = [_blank(carry, carry.shape, 0) for carry in carries]
+    xs = [_blank(x, (1, *x.shape[1:]), 1) for x in xs]
     blocks = [[torch.empty(1, 0) for _ in range(3)] for _ in loop.descriptions]
-    key = loop.origin, *[t.shape for t in (*carries, *xs)]
+    arguments = loop, torch.empty(1, 0, device="cpu"), carries, xs, blocks
+    key = loop.origin, loop.checks_carry, *[t.dim() for t in (*carries, *xs)]
     # Some versions of torch share Dynamo's settings, and the state of FX, between threads.
     with compile_lock:
-        traces = _traces.pop(key) if key in _traces else _Traces(function)
-        _traces[key] = traces
-        count = len(traces.steps)
+        # A step that is not run is traced for the very shapes of its outputs.
+        traces = _traces[key] = _traces.pop(key, None) or _Traces(function, not loop.checks_carry)
         try:
-            return traces.find(loop, torch.empty(1, 0, device="cpu"), carries, xs, blocks)
-        finally:
-            if len(traces.steps) > count:
-                failed_guards = guard_failures.pop(traces.function.__code__, None) or [None]
-                others = [
-                    other[1:] for other in _traces if other[0] is loop.origin and other != key
-                ]
-                note_trace(loop, failed_guards[0], others[-1] if others else None, key[1:])
-            if count == 0 or len(traces.steps) > count:
-                _drop_old_traces()
+            return traces.find(*arguments)
+        except RuntimeError as error:
+            if not traces.steps:
+                forget_traces(_traces.pop(key).function)
+            if traces.fixed or not traces.steps:
+                raise
+            # Dynamo cannot follow all code with symbols that it can with numbers.
+            fixed = _Traces(function, fixed=True)
+            found, _traces[key] = fixed.find(*arguments), fixed
+            forget_traces(traces.function)
+            note_fixed_sizes(error)
+            return found

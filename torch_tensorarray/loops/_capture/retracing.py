@@ -33,21 +33,29 @@ def _in_the_users_words(failed_guard: str, loop: Loop) -> str:
     return _CELLS.sub(name_of, condition).strip()
 
 
-def note_trace(loop: Loop, failed_guard: str | None, other_shapes: Any, shapes: Any) -> None:
-    """Call it after each trace, with the guard that failed or else the last trace's shapes."""
-    count = _counts[loop.origin] = _counts.get(loop.origin, 0) + 1
-    if failed_guard is not None:
-        cause = f"this no longer holds: {_in_the_users_words(failed_guard, loop)}"
-    elif other_shapes is not None:
-        before, after = ([list(shape) for shape in group] for group in (other_shapes, shapes))
-        cause = f"the shapes of its carry and inputs changed from {before} to {after}"
-    else:
-        return
-    name = getattr(loop.origin, "co_name", None) or loop.origin.__name__
-    _log.info("The step %s was traced again, because %s", name, cause)
+def _report(count: int, what: str, cause: str) -> None:
+    _log.info("%s again, because %s", what, cause)
     if count == TRACES_BEFORE_A_WARNING:
         warnings.warn(
-            f"torch_tensorarray: the step {name} has been traced {count} times, the last time "
-            f"because {cause}. Put what changes in a tensor of one shape, or use compile=False",
+            f"torch_tensorarray: {what} {count} times, the last time because {cause}. Put what "
+            "changes in a tensor of one shape, or use compile=False",
             stacklevel=1,
         )
+
+
+def note_trace(loop: Loop, failed_guard: str | None) -> None:
+    """Call it after each trace, with the guard of the one before that failed."""
+    count = _counts[loop.origin] = _counts.get(loop.origin, 0) + 1
+    if failed_guard is not None:
+        name = getattr(loop.origin, "co_name", None) or loop.origin.__name__
+        cause = f"this no longer holds: {_in_the_users_words(failed_guard, loop)}"
+        _report(count, f"The step {name} was traced", cause)
+
+
+def note_plan(count: int, cause: str) -> None:
+    _report(count, "A step was compiled", cause)
+
+
+def note_fixed_sizes(error: Exception) -> None:
+    cause = str(error).partition("\n")[0]
+    _log.info("A step is compiled for fixed sizes and numbers, because symbols failed: %s", cause)

@@ -21,8 +21,10 @@ import torch
 
 from . import targets
 from .autodiff import joint
-from .ir.instructions import Fault, Kernel, Program, walk
+from .autodiff.symbolic import Condition, RunTimeSizes
+from .ir.instructions import Fault, Kernel, Loop, Program, walk
 from .ir.interface import Signature
+from .ir.sizes import Formula, Symbol, symbols_in
 from .ir.steps import BackwardStep, LoweredLoop
 from .ir.text import describe
 from .lower import lower_loop
@@ -44,7 +46,10 @@ def _compiling() -> Iterator[None]:
 def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
     operands, results = passes.new_arguments(loop, step)
     given = {view.buffer for view in (*operands, *results) if view is not None}
-    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results))
+    derived: dict[Symbol, Formula] = {}
+    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results), derived)
+    strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
+    derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
     body = fusion.fuse(body)
     buffers.keep_in_registers(body, given)
     body = kernels.into_kernels(body)
@@ -56,7 +61,8 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
     for device, own in by_device.items():
         targets.find(device).compile(own, private, faults)
     arguments = [view.buffer if view else None for view in (*operands, *results)]
-    program = Program(arguments, loop.symbols, body, faults, buffers.share_memory(body, given))
+    shared = buffers.share_memory(body, given)
+    program = Program(arguments, list(loop.symbols), derived, body, faults, shared)
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("%s", describe(loop, step, program))
     return program
@@ -65,8 +71,8 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
 class Plan:
     """A lowered loop, and the programs that have been made of it."""
 
-    def __init__(self, loop: LoweredLoop, description: str) -> None:
-        self.loop, self.signature = loop, loop.signature
+    def __init__(self, loop: LoweredLoop, holds_for: Condition, description: str) -> None:
+        self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
         self._programs: dict[BackwardStep | None, Program] = {}
         self.key = register(self, description)
@@ -95,11 +101,16 @@ class Plan:
         return self._programs[step]
 
 
-def make_plan(step: Any, signature: Signature) -> Plan:
-    """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`."""
+def make_plan(step: Any, signature: Signature, examples: Sequence[int]) -> Plan:
+    """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`.
+
+    `examples` has a value for each of the signature's sizes. The plan says which others it takes.
+    """
     with joint.outside_any_trace():
-        traced = joint.trace(step, signature)
+        sizes = RunTimeSizes(dict(zip(signature.sizes, examples)))
+        traced = joint.trace(step, signature, sizes)
     with _compiling():
-        loop = lower_loop(traced, signature)
+        loop = lower_loop(traced)
+        holds_for = sizes.condition()
     shapes = [([str(size) for size in type.shape], *type[1:]) for type in loop.outputs.flat()]
-    return Plan(loop, repr((traced.module.code, signature, shapes)))
+    return Plan(loop, holds_for, repr((traced.module.code, signature, shapes)))

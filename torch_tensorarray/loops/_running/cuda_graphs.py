@@ -27,7 +27,7 @@ from .._compiler.ir.instructions import (
     own_views,
     walk,
 )
-from .._compiler.ir.sizes import Linear, constant_of, terms_of
+from .._compiler.ir.sizes import constant_of, is_bounded, symbols_in
 from .._compiler.ir.values import CPU, Buffer, Type, View
 from .loading import Executable
 
@@ -67,7 +67,7 @@ class Chunks:
     """A loop over chunks as a program. Its first symbol is the number of steps."""
 
     def __init__(self, loop: Loop, program: Program) -> None:
-        ((steps, _),) = terms_of(loop.total)
+        (steps,) = symbols_in(loop.total)
         inside = set(walk([loop]))
         outside = {v.buffer for i in walk(program.body) if i not in inside for v in own_views(i)}
         outside.update(filter(None, program.arguments))
@@ -75,13 +75,13 @@ class Chunks:
         self.buffers = [buffer for buffer in used if buffer in outside]
         self.symbols, self.descends = [steps, *program.symbols[1:]], loop.descends
         self.executable = Executable(
-            Program([*self.buffers], self.symbols, [loop], program.faults, {})
+            Program([*self.buffers], self.symbols, program.derived, [loop], program.faults, {})
         )
         written = {view.buffer for view in loop.writes()}
         self.is_written = [buffer in written for buffer in self.buffers]
         # For each buffer with a row for each step: how many more it has. None for the others.
         lengths = [(*buffer.type.shape, 0)[0] for buffer in self.buffers]
-        self.extra_rows = [constant_of(n) if steps in dict(terms_of(n)) else None for n in lengths]
+        self.extra_rows = [constant_of(n) if steps in symbols_in(n) else None for n in lengths]
 
 
 class StagedRunner:
@@ -211,7 +211,7 @@ def with_graphs(program: Program) -> Program:
 
     def replaced(instruction: Instruction) -> Instruction:
         if isinstance(instruction, Loop):
-            is_suitable = isinstance(instruction.total, Linear) and gains_from_a_graph(instruction)
+            is_suitable = not is_bounded(instruction.total) and gains_from_a_graph(instruction)
             return call_of(instruction) if is_suitable else instruction
         is_on_the_host = isinstance(instruction, Region) and not isinstance(instruction, Kernel)
         return instruction.with_bodies(in_body) if is_on_the_host else instruction  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ from .._compiler.ir.instructions import (
     While,
     Window,
 )
-from .._compiler.ir.sizes import Size, Symbol, constant_of, terms_of
+from .._compiler.ir.sizes import Polynomial, Size, Symbol, constant_of, terms_of
 from .._compiler.ir.values import POSITIONS, Buffer, View
 
 
@@ -33,7 +33,7 @@ class _Loader:
         self.shared = program.shared
         self.given = list(filter(None, program.arguments))
         self.buffers = {buffer: number for number, buffer in enumerate(self.given)}
-        self.symbols = {symbol: number for number, symbol in enumerate(program.symbols)}
+        self.symbols = {s: number for number, s in enumerate([*program.symbols, *program.derived])}
         self.allocated_later: set[Buffer] = set()
         self.calls = itertools.count()
 
@@ -44,13 +44,13 @@ class _Loader:
         return self.symbols.setdefault(symbol, len(self.symbols))
 
     def size(self, size: Size) -> binding.Size:
-        return binding.Size(constant_of(size), [(self.symbol(s), n) for s, n in terms_of(size)])
+        terms = [(list(map(self.symbol, product)), factor) for product, factor in terms_of(size)]
+        return binding.Size(constant_of(size), terms)
 
     def view(self, view: View) -> binding.BufferView:
-        sizes, is_as_given = list(map(self.size, view.shape)), view.buffer.has_any_strides
-        return binding.BufferView(
-            self.buffer(view.buffer), self.size(view.offset), sizes, view.strides, is_as_given
-        )
+        sizes, strides = list(map(self.size, view.shape)), list(map(self.size, view.strides))
+        buffer, offset = self.buffer(view.buffer), self.size(view.offset)
+        return binding.BufferView(buffer, offset, sizes, strides, view.buffer.has_any_strides)
 
     def body(self, body: Body) -> list[binding.Instruction]:
         return list(map(self._instruction, body))
@@ -58,16 +58,27 @@ class _Loader:
     def _call(self, call: AtenCall) -> binding.Instruction:
         inputs = []
 
-        def stand_in(view: View) -> Tensor:
-            inputs.append((torch.empty(0, device="cpu"), self.view(view)))
+        def stand_in(given: View | Polynomial) -> Tensor | int:
+            if isinstance(given, Polynomial):
+                return 0
+            inputs.append((torch.empty(0, device="cpu"), self.view(given)))
             return inputs[-1][0]
 
-        args, kwargs = tree_map_only(View, stand_in, (tuple(call.args), call.kwargs))
-        results, schema = (
-            [self.view(view) if view else None for view in call.results],
-            schema_of(call.op),
+        args, kwargs = tree_map_only((View, Polynomial), stand_in, (tuple(call.args), call.kwargs))
+        results = [self.view(view) if view else None for view in call.results]
+        return binding.operator_call(
+            schema_of(call.op), args, kwargs, inputs, self._numbers(call), results, next(self.calls)
         )
-        return binding.operator_call(schema, args, kwargs, inputs, results, next(self.calls))
+
+    def _numbers(self, call: AtenCall) -> list[tuple[binding.Size, int, int | None]]:
+        """The run-time sizes among its arguments, each with its position and place in a list."""
+        names = [parameter.name for parameter in schema_of(call.op).arguments]
+        return [
+            (self.size(size), names.index(name), item)
+            for name, value in (dict(zip(names, call.args)) | call.kwargs).items()
+            for item, size in (enumerate(value) if isinstance(value, list) else [(None, value)])
+            if isinstance(size, Polynomial)
+        ]
 
     def _instruction(self, instruction: Instruction) -> binding.Instruction:
         match instruction:
@@ -80,7 +91,9 @@ class _Loader:
                 return self._call(instruction)
             case Loop(body, first, total, descends, stride, count):
                 own = self.symbol(first), self.symbol(count) if count else None
-                return binding.loop(*own, self.size(total), stride, descends, self.body(body))
+                return binding.loop(
+                    *own, self.size(total), self.size(stride), descends, self.body(body)
+                )
             case While(body, goes_on):
                 return binding.while_loop(self.view(goes_on), self.body(body))
             case Branch(body, condition, otherwise):
@@ -120,11 +133,15 @@ class Executable:
         buffers = list(map(loader.describe, loader.buffers))
         self.native = binding.Program(buffers, len(loader.symbols), next(loader.calls), body)
         self.is_used = [buffer is not None for buffer in program.arguments]
-        self.faults = program.faults
+        self.faults, self.symbols, self.derived = program.faults, program.symbols, program.derived
 
     def run(self, arguments: Sequence[Tensor | None], symbols: Sequence[int]) -> None:
-        failure = self.native.run(list(itertools.compress(arguments, self.is_used)), symbols)
+        values = dict(zip(self.symbols, symbols))
+        for symbol, formula in self.derived.items():
+            values[symbol] = formula(values)
+        given = list(itertools.compress(arguments, self.is_used))
+        failure = self.native.run(given, list(values.values()))
         if failure is not None:
             fault = self.faults[failure[0]]
-            fault.raise_error(*failure[1])
+            fault.raise_error(values, *failure[1])
             raise RuntimeError(fault.text)

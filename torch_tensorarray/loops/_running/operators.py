@@ -50,8 +50,9 @@ def run_loop(plan: Plan, inputs: Inputs) -> Sequence[Tensor]:
     # Under no_grad, a step may have turned gradients on.
     with torch.set_grad_enabled(loop.backward is not None):
         if inputs.blocks:
-            blocks = list(map(_as_planned, plan.signature.elements, inputs.blocks))
-            inputs = inputs._replace(blocks=blocks)
+            symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
+            elements = [element.with_values(symbols) for element in plan.signature.elements]
+            inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
         outputs = _Loop.apply(plan, *inputs.flat())
     return outputs[: len(outputs) - len(loop.outputs.kept)]
 

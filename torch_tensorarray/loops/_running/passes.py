@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._native import binding
 from .._compiler import Plan
 from .._compiler.ir.instructions import Program
-from .._compiler.ir.interface import Inputs, Repeat
 from .._compiler.ir.steps import BackwardStep, LoweredLoop
 from .._compiler.ir.values import Type
 from .._errors import too_large
@@ -21,9 +20,8 @@ _executables: "weakref.WeakKeyDictionary[Program, Executable]" = weakref.WeakKey
 
 def sizes_of(loop: LoweredLoop, inputs: Sequence[Any]) -> list[Any]:
     """The values of the loop's symbols, from its flat inputs."""
-    steps = inputs[0].shape[0] if loop.signature.repeat is Repeat.COUNT else 0
-    blocks = Inputs.of(loop.signature, inputs).blocks if loop.signature.elements else ()
-    return [steps, *[block.cells.shape[0] for block in blocks]]
+    # A branch's control is a flag.
+    return [(*inputs[position].shape, 0)[0] for position in loop.symbols.values()]
 
 
 def allocate(loop: LoweredLoop, types: Sequence[Type], sizes: list[Any]) -> list[Tensor]:
@@ -40,7 +38,7 @@ def run(plan: Plan, step: BackwardStep | None, operands: Sequence[Tensor | None]
     executable = _executables.get(program)
     if executable is None:
         executable = _executables[program] = Executable(with_graphs(program))
-    sizes = sizes_of(plan.loop, operands[: len(plan.loop.input_types)])
+    sizes = sizes_of(plan.loop, operands)
     results = allocate(plan.loop, plan.loop.result_types(step), sizes)
     binding.prepare_to_fill(results)
     executable.run([*operands, *results], sizes)

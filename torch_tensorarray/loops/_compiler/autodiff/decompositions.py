@@ -29,14 +29,40 @@ def gru_cell(
     return new + update * (h - new)
 
 
-class PlainCells(TorchFunctionMode):
-    """On CUDA, ATen's cells have kernels of their own, which would split the step's launch."""
+def _batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """ATen's updates the running statistics without saying so."""
+    if not training or running_mean is None or running_var is None or input.numel() == 0:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    with torch.no_grad():
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        statistics = torch.var_mean(wide, [0, *range(2, input.dim())])
+        for running, new in zip((running_var, running_mean), statistics):
+            running.copy_(momentum * new + (1 - momentum) * running)
+    return F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
+
+
+class SpelledOut(TorchFunctionMode):
+    """For the functions that have to be spelled out before autograd sees them."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
+        if function is torch.batch_norm and len(args) == 9:
+            function, args = F.batch_norm, (args[0], *args[3:5], *args[1:3], *args[5:8])
+        if function is F.batch_norm:
+            function = _batch_norm
+        # On CUDA, ATen's cells have kernels of their own, which would split the step's launch.
         plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)
         if plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4:
             function = function if torch.is_autocast_enabled("cuda") else plain

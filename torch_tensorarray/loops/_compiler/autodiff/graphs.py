@@ -2,7 +2,15 @@
 
 from collections.abc import Container, Iterable
 
+import torch
 from torch.fx import Graph, Node
+
+
+def is_number(node: Node) -> bool:
+    """Whether it gives a size, or computes with sizes. It then reads no element of any tensor."""
+    return isinstance(
+        node.meta.get("val"), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    )
 
 
 def ancestors(nodes: Iterable[Node | None], stop: Container[Node] = ()) -> set[Node]:

@@ -1,7 +1,7 @@
 """Traces a step and its derivative, on fake tensors, into one functional graph."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from ...._torch_private import (
     OpOverload,
     disable_current_modes,
     disable_functional_mode,
+    enable_python_dispatcher,
     make_fx,
     member,
     no_function_modes,
@@ -27,14 +28,23 @@ from ...._torch_private import (
     suspend_functionalization,
     tracing,
 )
+from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
 from ..ir.interface import Signature
 from ..ir.values import Type
-from .decompositions import DECOMPOSITIONS, PlainCells
+from .decompositions import DECOMPOSITIONS, SpelledOut
 from .functional import edited_tensors, functionalize, has_edits
+from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
 
 aten = torch.ops.aten
+
+
+class EditsInputs(Exception):
+    """The step edits those of its carries and captured tensors in place, counted in that order."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self.positions = positions
 
 
 @dataclass
@@ -45,6 +55,7 @@ class Joint:
     """
 
     module: GraphModule
+    signature: Signature
     carries: list[Node]
     xs: list[Node]
     captured: list[Node]
@@ -80,7 +91,7 @@ _DEPENDS_ON_DATA = (
 
 
 @contextlib.contextmanager
-def _fake_tracing() -> Iterator[None]:
+def _fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
     """Keeps the caller's autocast, and none of its hooks or cached casts."""
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -93,7 +104,9 @@ def _fake_tracing() -> Iterator[None]:
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),  # It would ask for the fake tensors' values.
             tracing(None),
-            FakeTensorMode(allow_non_fake_inputs=True),
+            FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes.env),
+            # Many of ATen's composite operators take symbols only in their Python form.
+            enable_python_dispatcher() if sizes.given else contextlib.nullcontext(),
         ):
             yield
     except RuntimeError as error:
@@ -116,9 +129,28 @@ def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
     return [next(supply) if flag else None for flag in is_present]
 
 
-def _versions(tensors: list[Tensor]) -> list[Any]:
-    """An assignment to `.data` changes the storage, and not the counter."""
-    return [(member(tensor, "_version"), tensor.untyped_storage()) for tensor in tensors]
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [member(tensor, "_version") for tensor in tensors]
+
+
+def layouts(tensors: list[Tensor]) -> list[Any]:
+    """What an assignment to `.data` changes, or an operator such as `t_`."""
+    return [(t.untyped_storage(), t.shape, t.stride(), t.storage_offset()) for t in tensors]
+
+
+def _equate(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Dynamo knows these shapes to be equal. Comparing them tells that to this trace too."""
+    for shape, other in pairs:
+        if tuple(shape) != tuple(other):
+            raise RuntimeError(f"{CANNOT_ROLL}shape mismatch: {list(shape)} and {list(other)}")
+
+
+def _accessed_shapes(module: GraphModule, elements: list[Type]) -> Iterator[tuple[Any, Any]]:
+    for node in module.graph.nodes:
+        if node.target is markers.write_marker:
+            yield node.args[2].meta["val"].shape[1:], elements[node.args[4]].shape
+        elif node.target is markers.read_marker:
+            yield node.meta["val"][0].shape[1:], elements[node.args[5]].shape
 
 
 def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]) -> Any:
@@ -132,24 +164,35 @@ def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]
     return carries, [y.detach() for y in ys]
 
 
-def trace(step: Any, signature: Signature) -> Joint:
+def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
     count = len(signature.carries)
+    carry_types, x_types, captured_types, elements = (
+        list(map(sizes.for_tracing, group)) for group in signature[:4]
+    )
     flows = [
         Type((0,), torch.float32, torch.device("cpu"), e.needs_grad) for e in signature.elements
     ]
-    carry_types = [*signature.carries, *flows]
+    carry_types += flows
 
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
-        # A view of a leaf is no leaf, so that an edit in place is reported by `_check`.
+        # A view of a leaf is no leaf, so that it can be edited in place, and we can report that.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
-        inputs = [*carries, *xs, *captured]
-        versions = _versions(inputs)
-        with PlainCells(), torch.set_grad_enabled(signature.grad_mode):
+        inputs = [*carries[:count], *captured, *xs]
+        versions, before = _versions(inputs), layouts(inputs)
+        with SpelledOut(), torch.set_grad_enabled(signature.grad_mode):
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
             if torch.is_grad_enabled() != signature.grad_mode:
                 raise RuntimeError(_LEAVES_GRAD_MODE)
-        if versions != _versions(inputs):
-            raise RuntimeError(_MUTATES)
+        edited = [n for n, version in enumerate(_versions(inputs)) if version != versions[n]]
+        if before != layouts(inputs):
+            raise RuntimeError(EDITS_UNSEEN)
+        if edited:
+            raise (
+                EditsInputs(edited)
+                if edited[-1] < count + len(captured)
+                else RuntimeError(_EDITS_X)
+            )
+        _equate((new.shape, old.shape) for new, old in zip(new_carries, carries))
         if not signature.grad_mode:
             if any(flow.requires_grad for flow in new_flows):
                 raise RuntimeError(_WRITES_WITH_GRAD)
@@ -175,8 +218,8 @@ def trace(step: Any, signature: Signature) -> Joint:
             ]
         return new_carries, ys, gradients
 
-    with _fake_tracing():
-        xs, captured = _examples(signature.xs), _examples(signature.captured)
+    with _fake_tracing(sizes):
+        xs, captured = _examples(x_types), _examples(captured_types)
         while True:  # A carry needs a gradient if it ever comes to depend on something that does.
             carries = _examples(carry_types)
             new_carries, ys = forward(carries, xs, captured)
@@ -197,7 +240,9 @@ def trace(step: Any, signature: Signature) -> Joint:
         if has_edits(module):
             with torch.no_grad(), DisableAutocast():
                 module = make_fx(functionalize(module))(*inputs)
+        _equate(_accessed_shapes(module, elements))
 
+    signature = sizes.settle(module.graph, signature)
     nodes = iter(module.graph.find_nodes(op="placeholder"))
     carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (
         [next(nodes) for _ in group] for group in inputs
@@ -210,6 +255,7 @@ def trace(step: Any, signature: Signature) -> Joint:
     )
     return Joint(
         module,
+        signature,
         carry_nodes,
         x_nodes,
         captured_nodes,
@@ -223,9 +269,13 @@ def trace(step: Any, signature: Signature) -> Joint:
     )
 
 
-_MUTATES = (
-    f"{CANNOT_ROLL}the step has a side effect: it changes its carry, its input or a tensor of its "
-    "closure in place; return the new value in the carry, or use compile=False"
+_EDITS_X = (
+    f"{CANNOT_ROLL}the step has a side effect: it changes its input in place; clone that first, or "
+    "use compile=False"
+)
+EDITS_UNSEEN = (
+    f"{CANNOT_ROLL}the step has a side effect: it reshapes in place a tensor that it is given, or "
+    "changes one behind autograd's back, as through .data; use no_grad, or compile=False"
 )
 _LEAVES_GRAD_MODE = (
     f"{CANNOT_ROLL}the step has a side effect: it leaves the grad mode changed; use a with block"
@@ -243,10 +293,10 @@ def _check(module: GraphModule, inputs: list[Tensor]) -> None:
         # Not every edit moves a version counter: one through `.data` does not.
         examples: Any = map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
         if any(t.untyped_storage() in given for t in edited_tensors(node.target, *examples)):
-            raise RuntimeError(_MUTATES)
+            raise RuntimeError(EDITS_UNSEEN)
         # These update their running statistics without saying so.
         if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
-            raise RuntimeError(_MUTATES)
+            raise RuntimeError(EDITS_UNSEEN)
         if getattr(node.meta.get("val"), "layout", torch.strided) != torch.strided:
             raise RuntimeError(
                 f"{CANNOT_ROLL}the step has a sparse tensor or gradient; use dense ones"

@@ -4,6 +4,7 @@ import torch
 
 from ..ir.instructions import AtenCall, Map
 from ..ir.operators import Cost, Op
+from ..ir.sizes import typical
 from ..ir.steps import Carry, ForwardStep, Saved, Span, Task, with_inputs
 from ..ir.values import Buffer
 
@@ -47,8 +48,8 @@ def _is_cheap(task: Task) -> bool:
 
 
 def _expands(task: Task, operands: set[Buffer]) -> bool:
-    smallest = _LEAST_EXPANSION * sum(value.numel for value in operands)
-    return all(value.numel >= smallest for value in task.writes)
+    smallest = _LEAST_EXPANSION * sum(typical(value.numel) for value in operands)
+    return all(typical(value.numel) >= smallest for value in task.writes)
 
 
 def _histories(carries: list[Carry], varying_results: set[Buffer]) -> list[Saved]:

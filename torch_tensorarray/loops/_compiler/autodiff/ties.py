@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .graphs import descendants
+from .graphs import descendants, is_number
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 _library.define("tie(Tensor value, Tensor[] gradients) -> Tensor")
@@ -43,6 +43,7 @@ def remove_needless_ties(module: GraphModule, cotangents: list[Node]) -> None:
         return
     # These take only a shape from their tensor.
     factories = {n for n in module.graph.nodes if re.search(r"_like\.|\.new_", str(n.target))}
+    factories.update(filter(is_number, module.graph.nodes))
     derived = descendants(module.graph, cotangents, stop=factories)
     for node in ties:
         if node.args[0] in derived:

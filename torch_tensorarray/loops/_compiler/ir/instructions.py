@@ -9,7 +9,7 @@ import torch
 
 from ...._torch_private import OpOverload, tree_leaves, tree_map_only
 from .operators import Op
-from .sizes import Size, Symbol
+from .sizes import Formula, Size, Symbol
 from .values import Buffer, Shape, View
 
 Change = Callable[[View], View]
@@ -37,7 +37,7 @@ class Fault(NamedTuple):
     """What a failed check means."""
 
     text: str  # For a GPU, which can only assert. It is ours, and never the user's.
-    raise_error: Callable[..., Any]  # Takes the values that the check saw.
+    raise_error: Callable[..., Any]  # Takes the symbols' values, and what the check saw.
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Map(Instruction):
     operands: tuple[View, ...]
     combine: Op | None = None
     accumulates: bool = False
-    scale: int = 1
+    scale: Size = 1
     fault: Fault | None = None
 
     @property
@@ -245,7 +245,7 @@ class Loop(Region):
     first: Symbol
     total: Size
     descends: bool = False
-    stride: int = 1
+    stride: Size = 1
     count: Symbol | None = None
 
 
@@ -341,6 +341,7 @@ class Program:
 
     arguments: list[Buffer | None]  # Its operator's tensors, and then its results. None is unused.
     symbols: list[Symbol]
+    derived: dict[Symbol, Formula]  # Each follows from those, and from the earlier ones here.
     body: Body
     faults: list[Fault]  # By the numbers that its kernels report.
     shared: dict[Buffer, Buffer]  # The temporaries that take over another one's memory.

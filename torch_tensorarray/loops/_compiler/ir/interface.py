@@ -19,7 +19,11 @@ class Repeat(enum.Enum):
 
 
 class Signature(NamedTuple):
-    """One step's inputs. `elements` has the element of each array."""
+    """One step's inputs. `elements` has the element of each array.
+
+    A size that may vary is one of the names in `sizes`. The last tensors of `captured` bring their
+    values, as those have the shapes [name, 0].
+    """
 
     carries: tuple[Type, ...]
     xs: tuple[Type, ...]
@@ -27,6 +31,7 @@ class Signature(NamedTuple):
     elements: tuple[Type, ...]
     repeat: Repeat
     grad_mode: bool
+    sizes: tuple[str, ...] = ()
 
 
 class Block(NamedTuple):

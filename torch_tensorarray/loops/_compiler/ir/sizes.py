@@ -1,58 +1,95 @@
-"""Sizes and offsets, which may depend on numbers that are known only at run time."""
+"""Sizes, strides and offsets, which may depend on numbers that are known only at run time.
+
+They have no order. Where speed is at stake, compare what is `typical`. Where a result is, compare
+the `least` or the `most` that one can be.
+"""
 
 import itertools
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+_UNBOUNDED = 2**48  # More than any memory holds.
+
+Formula = Callable[[Mapping["Symbol", int]], int]
 
 
 @dataclass(eq=False)
 class Symbol:
-    """An integer that is never negative, such as a loop's length or its counter."""
+    """An integer that is never negative, such as a batch size, a loop's length or its counter."""
 
     name: str
-    most: int | None = None
+    most: int = _UNBOUNDED
+    typical: int | None = None  # By default, its most.
+    least: int = 0
+    formula: Formula | None = None  # If it follows from other symbols.
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property
-    def size(self) -> "Linear":
-        return Linear(0, ((self, 1),))
+    def size(self) -> "Polynomial":
+        return Polynomial(0, (((self,), 1),))
 
 
-Terms = tuple[tuple[Symbol, int], ...]
+Product = tuple[Symbol, ...]
+Terms = tuple[tuple[Product, int], ...]
 
 
 @dataclass(frozen=True)
-class Linear:
-    """A constant, plus multiples of symbols. Without any symbol, a size is an `int`."""
+class Polynomial:
+    """A constant, plus multiples of products of symbols. Without any symbol, a size is an `int`."""
 
     constant: int
     terms: Terms
 
-    def __add__(self, other: "Size") -> "Size":
-        factors = dict(self.terms)
-        for symbol, factor in terms_of(other):
-            factors[symbol] = factors.get(symbol, 0) + factor
-        return _linear(self.constant + constant_of(other), factors)
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int):
+            return Polynomial(self.constant + other, self.terms)
+        if not isinstance(other, Polynomial):
+            return NotImplemented
+        return _sum_of([*_all_terms(self), *_all_terms(other)])
 
-    def __mul__(self, other: "Size") -> "Size":
-        assert isinstance(other, int), "a product of symbols is not linear"
-        return _linear(self.constant * other, {symbol: f * other for symbol, f in self.terms})
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, Size):
+            return NotImplemented
+        pairs = itertools.product(_all_terms(self), _all_terms(other))
+        return _sum_of((a + b, f * g) for (a, f), (b, g) in pairs)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __str__(self) -> str:
-        parts = [s.name if factor == 1 else f"{factor} * {s.name}" for s, factor in self.terms]
-        return " + ".join([*parts, str(self.constant)] if self.constant else parts)
+        return as_text(self, lambda symbol: symbol.name)
 
 
-Size = int | Linear
+Size = int | Polynomial
 
 
-def _linear(constant: int, factors: dict[Symbol, int]) -> Size:
-    terms = sorted(((s, f) for s, f in factors.items() if f), key=lambda term: term[0].serial)
-    return Linear(constant, tuple(terms)) if terms else constant
+def _rank(term: tuple[Product, int]) -> Any:
+    return len(term[0]), [symbol.serial for symbol in term[0]]
+
+
+def _all_terms(size: Size) -> Terms:
+    """The highest comes last."""
+    return (((), constant_of(size)), *terms_of(size))
+
+
+def _sum_of(terms: Iterable[tuple[Product, int]]) -> Size:
+    factors: dict[Product, int] = defaultdict(int)
+    for product, factor in terms:
+        factors[tuple(sorted(product, key=lambda symbol: symbol.serial))] += factor
+    constant = factors.pop((), 0)
+    kept = sorted((term for term in factors.items() if term[1]), key=_rank)
+    return Polynomial(constant, tuple(kept)) if kept else constant
 
 
 def constant_of(size: Size) -> int:
@@ -63,21 +100,70 @@ def terms_of(size: Size) -> Terms:
     return () if isinstance(size, int) else size.terms
 
 
+def symbols_in(size: Size) -> set[Symbol]:
+    return {symbol for product, _ in terms_of(size) for symbol in product}
+
+
+def are_fixed(*sizes: Any) -> bool:
+    return not any(isinstance(size, Polynomial) for size in sizes)
+
+
+def as_text(size: Size, name_of: Callable[[Symbol], str]) -> str:
+    parts = [
+        " * ".join([*map(name_of, product), *[str(factor)] * (factor != 1)])
+        for product, factor in terms_of(size)
+    ]
+    return " + ".join([*parts, str(constant_of(size))] if constant_of(size) or not parts else parts)
+
+
+def quotient(size: Size, divisor: Size) -> Any:
+    """None unless it divides evenly, whatever the symbols are."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor if divisor and size % divisor == 0 else None
+    result: Size = 0
+    lower, by = _all_terms(divisor)[-1]
+    while size != 0:
+        highest, factor = _all_terms(size)[-1]
+        if not by or factor % by or any(lower.count(s) > highest.count(s) for s in lower):
+            return None
+        rest = list(highest)
+        for symbol in lower:
+            rest.remove(symbol)
+        part = _sum_of([(tuple(rest), factor // by)])
+        result, size = result + part, size - part * divisor
+    return result
+
+
 def evaluate(size: Size, values: Mapping[Symbol, Any]) -> Any:
-    """The values may be torch's symbolic integers."""
+    """The values may be torch's symbolic integers, or sizes."""
     if isinstance(size, int):
         return size
-    value = size.constant
-    for symbol, factor in size.terms:
-        value = value + values[symbol] * factor
+    value: Any = size.constant
+    for product, term in size.terms:
+        for symbol in product:
+            term = values[symbol] * term
+        value = value + term
     return value
 
 
 def is_bounded(size: Size) -> bool:
-    return all(symbol.most is not None for symbol, _ in terms_of(size))
+    return all(symbol.most < _UNBOUNDED for symbol in symbols_in(size))
 
 
 def most(size: Size) -> int:
-    """Its greatest value. Where nothing bounds it, more than any memory holds."""
-    unbounded = 2**48
-    return evaluate(size, {s: unbounded if s.most is None else s.most for s, _ in terms_of(size)})
+    total = constant_of(size)
+    for product, term in terms_of(size):
+        for symbol in product:
+            term *= symbol.most if term > 0 else symbol.least
+        total += term
+    return total
+
+
+def least(size: Size) -> int:
+    return -most(-size)
+
+
+def typical(size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    return max(1, abs(evaluate(size, {s: s.typical or s.most for s in symbols_in(size)})))

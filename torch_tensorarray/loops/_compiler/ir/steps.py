@@ -117,11 +117,12 @@ class LoweredLoop:
     backward: Callable[[tuple[bool, ...]], BackwardStep] | None
     random_states: dict[torch.device, Type]  # Of the generators that it may draw from.
     saved_by_autograd: list[bool]  # For each flat input: whether the plain loop would save it.
-    # The types of the whole loop's tensors. Their symbols are the length and each array's size.
-    # The control's is that of a scan: no other loop's is a tensor that a whole program is given.
+    # The types of the whole loop's tensors. The control's is that of a scan: no other loop's is a
+    # tensor that a whole program is given.
     inputs: Inputs
     outputs: Outputs
-    symbols: list[Symbol]
+    # The length, each array's size, and the run-time sizes. Each is the first size of a flat input.
+    symbols: dict[Symbol, int]
 
     @cached_property
     def input_types(self) -> list[Type]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .sizes import Size, Symbol, evaluate
+from .sizes import Polynomial, Size, Symbol, evaluate, quotient
 
 CPU = torch.device("cpu")
-# Only a first dimension is ever symbolic. Any, because most code handles fixed shapes alone.
+# Of `Size`s. In a signature a name stands for a symbol, and while tracing one of torch's integers.
 Shape = tuple[Any, ...]
 
 
@@ -26,13 +26,16 @@ class Type(NamedTuple):
     def of(tensor: Tensor, skip: int = 0) -> "Type":
         # Also under no_grad, which the step may turn off.
         needs_grad = tensor.requires_grad and not torch.is_inference_mode_enabled()
-        return Type(tuple(map(int, tensor.shape[skip:])), tensor.dtype, tensor.device, needs_grad)
+        return Type(tuple(tensor.shape)[skip:], tensor.dtype, tensor.device, needs_grad)
 
     def stacked(self, rows: Size) -> "Type":
         return self._replace(shape=(rows, *self.shape))
 
+    def with_values(self, symbols: Mapping[Symbol, Any]) -> "Type":
+        return self._replace(shape=tuple(evaluate(size, symbols) for size in self.shape))
+
     def empty(self, symbols: Mapping[Symbol, Any] = {}) -> Tensor:
-        shape = self.shape and (evaluate(self.shape[0], symbols), *self.shape[1:])
+        shape = [evaluate(n, symbols) if type(n) is Polynomial else n for n in self.shape]
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
@@ -71,7 +74,7 @@ class Buffer:
 POSITIONS = Buffer(Type((2**62,), torch.int64, CPU))
 
 
-def dense_strides(shape: Shape) -> tuple[int, ...]:
+def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
@@ -81,7 +84,7 @@ class View:
 
     buffer: Buffer
     shape: Shape
-    strides: tuple[int, ...]
+    strides: Shape
     offset: Any = 0
 
     @staticmethod
@@ -119,9 +122,9 @@ class View:
         return self.buffer is not POSITIONS and self.buffer.number is None
 
     @cached_property
-    def runs(self) -> tuple[tuple[Any, int], ...]:
+    def runs(self) -> tuple[tuple[Any, Any], ...]:
         """The fewest sizes and strides that give the same elements in the same order."""
-        runs: list[tuple[Any, int]] = []
+        runs: list[tuple[Any, Any]] = []
         for size, stride in zip(self.shape, self.strides):
             if runs and size != 1 and runs[-1][1] == size * stride:
                 runs[-1] = runs[-1][0] * size, stride
@@ -140,11 +143,15 @@ class View:
         shape = tuple(shape)
         padding = len(shape) - len(self.shape)
         kept = zip(self.shape, self.strides, shape[padding:])
-        strides = (0,) * padding + tuple(stride if old == new else 0 for old, stride, new in kept)
+        strides = (0,) * padding + tuple(
+            0 if old == 1 != new else stride for old, stride, new in kept
+        )
         return View(self.buffer, shape, strides, self.offset)
 
     def reshape(self, shape: Sequence[Any]) -> "View | None":
         """None if strides cannot express that."""
+        if 0 in self.shape:
+            return View(self.buffer, tuple(shape), dense_strides(tuple(shape)), self.offset)
         strides, runs = [], list(self.runs)
         left, stride = 1, 0
         for size in reversed(shape):
@@ -156,7 +163,7 @@ class View:
             if size == left:
                 left = 1
             elif size != 1:
-                if not (isinstance(size, int) and size and (left := _divided(left, size))):
+                if not (left := quotient(left, size)):
                     return None
                 stride *= size
         is_done = left == 1 and not runs
@@ -182,7 +189,7 @@ class View:
         rank = len(self.shape)
         return self.narrow(dim, index, 1).permute([d for d in range(rank) if d != dim % rank])
 
-    def unsqueeze(self, dim: int, size: Size = 1, stride: int = 0) -> "View":
+    def unsqueeze(self, dim: int, size: Size = 1, stride: Size = 0) -> "View":
         """With a new dimension at `dim`, which is not negative."""
         shape = (*self.shape[:dim], size, *self.shape[dim:])
         return replace(
@@ -193,21 +200,3 @@ class View:
         """Of a stack of square matrices."""
         *strides, row, column = self.strides
         return replace(self, shape=self.shape[:-1], strides=(*strides, row + column))
-
-    def meta(self) -> Tensor:
-        """A tensor with this layout and no memory, to which ATen's views can be applied."""
-        base = torch.empty(self.buffer.numel, dtype=self.dtype, device="meta")
-        return base.as_strided(self.shape, self.strides, self.offset)
-
-    def like(self, meta: Tensor) -> "View":
-        """The same buffer, with the layout of a view of `meta()`."""
-        return View(self.buffer, tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
-
-
-def _divided(size: Size, divisor: int) -> Any:
-    """0 unless it divides evenly."""
-    if isinstance(size, int):
-        return 0 if size % divisor else size // divisor
-    if size.constant or any(factor % divisor for _, factor in size.terms):
-        return 0
-    return replace(size, terms=tuple((symbol, f // divisor) for symbol, f in size.terms))

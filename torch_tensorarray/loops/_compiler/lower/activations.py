@@ -24,6 +24,7 @@ pointwise(aten.hardswish.default)(lambda x: x * clamp(x + 3, 0, 6) / 6)
 
 def _bound(x: Term, number: float) -> float:
     """In half precision, some of ATen's kernels round a bound before they compare, and some not."""
+    require(not isinstance(number, Term))
     require(torch.tensor(number).to(x.builder.result.dtype) == number or x.view.dtype is x.dtype)
     return number
 
@@ -138,4 +139,4 @@ def _mse_loss(x: Term, target: Term, reduction: int = 1) -> Term:
 
 @pointwise(aten.mse_loss_backward.default)
 def _mse_loss_backward(gradient: Term, x: Term, target: Term, reduction: int) -> Term:
-    return (2 / x.view.numel if reduction == 1 else 2) * (x - target) * gradient
+    return (x - target) * 2 / (x.view.numel if reduction == 1 else 1) * gradient

@@ -12,6 +12,7 @@ from ... import _array_markers as markers
 from ..ir.instructions import AtenCall, Fault, Map
 from ..ir.interface import Block
 from ..ir.operators import Op
+from ..ir.sizes import Size, evaluate
 from ..ir.values import CPU, Buffer, View
 from .indexing import Places
 from .terms import Builder, Term, require, where
@@ -66,10 +67,9 @@ def operator_call(access: Access) -> AtenCall:
 
 
 def _fault(access: Access, text: str, state: int = _EMPTY) -> Fault:
-    is_per_row, columns = len(access.slots.shape) == 2, _columns(access)
-
-    def raise_error(slot: int, column: int, size: int) -> None:
+    def raise_error(symbols: Any, slot: int, column: int, size: int) -> None:
         """The array's own kernel meets the same fault, in a block that has only this one cell."""
+        is_per_row, columns = len(access.slots.shape) == 2, evaluate(_columns(access), symbols)
         cells = torch.zeros(size, columns, dtype=torch.int32, device=CPU)
         if state != _EMPTY:
             cells[slot, column] = state
@@ -82,7 +82,7 @@ def _fault(access: Access, text: str, state: int = _EMPTY) -> Fault:
     return Fault(f"TensorArray: an index {text}", raise_error)
 
 
-def _columns(access: Access) -> int:
+def _columns(access: Access) -> Size:
     return (*access.dense.shape, 1)[1]
 
 
@@ -110,7 +110,7 @@ def _keep_books(builder: Builder, access: Access, block: Block, slots: Term) -> 
 
 
 def generate(builder: Builder, access: Access) -> None:
-    require(access.dense.shape[0] == 1 and access.dense.numel > 0)
+    require(access.dense.shape[0] == 1 and access.dense.numel != 0)
     index = access.slots.select(0, 0)
     slots = Term(index.expand([_columns(access)]), builder)
     if access.block is not None:

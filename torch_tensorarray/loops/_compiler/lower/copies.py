@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from ..ir.sizes import Size, are_fixed, least
 from ..ir.values import View
+from . import views
 from .terms import Builder, Term, require, rule, where
 
 aten = torch.ops.aten
@@ -33,6 +35,11 @@ def _copy(builder: Builder, _: Term, source: Term, non_blocking: bool = False) -
     return result
 
 
+rule(aten.full.default, aten.full_like.default, aten.new_full.default, aten.scalar_tensor.default)(
+    lambda builder, *args, **_: _filled(builder, args[-1])  # With a run-time size for its number.
+)
+
+
 @rule(aten.cat.default)
 def _cat(builder: Builder, parts: list[Term], dim: int = 0) -> Term:
     result, start = _blank(builder), 0
@@ -51,34 +58,35 @@ def _stack(builder: Builder, parts: list[Term], dim: int = 0) -> Term:
     return result
 
 
-def _among_zeros(view_operator: Any) -> Any:
+def _among_zeros(view_rule: Any) -> Any:
     def place(builder: Builder, part: Term, sizes: Any, *where: Any) -> Term:
         result = _filled(builder, 0)
         if 0 not in part.shape:
-            builder.assign(result.view.like(view_operator(result.view.meta(), *where)), part)
+            builder.assign(view_rule(result.view, part.view, *where), part)
         return result
 
     return place
 
 
-rule(aten.slice_backward.default)(_among_zeros(aten.slice.Tensor))
-rule(aten.select_backward.default)(_among_zeros(aten.select.int))
-rule(aten.diagonal_backward.default)(_among_zeros(aten.diagonal.default))
+rule(aten.slice_backward.default)(_among_zeros(views.slice))
+rule(aten.select_backward.default)(_among_zeros(views.select))
+rule(aten.diagonal_backward.default)(_among_zeros(views.diagonal))
 
 
 @rule(aten.diag_embed.default)
 def _diag_embed(builder: Builder, x: Term, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Term:
-    return _among_zeros(aten.diagonal.default)(builder, x, None, offset, dim1, dim2)
+    return _among_zeros(views.diagonal)(builder, x, None, offset, dim1, dim2)
 
 
 @rule(aten.constant_pad_nd.default)
 def _pad(builder: Builder, x: Term, padding: list[int], value: Any = 0) -> Term:
     """A negative width cuts off."""
+    require(are_fixed(*padding))
     result = _filled(builder, value)
     place, kept = result.view, x.view
     for dim, before, after in zip(range(-1, -len(padding), -1), padding[::2], padding[1::2]):
         size = x.shape[dim] + min(before, 0) + min(after, 0)
-        require(size > 0)
+        require(least(size) > 0)
         place, kept = (
             place.narrow(dim, max(before, 0), size),
             kept.narrow(dim, max(-before, 0), size),
@@ -95,7 +103,8 @@ def _roll(builder: Builder, x: Term, shifts: list[int], dims: Any = ()) -> Term:
     require(x.shape)
     for shift, dim in zip(shifts, dims):
         size, rolled = x.shape[dim], builder.new(x.shape, x.view.dtype)
-        shift %= size
+        require(are_fixed(shift) and (are_fixed(size) or abs(shift) < least(size)))
+        shift = shift % size if are_fixed(size) else shift + size * (shift < 0)
         for to, start, count in ((shift, 0, size - shift), (0, size - shift, shift)):
             if count:
                 part = x.viewed(x.view.narrow(dim, start, count))
@@ -133,7 +142,7 @@ rule(aten.eye.default, aten.eye.m)(lambda builder, *_, **__: _above_diagonal(bui
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(builder: Builder, *bounds: Any, **options: Any) -> Term:
-    require(all(isinstance(bound, int) for bound in bounds))
+    require(all(isinstance(bound, Size) for bound in bounds))
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     return builder.positions(builder.result.shape) * step + start
 

@@ -7,19 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from ...._torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
 from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
 from ..autodiff.joint import must_run
+from ..autodiff.symbolic import traced
 from ..autodiff.ties import tie
 from ..ir.instructions import AtenCall, Body, InnerLoop, views_in
+from ..ir.sizes import are_fixed
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
 from ..registry import find_plan
 from . import activations, arrays, copies, indexing, linalg, pointwise, reductions  # noqa: F401
+from . import views as view_rules
 from .aten import aten_call, takes_any_layout
 from .matmul import Matmuls, Product
 from .terms import RULES, Builder, NotCompiled, Term, copy_instruction, fits, require
@@ -27,24 +29,18 @@ from .terms import RULES, Builder, NotCompiled, Term, copy_instruction, fits, re
 aten = torch.ops.aten
 
 MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
-_VIEW_OF_SCATTER: dict[Any, OpOverload] = {
-    aten.as_strided_scatter.default: aten.as_strided.default,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-    aten.select_scatter.default: aten.select.int,
-    aten.slice_scatter.default: aten.slice.Tensor,
+_VIEW_OF_SCATTER: dict[Any, Any] = {
+    aten.as_strided_scatter.default: None,
+    aten.diagonal_scatter.default: view_rules.diagonal,
+    aten.select_scatter.default: view_rules.select,
+    aten.slice_scatter.default: view_rules.slice,
 }
 _LOOP_OPERATORS = ("loop", "random_loop", "loop_backward")
 
 
 def _is_view(node: Node) -> bool:
     target: Any = node.target
-    if target in (
-        aten._unsafe_view.default,
-        aten.unsafe_split.Tensor,
-        aten.unsafe_split_with_sizes.default,
-    ):
-        return True
-    if not (isinstance(target, OpOverload) and target.is_view):
+    if not (target in view_rules.VIEWS or getattr(target, "is_view", False)):
         return False
     source = node.all_input_nodes[0].meta["val"]
     return all(
@@ -56,10 +52,10 @@ def _is_view(node: Node) -> bool:
 
 def _new_result(example: Any) -> View | None:
     """One without elements needs no instruction to make it."""
-    if not isinstance(example, Tensor):
+    if not isinstance(example, View):
         return None
-    type = Type.of(example)
-    return View.new(type, type.empty() if 0 in type.shape else None)
+    type = example.type
+    return View.new(type, type._replace(shape=(0,)).empty() if 0 in type.shape else None)
 
 
 class Lowering:
@@ -122,8 +118,7 @@ class Lowering:
         """Also returns the node's arguments, with a term for each tensor."""
         args, kwargs = self.arguments(node)
         call = AtenCall(node.target, args, kwargs, results=tree_leaves(out))
-        traced = [other.meta.get("val") for other in node.all_input_nodes]
-        builder = Builder(call.views()[0].device, call, traced)
+        builder = Builder(call.views()[0].device, call, list(map(traced, node.all_input_nodes)))
         args, kwargs = tree_map_only(View, lambda view: Term(view, builder), (args, kwargs))
         return builder, args, kwargs
 
@@ -138,7 +133,7 @@ class Lowering:
     def _lower(self, node: Node) -> Any:
         op: Any = node.target
         if node.op == "placeholder":
-            return View.new(Type.of(node.meta["val"]))
+            return View.new(traced(node).type)
         if node.op == "get_attr":
             constant = operator.attrgetter(op)(self.module)
             constant = getattr(constant, "constant", constant)
@@ -148,10 +143,11 @@ class Lowering:
         if not isinstance(op, OpOverload):
             raise RuntimeError(f"{CANNOT_ROLL}the step uses {op}, which is no operator")
         if op is aten._conj.default and not node.all_input_nodes:  # Of a number, in a derivative.
-            return View.filled(Type.of(node.meta["val"]), node.args[0].conjugate())  # type: ignore[union-attr]
+            return View.filled(traced(node).type, node.args[0].conjugate())  # type: ignore[union-attr]
         if _is_view(node):
-            return self._view(node)
-        out = tree_map(_new_result, node.meta.get("val"))
+            with contextlib.suppress(NotCompiled):
+                return self._view(node)
+        out = tree_map(_new_result, traced(node))
         if op in markers.ALL:
             return self._array_access(node, out)
         if op.namespace == "_tensorarray_internal" and op.name().endswith(_LOOP_OPERATORS):
@@ -163,34 +159,33 @@ class Lowering:
             follows = _buffers_of(gradients)
             self.tasks.append(Task([copy_instruction(out, value)], [out.buffer], follows=follows))
             return out
-        if op in _VIEW_OF_SCATTER:
-            return self._scatter_into_copy(node)
-        for special in (self._as_constant, self._by_matmul, self._by_rule):
+        for special in (self._scatter_into_copy, self._as_constant, self._by_matmul, self._by_rule):
             with contextlib.suppress(NotCompiled):
                 return special(node, out)
+        if op in _VIEW_OF_SCATTER:  # It would copy all of its operand's storage, with every step.
+            (whole, *rest), kwargs = self.arguments(node)
+            self._add([aten_call(op, [self.copy(whole), *rest], kwargs, out)], [out])
+            return out
         args, kwargs = _arguments(node, self.view_of if takes_any_layout(op) else self._as_traced)
         call = replace(aten_call(op, args, kwargs, out), has_effect=must_run(node))
         self._add([call], views_in(out), call.has_effect)
         return out
 
     def _view(self, node: Node) -> Any:
-        op: Any = node.target
-        if op is aten.as_strided.default:
-            return self._storage(node.all_input_nodes[0]).like(node.meta["val"])
+        if node.target is aten.as_strided.default:
+            return replace(traced(node), buffer=self._storage(node.all_input_nodes[0]).buffer)
+        require(node.target in view_rules.VIEWS)
         (source, *args), kwargs = self.arguments(node)
-        try:
-            views = op(source.meta(), *args, **kwargs)
-        except RuntimeError:  # Our layout is not the traced one, and this one cannot be viewed so.
-            source = self.copy(source)
-            views = op(source.meta(), *args, **kwargs)
-        return tree_map(source.like, views)
+        rule = view_rules.VIEWS[node.target]
+        views = rule(source, traced(node), *args, **kwargs)
+        return rule(self.copy(source), traced(node), *args, **kwargs) if views is None else views
 
     def _as_traced(self, node: Node) -> Any:
         """With the strides that the trace relied on, to drop a copy or to choose a formula."""
         view = self.view_of(node)
         if not isinstance(view, View):
             return view
-        strides = node.meta["val"].stride()
+        strides = traced(node).strides
         dimensions = list(zip(view.shape, strides, view.strides))
         if 0 in view.shape or all(size == 1 or theirs == ours for size, theirs, ours in dimensions):
             return replace(view, strides=strides)
@@ -208,7 +203,7 @@ class Lowering:
         ):
             node = node.all_input_nodes[0]
         example = node.meta["val"]
-        if example.untyped_storage().nbytes() != example.nbytes:
+        if example.untyped_storage().nbytes() != example.numel() * example.itemsize:
             raise RuntimeError(
                 f"{CANNOT_ROLL}as_strided in the step views a tensor with gaps; clone it first"
             )
@@ -219,31 +214,31 @@ class Lowering:
             return own
         return view
 
-    def _scatter_into_copy(self, node: Node) -> View:
-        """ATen's own would copy all of the first operand's storage, which holds every step."""
-        (whole, part, *where), kwargs = self.arguments(node)
-        view_operator = _VIEW_OF_SCATTER[node.target]
-        if view_operator is aten.as_strided.default:
-            source = self._storage(node.all_input_nodes[0])
-            target = replace(source, buffer=Buffer(source.buffer.type))
-            result = target.like(node.all_input_nodes[0].meta["val"])
+    def _scatter_into_copy(self, node: Node, result: View) -> View:
+        require(node.target in _VIEW_OF_SCATTER)
+        (source, part, *where), kwargs = self.arguments(node)
+        if view_rule := _VIEW_OF_SCATTER[node.target]:
+            target, place = result, view_rule(result, part, *where, **kwargs)
         else:
-            source, target = whole, View.new(whole.type)
-            result = target
-        place = result.like(view_operator(result.meta(), *where, **kwargs))
+            source, whole = self._storage(node.all_input_nodes[0]), traced(node.all_input_nodes[0])
+            target = replace(source, buffer=Buffer(source.buffer.type))
+            result = replace(whole, buffer=target.buffer)
+            sizes, strides, offset, *_ = *where, kwargs.get("storage_offset")
+            offset = result.offset if offset is None else offset
+            place = View(target.buffer, tuple(sizes), tuple(strides), offset)
         self._add([copy_instruction(target, source), copy_instruction(place, part)], [result])
         return result
 
     def _as_constant(self, node: Node, out: Any) -> View:
         require(node.target in copies.CONSTANTS)
         number = copies.CONSTANTS[node.target](*node.args)
-        require(fits(number, out.dtype))
+        require(are_fixed(number) and fits(number, out.dtype))
         return View.filled(out.type, number)
 
     def _by_matmul(self, node: Node, out: Any) -> View:
         require(node.target in MATMULS and not node.kwargs)
         product = self.product_of(node, out)
-        require(product.a.numel > 0)
+        require(product.a.numel != 0)
         self.matmuls.lower(product)
         return out
 

@@ -10,6 +10,7 @@ import torch
 
 from ..ir.instructions import Map
 from ..ir.operators import Op
+from ..ir.sizes import Size
 from ..ir.values import View
 from .pointwise import scaled
 from .terms import RULES, Builder, Term, require, rule, where
@@ -22,7 +23,7 @@ class Places(NamedTuple):
 
     view: View
     indices: Term
-    scale: int
+    scale: Size
 
     def read(self) -> Term:
         builder = self.indices.builder
@@ -43,8 +44,8 @@ class Places(NamedTuple):
         self.indices.builder.add(Map(Op.SCATTER, self.view, operands, combine, adds, self.scale))
 
 
-def _checked(index: Term, size: int, counts_back: bool = False) -> Term:
-    require(index.view.dtype in (torch.int32, torch.int64) and size > 0)
+def _checked(index: Term, size: Size, counts_back: bool = False) -> Term:
+    require(index.view.dtype in (torch.int32, torch.int64) and size != 0)
     wide = index.to(torch.int64)
     is_fine = (wide >= (-size if counts_back else 0)) & (wide < size)
     wide = index.builder.check_argument(is_fine, wide, "index out of bounds")

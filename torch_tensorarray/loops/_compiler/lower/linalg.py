@@ -8,8 +8,9 @@ import torch
 
 from ..ir.instructions import Algorithm, Linalg
 from ..ir.operators import Op
+from ..ir.sizes import are_fixed
 from ..ir.values import CPU, Shape
-from .terms import Builder, Term, log, require, rule, where
+from .terms import Builder, Term, broadcast, log, require, rule, where
 
 aten = torch.ops.aten
 
@@ -26,6 +27,7 @@ def _run(
         return term.contiguous().view.reshape((math.prod(batch), math.prod(shape)))
 
     require(results[0].view.dtype in (torch.float32, torch.float64) and results[0].view.numel)
+    require(are_fixed(*parameters))
     views = tuple(map(flat, results)), tuple(map(flat, operands))
     results[0].builder.add(Linalg(algorithm, parameters, *views))
 
@@ -70,7 +72,7 @@ def _solve(
 ) -> Term:
     """From the right, it solves the transposed problem, which `options` must describe."""
     b = b if left else _transposed(b)
-    batch = tuple(torch.broadcast_shapes(known[0].shape[:-2], b.shape[:-2]))
+    batch = broadcast([known[0].shape[:-2], b.shape[:-2]])
     x = b.builder.new(batch + b.shape[-2:], b.view.dtype)
     operands = [_for_batch(term, batch, rank) for term, rank in zip(known, (2, 1))]
     _run(algorithm, (*b.shape[-2:], *options), batch, [x], [*operands, _for_batch(b, batch)])

@@ -12,9 +12,10 @@ from ..autodiff.graphs import ancestors, descendants
 from ..autodiff.joint import Joint, is_random, must_run
 from ..autodiff.saving import choose_what_to_save
 from ..autodiff.sums import find_terms, reached_by
+from ..autodiff.symbolic import traced
 from ..autodiff.zeros import without_zeros
 from ..ir.interface import Block, Inputs, Outputs, Repeat, Signature
-from ..ir.sizes import Symbol
+from ..ir.sizes import Symbol, symbols_in
 from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Saved, Task
 from ..ir.values import CPU, Buffer, Type, View
 from .arrays import Array
@@ -27,7 +28,6 @@ class _Derivative:
     """The backward step for the case that every output has a gradient."""
 
     joint: Joint
-    signature: Signature
     lowering: Lowering
     tasks: list[Task]
     sums: dict[Node, Buffer]
@@ -55,7 +55,6 @@ def _lower_forward(
 
 def _lower_derivative(
     joint: Joint,
-    signature: Signature,
     lowering: Lowering,
     forward: ForwardStep,
     effects: list[Node],
@@ -77,7 +76,7 @@ def _lower_derivative(
     tasks, saved = choose_what_to_save(
         forward, lowering.tasks[len(forward.tasks) :], {*results, *sums.values()}, varying
     )
-    return _Derivative(joint, signature, lowering, tasks, sums), saved
+    return _Derivative(joint, lowering, tasks, sums), saved
 
 
 def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task], list[Any]]:
@@ -91,7 +90,7 @@ def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task
     lowering.views = {node: derivative.lowering.view_of(node) for node in joint.captured}
     for node in (node for node in joint.module.graph.nodes if node in needed):
         if node in unreached:
-            lowering.views[node] = View.filled(Type.of(node.meta["val"]), 0)
+            lowering.views[node] = View.filled(traced(node).type, 0)
         elif node in sums:
             total, dtype = sums[node].view, node.meta["val"].dtype
             lowering.views[node] = total if total.dtype is dtype else lowering.copy(total, dtype)
@@ -100,7 +99,7 @@ def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task
 
 
 def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> BackwardStep:
-    joint, signature, lowering = derivative.joint, derivative.signature, derivative.lowering
+    joint, signature, lowering = derivative.joint, derivative.joint.signature, derivative.lowering
     count = len(signature.carries)
     incoming = _buffers(lowering, [*joint.new_carry_gradients[:count], *joint.y_gradients])
     carries = [
@@ -136,7 +135,8 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
         True,
         [runs_again] * count,
         [buffer in used for buffer in _buffers(lowering, joint.xs)],
-        [runs_again or buffer in used for buffer in _buffers(lowering, joint.captured)],
+        # Those without elements cost nothing, and some bring a size.
+        [runs_again or b in used or b.numel == 0 for b in _buffers(lowering, joint.captured)],
         [Block(runs_again, True, runs_again)] * len(signature.elements),  # The cells give its size.
     )
     return BackwardStep(
@@ -190,8 +190,18 @@ def _with_gradients(types: Sequence[Type], gradients: Sequence[Any]) -> list[Typ
     return [type._replace(needs_grad=node is not None) for type, node in zip(types, gradients)]
 
 
-def lower_loop(joint: Joint, signature: Signature) -> LoweredLoop:
-    graph, count = joint.module.graph, len(signature.carries)
+def _symbols(inputs: Inputs, signature: Signature) -> dict[Symbol, int]:
+    """Each with the flat input that brings it. A size that is fixed or tied to others has none."""
+    positions = Inputs.of(signature, range(len(inputs.flat())))
+    sizes = positions.captured[len(signature.captured) - len(signature.sizes) :]
+    firsts = {
+        n: inputs.flat()[n].shape[0] for n in (0, *(b.cells for b in positions.blocks), *sizes)
+    }
+    return {s: n for n, size in firsts.items() for s in symbols_in(size) if size == s.size}
+
+
+def lower_loop(joint: Joint) -> LoweredLoop:
+    graph, signature, count = joint.module.graph, joint.signature, len(joint.signature.carries)
     steps, sizes = Symbol("steps"), [Symbol(f"size{n}") for n in range(len(signature.elements))]
     blocks = [
         Block.types(e._replace(needs_grad=False), s.size) for e, s in zip(signature.elements, sizes)
@@ -208,7 +218,7 @@ def lower_loop(joint: Joint, signature: Signature) -> LoweredLoop:
     saved, backward, kept = None, None, []
     if any(cotangents):
         backward_effects = [node for node in effects if node in derived]
-        derivative, saved = _lower_derivative(joint, signature, lowering, forward, backward_effects)
+        derivative, saved = _lower_derivative(joint, lowering, forward, backward_effects)
         backward = functools.partial(_backward_step, derivative)
         kept = _kept_types(signature, saved, steps, list(states.values()), blocks)
 
@@ -220,6 +230,13 @@ def lower_loop(joint: Joint, signature: Signature) -> LoweredLoop:
         [_is_read_by(derived, node) for node in joint.captured],
         [Block(True, True, True)] * len(blocks),
     )
+    inputs = Inputs(
+        Type((steps.size, 0), torch.float32, CPU),
+        signature.carries,
+        [type.stacked(steps.size) for type in signature.xs],
+        signature.captured,
+        blocks,
+    )
     return LoweredLoop(
         signature,
         forward,
@@ -227,18 +244,12 @@ def lower_loop(joint: Joint, signature: Signature) -> LoweredLoop:
         backward,
         states,
         saved_by_autograd.flat(),
-        Inputs(
-            Type((steps.size, 0), torch.float32, CPU),
-            signature.carries,
-            [type.stacked(steps.size) for type in signature.xs],
-            signature.captured,
-            blocks,
-        ),
+        inputs,
         Outputs(
             _with_gradients(signature.carries, joint.carry_gradients),
             _with_gradients([y.type.stacked(steps.size) for y in forward.ys], joint.y_gradients),
             [b._replace(values=_with_gradients([b.values], [f])[0]) for b, f in zip(blocks, flows)],
             [type._replace(needs_grad=False) for type in kept],
         ),
-        [steps, *sizes],
+        _symbols(inputs, signature),
     )

@@ -10,6 +10,7 @@ import torch
 from .. import targets
 from ..ir.instructions import Body, Matmul
 from ..ir.operators import REGISTER_DTYPES
+from ..ir.sizes import are_fixed, typical
 from ..ir.steps import Task
 from ..ir.values import View
 from .terms import Builder, NotCompiled, Term, copy_instruction, require
@@ -52,7 +53,7 @@ class Product(NamedTuple):
     def with_long_rows(self) -> "Product":
         """A matmul is fast along its result's rows, so a column is computed as a row."""
         (_, rows, columns), is_cheap = self.result.shape, self.is_fixed[0] or self.a.strides[1] == 1
-        return self.transposed() if columns == 1 and rows > 1 and is_cheap else self
+        return self.transposed() if columns == 1 != rows and is_cheap else self
 
 
 class Matmuls:
@@ -70,7 +71,7 @@ class Matmuls:
 
     def _elementwise(self, product: Product) -> None:
         result, a, b, addend, _ = product
-        (batch, rows, depth), columns = a.shape, b.shape[2]
+        batch, rows, depth, columns = map(typical, (*a.shape, b.shape[2]))
         work = rows * depth * columns
         reads_b_once = rows < 4 and b.strides[2] != 1 and not product.reuses_b
         is_thin = depth == 1 or columns == 1 or reads_b_once or not a.dtype.is_floating_point
@@ -88,7 +89,7 @@ class Matmuls:
             return self.add_task(Task([Matmul(result, a, b, addend, False)], [result.buffer]))
         dtype = REGISTER_DTYPES[a.dtype]
         if a.dtype is not dtype:  # In its own layout, which decides whether steps can be joined.
-            is_transposed = a.strides[1] == 1 and a.strides[2] > 1
+            is_transposed = a.strides[1] == 1 and a.strides[2] not in (0, 1)
             a = (
                 self._copy(a.transposed(), dtype).transposed()
                 if is_transposed
@@ -110,7 +111,7 @@ class Matmuls:
     def _panels(self, b: View, dtype: torch.dtype, is_reused: bool) -> list[tuple[int, View]]:
         """`b` as the matmul reads it fastest, in parts that each start at a column."""
         (batch, depth, columns), width = b.shape, targets.find(b.device).panel_width(dtype)
-        if not (is_reused and batch == 1 and 0 < width < columns):
+        if not (is_reused and batch == 1 and are_fixed(columns) and 0 < width < columns):
             return [(0, b if b.dtype is dtype and _has_dense_rows(b) else self._copy(b, dtype))]
         whole, left = divmod(columns, width)
         strides = (width * b.strides[2], *b.strides[1:])
@@ -136,5 +137,5 @@ def _has_dense_rows(view: View) -> bool:
 def _columns(view: View, start: int, panels: View) -> View:
     """Those of a result that the panels give."""
     count, _, width = panels.shape
-    strides = view.strides if view.shape[0] > 1 else (width, *view.strides[1:])
+    strides = view.strides if view.shape[0] != 1 else (width, *view.strides[1:])
     return View(view.buffer, (count, view.shape[1], width), strides, view.offset + start)

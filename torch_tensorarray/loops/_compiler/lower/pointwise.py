@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..ir.operators import REGISTER_DTYPES, Op
+from ..ir.sizes import Polynomial
 from .terms import (
     RULES,
     Builder,
@@ -29,9 +30,14 @@ aten = torch.ops.aten
 tanh, sigmoid, erf, floor = map(function_of, (Op.TANH, Op.SIGMOID, Op.ERF, Op.FLOOR))
 
 
-def _promoted(argument: Any, dtype: torch.dtype, keeps_bools: bool = False) -> Any:
+def _promoted(
+    builder: Builder, argument: Any, dtype: torch.dtype, keeps_bools: bool = False
+) -> Any:
     """An argument as an operator sees it that computes a result of that dtype."""
     require(dtype in REGISTER_DTYPES)
+    if isinstance(argument, Polynomial):
+        require(fits(argument, dtype))
+        argument = builder.number(argument, torch.int64)
     if not isinstance(argument, Term):
         require(not isinstance(argument, (int, float, complex)) or fits(argument, dtype))
         return argument
@@ -46,9 +52,11 @@ def pointwise(*operators: Any, mask: int | None = None, bools: bool = False) -> 
 
     def register(function: Callable[..., Any]) -> Any:
         def promoting(builder: Builder, *args: Any, **kwargs: Any) -> Any:
-            dtype = builder.result.dtype
-            given = [a if n == mask else _promoted(a, dtype, bools) for n, a in enumerate(args)]
-            return function(*given, **{k: _promoted(v, dtype, bools) for k, v in kwargs.items()})
+            def promoted(argument: Any) -> Any:
+                return _promoted(builder, argument, builder.result.dtype, bools)
+
+            given = [a if n == mask else promoted(a) for n, a in enumerate(args)]
+            return function(*given, **{name: promoted(a) for name, a in kwargs.items()})
 
         RULES.update(dict.fromkeys(operators, promoting))
         return function
@@ -152,6 +160,7 @@ def _integer_power(x: Term, exponent: int) -> Term:
 
 @pointwise(aten.pow.Tensor_Scalar)
 def _pow(x: Term, exponent: float) -> Term:
+    require(not isinstance(exponent, Term))
     if exponent in range(9):
         return _integer_power(x, int(exponent))
     require(_is_float(x))
@@ -230,12 +239,17 @@ def _divide(a: Term, b: Any, rounding_mode: str | None) -> Term:
 # Comparisons, logic and bits.
 
 
+def _for_promotion(x: Any) -> Any:
+    if isinstance(x, Term):
+        return torch.empty([0] * len(x.shape), dtype=x.view.dtype, device="meta")
+    return 0 if isinstance(x, Polynomial) else x
+
+
 def _comparing(op: Op, swapped: bool) -> Callable[..., Term]:
     def compare(builder: Builder, a: Term, b: Any) -> Term:
-        examples: list[Any] = [x.view.meta() if isinstance(x, Term) else x for x in (a, b)]
-        dtype = torch.result_type(*examples)
+        dtype = torch.result_type(_for_promotion(a), _for_promotion(b))
         b = b if isinstance(b, Term) else builder.number(b, dtype)
-        a, b = (_promoted(x.to(dtype), dtype) for x in (a, b))
+        a, b = (_promoted(builder, x.to(dtype), dtype) for x in (a, b))
         return apply(op, b, a) if swapped else apply(op, a, b)
 
     return compare

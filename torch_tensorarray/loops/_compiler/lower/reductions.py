@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..ir.operators import Op, identity
+from ..ir.sizes import least, most, quotient, typical
 from .terms import Builder, Term, exp, log, require, rule, sqrt, where
 
 aten = torch.ops.aten
@@ -66,8 +67,9 @@ def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
         positions = builder.positions(x.shape, dim if x.shape else None)
         is_best = x.equals(best) | x.differs(x)
         # Narrow numbers, since the widest type of a nest sets how many lanes it has.
-        require(x.view.numel < 2**31)
-        candidates = where(is_best, positions.to(torch.int32), x.view.numel - 1)
+        count = most(x.shape[dim] if x.shape and dim is not None else x.view.numel)
+        require(count < 2**31)
+        candidates = where(is_best, positions.to(torch.int32), count - 1)
         return best, candidates.reduce(Op.MINIMUM, _dims(x, dim))
 
     def of_truths(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
@@ -91,8 +93,12 @@ def _var_mean(
 ) -> tuple[Term, Term]:
     x = x.to(torch.float64)  # As ATen does, lest the mean's rounding swamp a small variance.
     mean = x.mean(_dims(x, dims))
-    freedom = x.view.numel // mean.view.numel - (1 if correction is None else correction)
-    require(freedom > 0)
+    count, correction = (
+        quotient(x.view.numel, mean.view.numel),
+        1 if correction is None else correction,
+    )
+    require(isinstance(correction, (int, float)) and least(count) > correction)
+    freedom = builder.number(count, x.dtype) - correction
     centered = x - mean
     return (centered * centered).sum(_dims(x, dims)) / freedom, mean
 
@@ -107,7 +113,7 @@ def _norm(
 ) -> Term:
     require(order in (1, 2, math.inf) and x.dtype.is_floating_point)
     x, dims = _as_result(builder, x), _dims(x, dims)
-    if order == 2 and any(x.shape[dim] > 1 for dim in dims if x.shape):
+    if order == 2 and any(x.shape[dim] != 1 for dim in dims if x.shape):
         return sqrt((x * x).sum(dims))
     return abs(x).reduce(Op.MAXIMUM if order == math.inf else Op.ADD, dims)
 
@@ -183,8 +189,8 @@ _LONGEST_RUNNING_TOTAL, _MOST_RUNNING_TOTALS = 32, 256
 
 def _running_total(combine: Op, builder: Builder, x: Term, dim: int, dtype: Any = None) -> Term:
     x = _as_result(builder, x)
-    require(x.shape and x.shape[dim] <= _LONGEST_RUNNING_TOTAL)
-    require(x.view.numel <= _MOST_RUNNING_TOTALS)
+    require(x.shape and most(x.shape[dim]) <= _LONGEST_RUNNING_TOTAL)
+    require(typical(x.view.numel) <= _MOST_RUNNING_TOTALS)
     dim %= len(x.shape)
     wide = x.to(torch.float64) if x.dtype.is_floating_point else x  # As in ATen.
     pairs = wide.viewed(wide.view.unsqueeze(dim + 1, x.shape[dim]))

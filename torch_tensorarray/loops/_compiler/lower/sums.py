@@ -7,10 +7,12 @@ import torch
 from torch.fx import Node
 
 from ...._torch_private import OpOverload
+from ..autodiff.symbolic import traced
 from ..ir.instructions import AtenCall, Map
 from ..ir.operators import Op
+from ..ir.sizes import typical
 from ..ir.steps import Task
-from ..ir.values import Buffer, Type, View
+from ..ir.values import Buffer, View
 from .graph import Lowering
 from .indexing import SCATTERS, add_embedding_gradient
 from .terms import Builder, NotCompiled
@@ -29,7 +31,7 @@ _LEAST_FOR_A_MATMUL = 64  # A smaller sum stays in registers, or nearly.
 def _is_matmul(term: Node) -> bool:
     if term.target not in (aten.mm.default, aten.bmm.default):
         return False
-    sizes = [node.meta["val"].numel() for node in (term, *term.all_input_nodes)]
+    sizes = [typical(traced(node).numel) for node in (term, *term.all_input_nodes)]
     return sizes[0] >= _LEAST_FOR_A_MATMUL and 0 not in sizes
 
 
@@ -47,7 +49,7 @@ def adds_in_place(term: Node) -> bool:
 
 def _add_product(lowering: Lowering, term: Node, total: View) -> View:
     if not lowering.product_of(term, total).with_long_rows().is_compiled():
-        total = View.new(Type.of(term.meta["val"]))  # ATen sums in full precision within a call.
+        total = View.new(traced(term).type)  # ATen sums in full precision within a call.
     product = lowering.product_of(term, total)
     lowering.matmuls.multiply(product._replace(addend=product.result).with_long_rows())
     return total
@@ -78,7 +80,7 @@ def _add_whole(addend: View, total: View) -> Task:
 
 def add_to_sum(lowering: Lowering, term: Node) -> Buffer:
     """Returns the sum. Half precision would lose it, so it is float32 where it can be."""
-    type = Type.of(term.meta["val"])
+    type = traced(term).type
     total = View.new(type._replace(dtype=torch.promote_types(type.dtype, torch.float32)))
     if _is_matmul(term):
         return _add_product(lowering, term, total).buffer

@@ -10,6 +10,7 @@ from ...._torch_private import tree_map_only
 from .. import targets
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Map
 from ..ir.operators import COMPARISONS, REGISTER_DTYPES, Op
+from ..ir.sizes import Polynomial, evaluate, least, most, quotient
 from ..ir.values import CPU, POSITIONS, Buffer, Shape, Type, View, dense_strides
 
 
@@ -36,6 +37,8 @@ def rule(*operators: Any) -> Callable[[Any], Any]:
 
 def fits(number: Any, dtype: torch.dtype) -> bool:
     """Whether every operator of ATen's agrees on what the number is in that dtype."""
+    if isinstance(number, Polynomial):
+        return fits(least(number), dtype) and fits(most(number), dtype)
     if not isinstance(number, (int, float)) or dtype not in REGISTER_DTYPES:
         return False
     if dtype.is_floating_point:
@@ -71,13 +74,15 @@ class Builder:
         require(self.target.takes(instruction))
         self.instructions.append(instruction)
 
-    def new(self, shape: Iterable[int], dtype: torch.dtype) -> "Term":
+    def new(self, shape: Iterable[Any], dtype: torch.dtype) -> "Term":
         view = View.new(Type(tuple(shape), dtype, self.device))
         self.made.append(view.buffer)
         return Term(view, self)
 
     def number(self, value: Any, dtype: torch.dtype) -> "Term":
         require(fits(value, dtype))
+        if isinstance(value, Polynomial):
+            return Term(View.of_size(value), self).to(dtype)
         return Term(View.filled(Type((), dtype, self.device), value), self)
 
     def positions(self, shape: Shape, dim: int | None = None) -> "Term":
@@ -93,7 +98,7 @@ class Builder:
     def check(self, is_fine: "Term", fault: Fault, value: "Term", *details: "Term") -> "Term":
         """Whatever relies on the check must use the value that this returns."""
         operands = [is_fine, *(term.to(torch.int64) for term in (value, *details))]
-        result = self.new(_broadcast(term.shape for term in operands), torch.int64)
+        result = self.new(broadcast(term.shape for term in operands), torch.int64)
         views = tuple(term.view.expand(result.shape) for term in operands)
         self.add(Map(Op.CHECK, result.view, views, fault=fault))
         return result
@@ -103,21 +108,23 @@ class Builder:
         call = self.call
         assert call is not None
 
-        def raise_error(value: int, position: int) -> None:
-            def stand_in(view: View) -> torch.Tensor:
-                tensor = torch.zeros(view.shape, dtype=view.dtype, device=CPU)
-                if view == argument.origin:
+        def raise_error(symbols: Any, value: int, position: int) -> None:
+            def stand_in(given: View | Polynomial) -> Any:
+                if isinstance(given, Polynomial):
+                    return evaluate(given, symbols)
+                tensor = given.type._replace(device=CPU).empty(symbols).zero_()
+                if given == argument.origin:
                     tensor.view(-1)[position] = value
                 return tensor
 
-            args, kwargs = tree_map_only(View, stand_in, (call.args, call.kwargs))
+            args, kwargs = tree_map_only((View, Polynomial), stand_in, (call.args, call.kwargs))
             call.op(*args, **kwargs)
 
         fault = Fault(text, raise_error)
         return self.check(is_fine, fault, argument, self.positions(argument.shape))
 
 
-def _broadcast(shapes: Iterable[Shape]) -> Shape:
+def broadcast(shapes: Iterable[Shape]) -> Shape:
     result: Shape = ()
     for shape in shapes:
         rank = max(len(result), len(shape))
@@ -153,7 +160,7 @@ class Term:
         """With the values of that dtype. Loading a narrow type widens it anyway."""
         return self if dtype in (self.view.dtype, self.dtype) else self.copy(dtype)
 
-    def reshape(self, shape: Sequence[int]) -> "Term":
+    def reshape(self, shape: Sequence[Any]) -> "Term":
         view = self.view.reshape(shape) or self.copy().view.reshape(shape)
         assert view is not None
         return self.viewed(view)
@@ -177,7 +184,7 @@ class Term:
 
     def mean(self, dims: Iterable[int]) -> "Term":
         total = self.sum(dims)
-        return total / (self.view.numel // total.view.numel)
+        return total / quotient(self.view.numel, total.view.numel)
 
     def equals(self, other: Any) -> "Term":
         return apply(Op.EQ, self, other)
@@ -216,7 +223,7 @@ def apply(op: Op, *operands: Any) -> Term:
     require(all(condition.dtype is torch.bool for condition in conditions))
     require(dtype is not torch.bool or op in _FOR_BOOLS)
     views = [term.view for term in (*conditions, *terms)]
-    shape = _broadcast(view.shape for view in views)
+    shape = broadcast(view.shape for view in views)
     result = builder.new(shape, torch.bool if op in COMPARISONS else dtype)
     builder.add(Map(op, result.view, tuple(view.expand(shape) for view in views)))
     return result

@@ -7,6 +7,7 @@ from typing import Any
 from .. import targets
 from ..ir.instructions import Body, Kernel, Nest, Region, Window, own_views, walk
 from ..ir.operators import Op
+from ..ir.sizes import is_bounded
 from ..ir.values import Buffer, View
 
 
@@ -72,7 +73,7 @@ def share_memory(body: Body, given: set[Buffer]) -> dict[Buffer, Buffer]:
     candidates = {
         buffer
         for buffer in _buffers_of([view for instruction in body for view in instruction.views()])
-        if isinstance(buffer.numel, int) and targets.find(buffer.type.device).shares(buffer)
+        if is_bounded(buffer.numel) and targets.find(buffer.type.device).shares(buffer)
     }
     candidates -= given | {i.window for i in walk(body) if isinstance(i, Window)}
     owners: dict[Buffer, Buffer] = {}

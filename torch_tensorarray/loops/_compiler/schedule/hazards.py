@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ..ir.instructions import AtenCall, Body, Instruction, Map, Redraw, walk
-from ..ir.sizes import constant_of, terms_of
+from ..ir.sizes import are_fixed, constant_of, quotient, terms_of
 from ..ir.values import Buffer, View
 
 
@@ -28,8 +28,8 @@ def _accesses(instruction: Instruction, views: list[View]) -> list[_Access]:
 
 def _span(view: View, period: int | None) -> tuple[int, int] | None:
     """The first and the last element, or those within a period if it has the same in each."""
-    inner = [(size, stride) for size, stride in view.runs if period is None or stride % period]
-    if not all(isinstance(size, int) and stride >= 0 for size, stride in inner):
+    inner = [run for run in view.runs if period is None or quotient(run[1], period) is None]
+    if not all(are_fixed(size, stride) and stride >= 0 for size, stride in inner):
         return None
     first = constant_of(view.offset) % period if period else constant_of(view.offset)
     last = first + sum((size - 1) * stride for size, stride in inner)
@@ -40,7 +40,7 @@ def _are_disjoint(a: View, b: View) -> bool:
     """False if that is not easy to see."""
     if terms_of(a.offset) != terms_of(b.offset):
         return False
-    for period in (None, *(stride for _, stride in a.runs if stride > 1)):
+    for period in (None, *(stride for _, stride in a.runs if are_fixed(stride) and stride > 1)):
         first, second = _span(a, period), _span(b, period)
         if first and second and (first[1] < second[0] or second[1] < first[0]):
             return True

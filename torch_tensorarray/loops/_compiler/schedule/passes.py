@@ -1,5 +1,6 @@
 """Writes a loop's whole forward or backward pass, on given views of its tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
 from ..ir.interface import Block, Inputs, Outputs, Repeat, flatten_blocks, split
-from ..ir.sizes import Size, Symbol
+from ..ir.sizes import Formula, Size, Symbol, evaluate, symbols_in
 from ..ir.steps import BackwardStep, Carry, LoweredLoop, Saved, Span
-from ..ir.values import CPU, Buffer, Type, View
+from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
 from .steps import Home, Steps, at_home, counted, placed, until_stopped
 
@@ -170,7 +171,7 @@ def backward_pass(
         arguments = [list(first_results), _results_of(again)]
         body.append(AtenCall(internal.check_second_run.default, arguments, has_effect=True))
     body += _backward(loop, step, inputs, saved, gradients, results, extent)
-    allocations = [view.buffer for view in saved if not isinstance(view.numel, int)]
+    allocations = [view.buffer for view in saved if count in symbols_in(view.numel)]
     return [Let(body, count, taken, allocations)]
 
 
@@ -218,21 +219,21 @@ def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[An
     return [*operands, *map(new, outputs.kept), *gradients.flat()], results
 
 
-def with_inner_loops(body: Body) -> Body:
-    """Puts the regions of each inner loop in its place."""
+def with_inner_loops(body: Body, derived: dict[Symbol, Formula]) -> Body:
+    """Puts the regions of each inner loop in its place, and adds its symbols to `derived`.
+
+    A plan belongs to one call in the step, so its symbols have one meaning here.
+    """
     result: Body = []
     for instruction in body:
         if isinstance(instruction, InnerLoop):
             loop, operands = instruction.loop, instruction.operands
-            inner = with_inner_loops(
-                pass_on(loop, instruction.backward, operands, instruction.results)
-            )
-            blocks = Inputs.of(loop.signature, operands[: len(loop.input_types)]).blocks
-            for symbol, block in zip(loop.symbols[1:], blocks):
-                size = View.filled(Type((), torch.int64, CPU), block.cells.shape[0])
-                inner = [Let(inner, symbol, size, [])]
-            result += inner
+            for symbol, position in list(loop.symbols.items())[1:]:
+                derived[symbol] = functools.partial(evaluate, operands[position].shape[0])  # type: ignore[union-attr]
+            inner = pass_on(loop, instruction.backward, operands, instruction.results)
+            result += with_inner_loops(inner, derived)
+        elif isinstance(instruction, Region):
+            result.append(instruction.with_bodies(lambda part: with_inner_loops(part, derived)))
         else:
-            is_region = isinstance(instruction, Region)
-            result.append(instruction.with_bodies(with_inner_loops) if is_region else instruction)  # type: ignore[attr-defined]
+            result.append(instruction)
     return result

@@ -1,20 +1,20 @@
 """Writes the regions that take the steps of one pass, and gives each value its place in memory."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .. import targets
 from ..ir.instructions import Body, Loop, Map, While, Window
-from ..ir.sizes import Size, Symbol
+from ..ir.sizes import Size, Symbol, are_fixed, evaluate, least, most, typical
 from ..ir.steps import Carry, Task
 from ..ir.values import Buffer, View
 from ..lower.terms import copy_instruction
 from .batching import for_all_steps
 from .hoisting import Phase, Phases, hoist, split_off_setup
 
-_FEWEST_STEPS_IN_A_CHUNK = 4
+_FEWEST_STEPS_IN_A_CHUNK, _MOST_STEPS_IN_A_CHUNK = 4, 1024
 
 
 class Home(NamedTuple):
@@ -121,17 +121,30 @@ def _chunk_values(phases: Phases, steps: Steps, fixed: set[Buffer]) -> dict[Buff
     }
 
 
-def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> int:
+def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> Size:
     """Few enough that the temporaries stay in the cache."""
     # The others will mostly stay in registers, but that is only known after fusion.
-    kept = sum(value.nbytes // (1 if is_sure else 8) for value, is_sure in temporaries.items())
-    kept += sum(value.nbytes for value, home in steps.homes.items() if home.buffer.has_any_strides)
+    likely = sum(value.nbytes for value, is_sure in temporaries.items() if not is_sure)
+    sure = sum(value.nbytes for value, is_sure in temporaries.items() if is_sure)
+    sure += sum(value.nbytes for value, home in steps.homes.items() if home.buffer.has_any_strides)
     devices = {value.type.device for task in steps.tasks for value in task.writes}
     most_bytes = max((targets.find(device).chunk_bytes for device in devices), default=2**19)
     # Ctrl-C gets in between chunks, so a step's other work counts for something too.
     touched = sum(value.nbytes for task in steps.tasks for value in task.writes)
-    step_bytes = max(kept, touched // 64, 1)
-    return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, 1024))
+
+    def length(value_of: Callable[[Size], int]) -> int:
+        step_bytes = max(value_of(sure) + value_of(likely) // 8, value_of(touched) // 64, 1)
+        return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, _MOST_STEPS_IN_A_CHUNK))
+
+    if are_fixed(sure, likely, touched):
+        return length(typical)
+    return Symbol(
+        "chunk",
+        most=_MOST_STEPS_IN_A_CHUNK,
+        typical=length(typical),
+        least=_FEWEST_STEPS_IN_A_CHUNK,
+        formula=lambda values: length(lambda size: evaluate(size, values)),
+    ).size
 
 
 def _for_each_step(body: Body, homes: dict[Buffer, Home], count: Size, descends: bool) -> Body:
@@ -147,7 +160,7 @@ def _chunk(
     temporaries: dict[Buffer, bool],
     first: Size,
     count: Size,
-    length: int,
+    length: Size,
 ) -> Body:
     """The instructions for `count` steps from `first`."""
     body: Body = []
@@ -209,9 +222,9 @@ def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:
     phases = hoist(steps.tasks, known, steps.edited, recurrent, varies)
     temporaries = _chunk_values(phases, steps, fixed)
     length = _chunk_length(steps, temporaries)
-    if isinstance(total, int) and total <= length:
+    if isinstance(total, int) and total <= least(length):
         return [*body, *_chunk(steps, phases, temporaries, 0, total, total)], steps.homes
-    first, count = Symbol("first"), Symbol("count", length)
+    first, count = Symbol("first"), Symbol("count", most(length), typical(length))
     chunk = _chunk(steps, phases, temporaries, first.size, count.size, length)
     return [*body, Loop(chunk, first, total, steps.descends, length, count)], steps.homes
 

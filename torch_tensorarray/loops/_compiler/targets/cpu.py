@@ -9,7 +9,7 @@ import torch
 from ...._native import binding, recipe
 from ..ir.instructions import Body, Fault, HostCode, Instruction, Kernel, Linalg, Map, Matmul
 from ..ir.operators import REGISTER_DTYPES, Cost, Op
-from ..ir.sizes import most
+from ..ir.sizes import are_fixed, most, typical
 from ..ir.values import Buffer
 from . import toolchain
 from .cpu_source import MOST_LOCAL_BYTES, CpuWriter, tile_vectors
@@ -32,10 +32,10 @@ _FEW_ELEMENTS, _MANY_ROWS = 8, 128
 
 def _is_short_enough(map: Map) -> bool:
     reduced = map.reduced_dims()
-    length = math.prod(map.shape[dim] for dim in reduced)
+    length = most(math.prod(map.shape[dim] for dim in reduced))
     if map.combine is not Op.ADD or map.result.dtype is not torch.float32:
         return length <= _LONGEST_REDUCTION
-    rows = [map.shape[dim] for dim in reduced if map.operands[0].strides[dim] == 1]
+    rows = [most(map.shape[dim]) for dim in reduced if map.operands[0].strides[dim] == 1]
     return length <= _LONGEST_FLOAT_SUM * min(max(rows, default=1), 16)
 
 
@@ -50,13 +50,13 @@ class Cpu(Target):
         assert isinstance(instruction, Map)
         op, result = instruction.op, instruction.result
         if op.cost is Cost.ONE_LANE or (op is Op.ERF and result.dtype is torch.float64):
-            return most(result.numel) <= _MOST_ELEMENTS_BY_LANE
+            return typical(result.numel) <= _MOST_ELEMENTS_BY_LANE
         return _is_short_enough(instruction)
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
         if not REGISTER_DTYPES.get(dtype, torch.bool).is_floating_point:
             return False
-        batch, rows, depth, columns = shape
+        batch, rows, depth, columns = map(typical, shape)
         if not self.instruction_set.flags:  # ATen's library still uses the widest vectors.
             return batch * rows * depth * columns <= _MOST_MULTIPLY_ADDS // 16
         # For half precision, ATen may have instructions that we do not use.
@@ -73,21 +73,22 @@ class Cpu(Target):
 
     def gains_by_batching(self, instruction: Instruction) -> bool:
         if isinstance(instruction, Map):
-            return instruction.op.cost is Cost.SLOW and instruction.result.numel < _FEW_ELEMENTS
+            is_small = typical(instruction.result.numel) < _FEW_ELEMENTS
+            return is_small and instruction.op.cost is Cost.SLOW
         if isinstance(instruction, Matmul) and instruction.is_compiled:
             is_sum = instruction.addend == instruction.result
-            return instruction.a.shape[2 if is_sum else 1] < _MANY_ROWS
+            return typical(instruction.a.shape[2 if is_sum else 1]) < _MANY_ROWS
         return super().gains_by_batching(instruction)
 
     def can_fuse(self, nest: list[Map], map: Map) -> bool:
         """A map that has no vector form would take that of the others away."""
-        return most(map.result.numel) < 4 or is_scalar(nest[0]) == is_scalar(map)
+        return typical(map.result.numel) < 4 or is_scalar(nest[0]) == is_scalar(map)
 
     def can_launch(self, body: Body) -> bool:
         return True
 
     def shares(self, buffer: Buffer) -> bool:
-        return buffer.nbytes > MOST_LOCAL_BYTES
+        return not are_fixed(buffer.nbytes) or buffer.nbytes > MOST_LOCAL_BYTES
 
     def compile(self, kernels: list[Kernel], private: set[Buffer], faults: list[Fault]) -> None:
         functions, names = Functions(), [f"kernel{n}" for n in range(len(kernels))]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..ir.instructions import Body, Fault, Kernel, Loop, Map, Matmul, Nest, Region, While, walk
 from ..ir.operators import Op, identity
-from ..ir.sizes import Size, most
+from ..ir.sizes import Size, are_fixed, most, typical
 from ..ir.values import Buffer, View
 from .cpu_vectors import choose_traversal, work_per_element
 from .source import Functions, KernelWriter, Lines, block, parameters_of
@@ -56,10 +56,10 @@ def _work(body: Body) -> int:
     for instruction in body:
         if isinstance(instruction, Region):
             is_counted = isinstance(instruction, Loop) and instruction.stride == 1
-            turns = most(instruction.total) if is_counted else 1  # type: ignore[attr-defined]
+            turns = typical(instruction.total) if is_counted else 1  # type: ignore[attr-defined]
             total += turns * sum(map(_work, instruction.bodies()))
         else:
-            total += max(most(view.numel) for view in (*instruction.views(), View.of_size(0)))
+            total += max(typical(view.numel) for view in (*instruction.views(), View.of_size(0)))
     return min(total, 2**30)
 
 
@@ -93,21 +93,22 @@ class CpuWriter(KernelWriter):
             f"if (!{operands[0]}) fail(runtime, {len(self.faults) - 1}, {', '.join(operands[1:])});"
         )
 
-    def _prefetch_distance(self, view: View) -> int:
+    def _prefetch_distance(self, view: View) -> Size:
         distance = self.next_step(view)
-        return distance if abs(distance) * view.dtype.itemsize in _ROW_BYTES_TO_PREFETCH else 0
+        bytes = abs(typical(distance)) * view.dtype.itemsize
+        return distance if bytes in _ROW_BYTES_TO_PREFETCH else 0
 
     def _loops(
         self, nest: Nest, traversal: Traversal, statements: Statements, is_tiny: bool
     ) -> Lines:
-        """The outermost goes from `begin` to `end`. Only a first size can be known at run time."""
+        """The outermost goes from `begin` to `end`."""
         lines = [*statements.before[-1], *statements.after[-1]]
         for depth, dim in reversed(list(enumerate(traversal.order))):
-            size = nest.shape[dim] if isinstance(nest.shape[dim], int) else "size"
+            size = statements.size(nest.shape[dim])
             stride = traversal.lanes if dim == traversal.vector_dim else 1
             begin, end = (f"begin * {stride}", f"end * {stride}") if depth == 0 else (0, size)
             if stride > 1 and traversal.has_tail:
-                is_single = isinstance(size, int) and size < stride
+                is_single = are_fixed(nest.shape[dim]) and nest.shape[dim] < stride
                 left = (
                     size
                     if is_single
@@ -142,20 +143,24 @@ class CpuWriter(KernelWriter):
         statements = write_statements(
             nest, traversal, Dialect(self._check, self._prefetch_distance)
         )
-        sizes = [most(size) for size in nest.shape]
+        sizes = [typical(size) for size in nest.shape]
         turns = [
             -(-n // traversal.lanes) if d == traversal.vector_dim else n
             for d, n in enumerate(sizes)
         ]
-        is_tiny = self.is_optimized and math.prod(turns) <= _MOST_TURNS_TO_INLINE
-        parameters = ["int64_t begin", "int64_t end", "int64_t size", "Runtime* runtime"]
+        is_tiny = (
+            self.is_optimized
+            and are_fixed(*nest.shape)
+            and math.prod(turns) <= _MOST_TURNS_TO_INLINE
+        )
+        loops = self._loops(nest, traversal, statements, is_tiny)
+        parameters = ["int64_t begin", "int64_t end", "Runtime* runtime"]
         name = self.functions.add(
             "INLINE" if is_tiny else "[[gnu::noinline]] static",
             [*parameters, *parameters_of(statements)],
-            self._loops(nest, traversal, statements, is_tiny),
+            loops,
         )
-        size = self.size(nest.shape[0]) if nest.shape else "1"
-        arguments = ", ".join([size, "runtime", *map(self.address, statements.parameters.values())])
+        arguments = ", ".join(["runtime", *self.arguments_of(statements)])
         starts = self._starts(nest, traversal)
         if not traversal.order:
             return [*starts, f"{name}(0, 1, {arguments});"]
@@ -172,42 +177,49 @@ class CpuWriter(KernelWriter):
         part = f"[&](int64_t begin, int64_t end) {{ {name}(begin, end, {arguments}); }}"
         return [*starts, f"in_parallel(runtime, {count}, {grain}, {part});"]
 
-    def _column_blocks(self, matmul: Matmul, start: int, width: int, blocks: int) -> Lines:
-        """For `blocks` blocks of `width` columns from `start`."""
+    def _column_blocks(self, matmul: Matmul, start: str, width: int, columns: str) -> Lines:
+        """For that many columns from `start`, in blocks of `width`."""
         dtype, (batch, rows, depth) = matmul.a.dtype, matmul.a.shape
         most_lanes = self.instruction_set.vector_bytes // dtype.itemsize
         lanes = min(most_lanes, max(16 // dtype.itemsize, 1 << (width - 1).bit_length()))
         vectors = math.ceil(width / lanes)
-        tile = (
-            _tile_rows(rows, vectors, self.instruction_set),
-            vectors,
-            width - (vectors - 1) * lanes,
-        )
-        type = C_TYPES[dtype]
-        result, b = (view.narrow(2, start, width) for view in (matmul.result, matmul.b))
-        addend = matmul.addend and matmul.addend.narrow(2, start, width)
-        views = [result, matmul.a, b, addend or replace(result, strides=(0, 0, 0))]
-        product = [*map(self.address, views[:3]), self.address(addend) if addend else "nullptr"]
-        strides = [result.strides[1], *matmul.a.strides[1:], b.strides[1], views[3].strides[1]]
-        product += [*map(str, strides), self.size(rows), self.size(depth)]
-        multiply = f"multiply_tiles<Vector<{type}, {lanes}>, {', '.join(map(str, tile))}>"
-        if batch == blocks == 1 and most(rows) <= 48 and most(depth) < 256:
+        is_ragged = vectors == 1 and not are_fixed(matmul.b.shape[2])
+        last = 0 if is_ragged else width - (vectors - 1) * lanes
+        type, tile_rows = C_TYPES[dtype], _tile_rows(rows, vectors, self.instruction_set)
+        result, a, b, addend = matmul.result, matmul.a, matmul.b, matmul.addend
+        views = [result, a, b, addend or replace(result, strides=(0, 0, 0))]
+        product = [f"{self.address(view)} + {start}" for view in views]
+        product[1], product[3] = self.address(a), product[3] if addend else "nullptr"
+        strides = [result.strides[1], *a.strides[1:], b.strides[1], views[3].strides[1]]
+        product += [*map(self.size, (*strides, rows, depth)), columns]
+        multiply = f"multiply_tiles<Vector<{type}, {lanes}>, {tile_rows}, {vectors}, {last}>"
+        if batch == 1 and columns == str(width) and typical(rows) <= 48 and most(depth) < 256:
             return [f"{multiply}({{{', '.join(product)}}});"]
-        steps = ", ".join(str(view.strides[0]) for view in views)
-        grain = math.ceil(_MULTIPLY_ADDS_FOR_A_THREAD / (min(most(rows), 48) * most(depth) * width))
-        fields = f"{multiply}, {{{', '.join(product)}}}, {{{steps}}}, {blocks}, {width}"
+        steps = ", ".join(self.size(view.strides[0]) for view in views)
+        work = min(typical(rows), 48) * typical(depth) * width
+        grain = math.ceil(_MULTIPLY_ADDS_FOR_A_THREAD / work)
+        fields = f"{multiply}, {{{', '.join(product)}}}, {{{steps}}}, {width}"
+        parts = f"{self.size(batch)} * matmul.bands() * matmul.blocks()"
         lines = [f"const Matmul<{type}> matmul{{{fields}}};"]
-        return block(
-            "",
-            [*lines, f"in_parallel(runtime, {batch * blocks} * matmul.bands(), {grain}, matmul);"],
-        )
+        return block("", [*lines, f"in_parallel(runtime, {parts}, {grain}, matmul);"])
 
     def matmul(self, matmul: Matmul) -> Lines:
         lanes = self.instruction_set.vector_bytes // matmul.a.dtype.itemsize
         columns, width = matmul.result.shape[2], lanes * tile_vectors(self.instruction_set)
-        blocks, left = divmod(columns, width)
-        lines = self._column_blocks(matmul, 0, width, blocks) if blocks else []
-        return lines + (self._column_blocks(matmul, columns - left, left, 1) if left else [])
+        if not are_fixed(columns):  # What is left of a run-time size goes one vector at a time.
+            whole, left = (
+                f"{self.size(columns)} / {width} * {width}",
+                f"{self.size(columns)} % {width}",
+            )
+            lines = self._column_blocks(matmul, "0", width, whole)
+            return lines + self._column_blocks(matmul, whole, lanes, left)
+        rest = columns % width
+        lines = (
+            self._column_blocks(matmul, "0", width, str(columns - rest)) if columns > rest else []
+        )
+        if rest:
+            lines += self._column_blocks(matmul, str(columns - rest), rest, str(rest))
+        return lines
 
     def for_each_matrix(self, count: Size, call: str) -> Lines:
         return block(f"for (int64_t matrix = 0; matrix < {self.size(count)}; ++matrix)", [call])

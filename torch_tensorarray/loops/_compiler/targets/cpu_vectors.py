@@ -4,7 +4,7 @@ import math
 
 from ..ir.instructions import Map, Nest
 from ..ir.operators import Cost, Op
-from ..ir.sizes import most
+from ..ir.sizes import are_fixed, quotient, typical
 from ..ir.values import View
 from .statements import Traversal, widest_register
 
@@ -17,6 +17,8 @@ _MOST_BYTES_TO_REREAD = 2**15
 
 def _allows_vectors_along(map: Map, dim: int) -> bool:
     if map.op in (Op.CHECK, Op.QUOTIENT, Op.MODULO):
+        return False
+    if not are_fixed(*(view.strides[dim] for view in map.views())):
         return False
     if map.indirect is None:
         return True
@@ -45,7 +47,7 @@ def _order(nest: Nest, vector_dim: int | None, lanes: int) -> list[int]:
         return dims + vector
     (reduced,) = reductions
     kept, inner = ([dim for dim in dims if (dim in reduced) == flag] for flag in (False, True))
-    sizes = [most(size) for size in nest.shape]
+    sizes = [typical(size) for size in nest.shape]
     if vector_dim in reduced:
         return kept + inner + vector if reduced[0] > max(kept, default=-1) else dims + vector
     bytes = math.prod(sizes[reduced[0] :]) * widest_register(nest.views())
@@ -54,9 +56,9 @@ def _order(nest: Nest, vector_dim: int | None, lanes: int) -> list[int]:
 
 def _along(nest: Nest, dim: int, most_lanes: int) -> tuple[float, Traversal]:
     """The cost for each element, and the traversal."""
-    size = most(nest.shape[dim])
+    size = typical(nest.shape[dim])
     lanes = max(min(most_lanes, 1 << (size - 1).bit_length()), min(_FEWEST_LANES, most_lanes))
-    has_tail = not isinstance(nest.shape[dim], int) or size % lanes != 0
+    has_tail = quotient(nest.shape[dim], lanes) is None
     traversal = Traversal(_order(nest, dim, lanes), dim, lanes, has_tail)
     cost = work_per_element(nest)
     cost += sum(map.op.cost * (lanes - 1) for map in nest.maps if map.op.cost is Cost.ONE_LANE)
@@ -75,6 +77,7 @@ def choose_traversal(nest: Nest, vector_bytes: int) -> Traversal:
         for dim in reversed(range(len(nest.shape)))
         if all(_allows_vectors_along(map, dim) for map in nest.maps)
         # A few scalars stay in registers. A vector of them would wait for memory.
-        if most(nest.shape[dim]) >= _FEWEST_LANES or most(math.prod(nest.shape)) > _FEWEST_LANES**2
+        if typical(nest.shape[dim]) >= _FEWEST_LANES
+        or typical(math.prod(nest.shape)) > _FEWEST_LANES**2
     ]
     return min(choices, key=lambda choice: choice[0])[1]

@@ -18,7 +18,7 @@ from ..ir.instructions import (
     Matmul,
 )
 from ..ir.operators import REGISTER_DTYPES, Op
-from ..ir.sizes import is_bounded, most
+from ..ir.sizes import is_bounded, most, typical
 from ..ir.values import Buffer, Type, View
 from .cache import cached
 from .cuda_launch import Launch, find_launch
@@ -43,11 +43,12 @@ class Cuda(Target):
         assert isinstance(instruction, Map)
         numel, shape = instruction.result.numel, instruction.shape
         # Threads that differ only in their index would race to add at the same place.
-        shares_places = any(n > 1 and not s for n, s in zip(shape, instruction.result.strides))
+        shares_places = any(n != 1 and not s for n, s in zip(shape, instruction.result.strides))
         if instruction.op is Op.SCATTER and instruction.accumulates and shares_places:
             return False
         length = math.prod(shape[dim] for dim in instruction.reduced_dims())
-        return is_bounded(numel) and most(numel) <= _MOST_ELEMENTS and length <= _LONGEST_REDUCTION
+        is_small = is_bounded(numel) and typical(numel) <= _MOST_ELEMENTS
+        return is_small and most(length) <= _LONGEST_REDUCTION
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
         batch, rows, depth, columns = shape

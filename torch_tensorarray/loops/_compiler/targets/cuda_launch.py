@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...._native.nvrtc import Gpu
 from ..ir.instructions import Body, Instruction, Linalg, Matmul, Nest, Region, While, walk
-from ..ir.sizes import constant_of, is_bounded, most, terms_of
+from ..ir.sizes import are_fixed, constant_of, is_bounded, terms_of, typical
 from ..ir.values import Buffer, View
 
 WARP = 32
@@ -82,20 +82,30 @@ def reduced_dims(nest: Nest) -> list[int]:
 
 
 def items_of(stage: Instruction) -> int:
-    """The most that threads can take separately: elements of its result, or matrices."""
+    """How many things threads can take separately, typically: result elements, or matrices."""
     if isinstance(stage, Nest):
         reduced = reduced_dims(stage)
-        return math.prod(most(size) for dim, size in enumerate(stage.shape) if dim not in reduced)
+        return math.prod(
+            typical(size) for dim, size in enumerate(stage.shape) if dim not in reduced
+        )
     result = stage.writes()[0]
-    return most(result.shape[0]) if isinstance(stage, Linalg) else most(result.numel)
+    return typical(result.shape[0]) if isinstance(stage, Linalg) else typical(result.numel)
 
 
 def threads_per_item(stage: Instruction) -> int:
     """A warp shares a long reduction, unless many threads can read side by side without that."""
     if not isinstance(stage, Nest) or not (reduced := reduced_dims(stage)):
         return 1
-    is_long = math.prod(most(stage.shape[dim]) for dim in reduced) >= WARP // 2
+    is_long = math.prod(typical(stage.shape[dim]) for dim in reduced) >= WARP // 2
     return WARP if is_long and (len(stage.shape) - 1 in reduced or items_of(stage) < 1024) else 1
+
+
+def _is_fixed(stage: Instruction) -> bool:
+    """Whether it has no symbol, except in its offsets."""
+    maps = stage.maps if isinstance(stage, Nest) else []
+    views = [view for part in maps or [stage] for view in part.views()]
+    sizes = [size for view in views for size in (*view.shape, *view.strides)]
+    return are_fixed(*sizes, *(map.scale for map in maps))
 
 
 def _leading_size(stage: Instruction) -> int:
@@ -104,7 +114,7 @@ def _leading_size(stage: Instruction) -> int:
     return stage.writes()[0].shape[isinstance(stage, Matmul)]
 
 
-def _accesses(stage: Instruction) -> list[tuple[View, int]]:
+def _accesses(stage: Instruction) -> list[tuple[View, Any]]:
     """Views whose first dimension is the stage's, each with the scale of an index that moves it."""
     if isinstance(stage, Nest):
         return [
@@ -144,11 +154,7 @@ def _has_independent_rows(body: Body, stages: list[Instruction], rows: int) -> b
 
 def _fits(matmul: Matmul) -> bool:
     sizes = *matmul.a.shape, matmul.b.shape[2]
-    return (
-        all(isinstance(size, int) for size in sizes)
-        and sizes[0] == 1
-        and math.prod(sizes) <= _LARGEST_MATMUL
-    )
+    return _is_fixed(matmul) and sizes[0] == 1 and math.prod(sizes) <= _LARGEST_MATMUL
 
 
 def _with_rows(
@@ -191,10 +197,7 @@ def find_launch(gpu: Gpu, body: Body) -> Launch | None:
         items, per_item = items_of(body[0]), threads_per_item(body[0])
         tile = min(items, _MATMUL_THREADS // per_item)
         return Launch(items, tile, 1, _rounded_up(tile * per_item, WARP), {})
-    if (
-        not all(isinstance(view.numel, int) for view in views)
-        or len({v.buffer for v in views}) > _MOST_BUFFERS
-    ):
+    if not all(map(_is_fixed, stages)) or len({v.buffer for v in views}) > _MOST_BUFFERS:
         return None
     if not all(is_bounded(i.total) for i in everything if hasattr(i, "total")):
         return None

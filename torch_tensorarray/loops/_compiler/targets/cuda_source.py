@@ -3,12 +3,14 @@
 Its stages are nests, matmuls and linear algebra, with a barrier after each.
 """
 
+import math
+
 from ..ir.instructions import Kernel, Map, Matmul, Nest
-from ..ir.sizes import Size, most, terms_of
+from ..ir.sizes import Size, most, symbols_in, typical
 from ..ir.values import Buffer, Shape, View
-from .cuda_launch import WARP, Launch, items_of, reduced_dims, threads_per_item
+from .cuda_launch import WARP, Launch, reduced_dims, threads_per_item
 from .source import Functions, KernelWriter, Lines, block, indented, parameters_of
-from .statements import C_TYPES, Dialect, Traversal, elements, merged, write_statements
+from .statements import C_TYPES, Dialect, Statements, Traversal, elements, merged, write_statements
 
 _BLOCK_BARRIER, _TEAM_BARRIER = "__syncthreads();", "wait_for_team();"
 
@@ -18,12 +20,18 @@ def _check(map: Map, operands: list[str]) -> str:
     return f'assert({operands[0]} && "{map.fault.text}");'
 
 
-def _counters(flat: str, shape: Shape, dims: list[int]) -> Lines:
+def _is_open_ended(size: Size) -> bool:
+    """Whether it may exceed what a launch is made for, and even 32 bits."""
+    return most(size) > typical(size)
+
+
+def _counters(flat: str, shape: Shape, dims: list[int], statements: Statements) -> Lines:
     """Takes apart a number that counts through these dimensions."""
     lines = []
     for n, dim in enumerate(dims):
-        within = f" % {shape[dim]}" if n else ""
-        lines.append(f"const int64_t i{dim} = {flat} / {elements(shape, dims[n + 1 :])}{within};")
+        within = f" % {statements.size(shape[dim])}" if n else ""
+        inner = statements.size(elements(shape, dims[n + 1 :]))
+        lines.append(f"const int64_t i{dim} = {flat} / {inner}{within};")
     return lines
 
 
@@ -34,16 +42,18 @@ class CudaWriter(KernelWriter):
         self.written: set[Buffer] = {view.buffer for view in kernel.writes()}
         self.before_steps: Lines = []
 
-    def _prefetch_distance(self, view: View) -> int:
+    def _prefetch_distance(self, view: View) -> Size:
         return 0 if view.buffer in self.written else 2 * self.next_step(view)
 
-    def _for_each(self, items: Size, most_items: int, group: int, counter: str, call: str) -> Lines:
-        per_row = most_items // self.launch.rows
-        work = f"[&](unsigned {counter}) {{ {call} }}"
-        return [f"This::for_each<{per_row}, {group}>({self.size(items)}, {work});", _BLOCK_BARRIER]
+    def _for_each(self, items: Size, group: int, counter: str, call: str) -> Lines:
+        function = f"for_each<{typical(items) // self.launch.rows}, {group}>"
+        function = f"for_any_count<{group}>" if _is_open_ended(items) else function
+        work = f"[&](auto {counter}) {{ {call} }}"
+        return [f"This::{function}({self.size(items)}, {work});", _BLOCK_BARRIER]
 
     def nest(self, nest: Nest) -> Lines:
-        group, most_items = threads_per_item(nest), items_of(nest)
+        group = threads_per_item(nest)
+        integer = "int64_t" if _is_open_ended(math.prod(nest.shape)) else "unsigned"
         nest = merged(nest)
         reduced = reduced_dims(nest)
         kept = [dim for dim in range(len(nest.shape)) if dim not in reduced]
@@ -59,22 +69,17 @@ class CudaWriter(KernelWriter):
         inner = [line for lines in statements.before[outer:] for line in lines]
         after = [line for lines in statements.after for line in lines]
         if reduced:
-            turns = f"for (unsigned turn = threadIdx.x % {group}; turn < turns; turn += {group})"
-            inner = block(turns, [*_counters("turn", nest.shape, reduced), *inner])
-        name = self.functions.add(
-            "INLINE",
-            ["unsigned item", "unsigned turns", *parameters_of(statements)],
-            [*_counters("item", nest.shape, kept), *before, *inner, *after],
-        )
-        arguments = [
-            self.size(elements(nest.shape, reduced)),
-            *map(self.address, statements.parameters.values()),
-        ]
+            turns = f"for ({integer} turn = threadIdx.x % {group}; turn < turns; turn += {group})"
+            inner = block(turns, [*_counters("turn", nest.shape, reduced, statements), *inner])
+        lines = [*_counters("item", nest.shape, kept, statements), *before, *inner, *after]
+        parameters = [f"{integer} item", f"{integer} turns", *parameters_of(statements)]
+        name = self.functions.add("INLINE", parameters, lines)
+        arguments = [self.size(elements(nest.shape, reduced)), *self.arguments_of(statements)]
         call = f"{name}(item, {', '.join(arguments)});"
-        return self._for_each(elements(nest.shape, kept), most_items, group, "item", call)
+        return self._for_each(elements(nest.shape, kept), group, "item", call)
 
     def for_each_matrix(self, count: Size, call: str) -> Lines:
-        return self._for_each(count, most(count), 1, "matrix", call)
+        return self._for_each(count, 1, "matrix", call)
 
     def after_scalar_read(self) -> Lines:
         return [_BLOCK_BARRIER]  # Lest a thread that is ahead overwrite it.
@@ -91,7 +96,7 @@ class CudaWriter(KernelWriter):
         )
         barrier = _TEAM_BARRIER if self.launch.team > 1 else _BLOCK_BARRIER
         lines = [barrier]
-        moves = any(symbol in self.own_symbols for symbol, _ in terms_of(matmul.b.offset))
+        moves = not self.own_symbols.isdisjoint(symbols_in(matmul.b.offset))
         is_fixed = not moves and matmul.b.buffer not in self.written
         (self.before_steps if is_fixed else lines).append(
             f"m{number}.load_weights({self._matrix(matmul.b)});"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from ..ir.instructions import Body, Branch, Instruction, Let, Linalg, Loop, Matmul, Nest, While
-from ..ir.sizes import Size, Symbol, constant_of, terms_of
+from ..ir.sizes import Size, Symbol, as_text, evaluate, symbols_in
 from ..ir.values import POSITIONS, Buffer, View
 from .statements import C_TYPES, Statements
 
@@ -21,7 +21,7 @@ def block(opening: str, lines: Iterable[str], closing: str = "}") -> Lines:
 
 
 def parameters_of(statements: Statements) -> Lines:
-    return [
+    return [f"int64_t {name}" for name in statements.sizes.values()] + [
         f"int64_t {name}" if view.buffer is POSITIONS else f"{C_TYPES[view.dtype]}* {name}"
         for name, view in statements.parameters.items()
     ]
@@ -82,8 +82,11 @@ class KernelWriter:
         return self.symbols.setdefault(symbol, f"{symbol.name}_{len(self.symbols)}")
 
     def size(self, size: Size) -> str:
-        parts = [f"{self.symbol(symbol)} * {factor}" for symbol, factor in terms_of(size)]
-        return f"({' + '.join([*parts, str(constant_of(size))])})" if parts else str(size)
+        return str(size) if isinstance(size, int) else f"({as_text(size, self.symbol)})"
+
+    def arguments_of(self, statements: Statements) -> Lines:
+        views = statements.parameters.values()
+        return [*map(self.size, statements.sizes), *map(self.address, views)]
 
     def address(self, view: View) -> str:
         if view.buffer is POSITIONS:
@@ -91,12 +94,15 @@ class KernelWriter:
         name = self.buffers.setdefault(view.buffer, f"b{len(self.buffers)}")
         return f"{name} + {self.size(view.offset)}" if view.offset else name
 
-    def next_step(self, view: View) -> int:
+    def next_step(self, view: View) -> Size:
         """How many elements the view moves by in the next turn of the loop around it."""
         if not self.loops:
             return 0
         loop = self.loops[-1]
-        distance = dict(terms_of(view.offset)).get(loop.first, 0) * loop.stride
+        later = {
+            s: s.size + (loop.stride if s is loop.first else 0) for s in symbols_in(view.offset)
+        }
+        distance = evaluate(view.offset, later) - view.offset
         return -distance if loop.descends else distance
 
     def body(self, body: Body) -> Lines:
@@ -114,11 +120,11 @@ class KernelWriter:
         return f"const int64_t {self.symbol(symbol)} = {value};"
 
     def _loop(self, loop: Loop) -> Lines:
-        total, stride, done = self.size(loop.total), loop.stride, f"done{len(self.loops)}"
-        count = (
-            f"({total} - {done} < {stride} ? {total} - {done} : {stride})" if stride > 1 else "1"
-        )
-        lines = [self._define(loop.first, f"{total} - {done} - {count}" if loop.descends else done)]
+        total, stride = self.size(loop.total), self.size(loop.stride)
+        done = f"done{len(self.loops)}"
+        left = f"{total} - {done}"
+        count = "1" if loop.stride == 1 else f"({left} < {stride} ? {left} : {stride})"
+        lines = [self._define(loop.first, f"{left} - {count}" if loop.descends else done)]
         lines += [self._define(loop.count, count)] if loop.count else []
         self.loops.append(loop)
         lines += self.body(loop.body)
@@ -139,7 +145,9 @@ class KernelWriter:
             linalg.algorithm.name.lower(),
             ", ".join(str(int(p)) for p in linalg.parameters),
         )
-        arguments = [f"{self.address(v)} + matrix * {v.strides[0]}" for v in linalg.views()]
+        arguments = [
+            f"{self.address(v)} + matrix * {self.size(v.strides[0])}" for v in linalg.views()
+        ]
         call = f"{name}<{parameters}>({', '.join(arguments)});"
         return self.for_each_matrix(linalg.results[0].shape[0], call)
 

@@ -9,7 +9,7 @@ import torch
 
 from ..ir.instructions import Map, Nest
 from ..ir.operators import REGISTER_DTYPES, Op, identity
-from ..ir.sizes import constant_of, terms_of
+from ..ir.sizes import Size, constant_of, terms_of
 from ..ir.values import POSITIONS, Shape, View
 
 C_TYPES = {
@@ -76,13 +76,19 @@ class Statements:
     after: list[list[str]]
     # The function's parameters. The caller passes the address or position where each view starts.
     parameters: dict[str, View] = field(default_factory=dict)
+    sizes: dict[Size, str] = field(default_factory=dict)  # And these, which come first.
+
+    def size(self, size: Size) -> str:
+        if isinstance(size, int):
+            return str(size)
+        return self.sizes.setdefault(size, f"n{len(self.sizes)}")
 
 
 class Dialect(NamedTuple):
     """Where targets differ."""
 
     check: Callable[[Map, list[str]], str]  # The statement for a CHECK, from its operands.
-    next_step: Callable[[View], int]  # How many elements on to prefetch, or 0.
+    next_step: Callable[[View], Size]  # How many elements on to prefetch, or 0.
     total: str = "combine_lanes({total}, {function})"  # What makes a reduction's partial sums one.
     store_total: str = "{store}"
 
@@ -121,9 +127,12 @@ class _Writer:
 
     def _address(self, view: View) -> str:
         name, start = self.starts[view.buffer, terms_of(view.offset)]
-        parts = [f"i{dim} * {stride}" for dim, stride in enumerate(view.strides) if stride]
+        parts = [f"i{dim} * {self.lines.size(n)}" for dim, n in enumerate(view.strides) if n]
         offset = constant_of(view.offset) - start
         return " + ".join([name, *parts, *[str(offset)] * bool(offset)])
+
+    def _address_at(self, map: Map, view: View, index: str) -> str:
+        return f"{self._address(view)} + {index} * {self.lines.size(map.scale)}"
 
     def _lane_stride(self, view: View) -> int:
         dim = self.traversal.vector_dim
@@ -146,7 +155,7 @@ class _Writer:
 
     def _prefetch(self, view: View, depth: int) -> None:
         if distance := self.dialect.next_step(view):
-            bytes = distance * view.dtype.itemsize
+            bytes = self.lines.size(distance * view.dtype.itemsize)
             self.lines.before[depth].append(f"prefetch({self._address(view)}, {bytes});")
 
     def _value(self, view: View) -> str:
@@ -181,7 +190,7 @@ class _Writer:
         dtype = map.result.dtype
         if map.op is Op.GATHER:
             source, index = map.operands[0], self._index(map.operands[1])
-            load = self._load(source, f"{self._address(source)} + {index} * {map.scale}")
+            load = self._load(source, self._address_at(map, source, index))
             return f"{index} < 0 ? {self._number(0, dtype)} : {load}"
         operands = [self._value(view) for view in map.operands]
         if map.op is Op.CHECK:
@@ -206,7 +215,7 @@ class _Writer:
 
     def _scatter(self, map: Map) -> None:
         value, index = self._value(map.operands[0]), self._index(map.operands[1])
-        address = f"{self._address(map.result)} + {index} * {map.scale}"
+        address = self._address_at(map, map.result, index)
         self.lines.before[-1].append(
             f"if ({index} >= 0) {self._combined_store(map, address, value)}"
         )

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import torch
 
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Kernel, Map, Matmul
+from ..ir.sizes import Size
 from ..ir.values import Buffer
 
 
 class ProductShape(NamedTuple):
     """Of a matmul in one step."""
 
-    batch: int
-    rows: int
-    depth: int
-    columns: int
+    batch: Size
+    rows: Size
+    depth: Size
+    columns: Size
 
 
 class Target:

@@ -1,0 +1,63 @@
+"""A tensor that the step edits in place, such as a cache or the statistics of a batch norm.
+
+The loop carries a copy of it, which is written back after the last step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch_private import view_base
+from .._errors import CANNOT_ROLL
+
+_SIDE_EFFECT = (
+    CANNOT_ROLL + "the step has a side effect: it changes in place {}, or use compile=False"
+)
+
+
+def _span(tensor: Tensor) -> tuple[Any, Any]:
+    """In bytes of its storage."""
+    first = tensor.storage_offset()
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if a.untyped_storage() is not b.untyped_storage() or a.numel() == 0 or b.numel() == 0:
+        return False
+    (start, end), (other_start, other_end) = _span(a), _span(b)
+    return bool(start < other_end and other_start < end)
+
+
+def check_operands(edited: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    """Nothing else would see the edits of a copy."""
+    for position, tensor in enumerate(edited):
+        if any(_may_overlap(tensor, other) for other in (*edited[:position], *others)):
+            cause = (
+                "a tensor that shares memory with another one that it uses; take views in the step"
+            )
+            raise RuntimeError(_SIDE_EFFECT.format(cause))
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride())):
+            raise RuntimeError(_SIDE_EFFECT.format("an expanded tensor; clone that first"))
+        base = view_base(tensor)
+        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+            cause = "a parameter; run the whole loop under no_grad"
+            raise RuntimeError(_SIDE_EFFECT.format(cause))
+
+
+def check_results(
+    copies: dict[int, Tensor], carries: Sequence[Tensor], ys: Sequence[Tensor]
+) -> None:
+    """`copies` go by their places among the carries.
+
+    In the plain loop, a later step's edit would also change a result that is a view of that tensor.
+    """
+    if any(carries[position] is not copy for position, copy in copies.items()):
+        cause = "a carry that it does not return; return that tensor, or clone it first"
+        raise RuntimeError(_SIDE_EFFECT.format(cause))
+    storages = {copy.untyped_storage() for copy in copies.values()}
+    others = [carry for position, carry in enumerate(carries) if position not in copies]
+    if any(tensor.untyped_storage() in storages for tensor in (*others, *ys)):
+        raise RuntimeError(_SIDE_EFFECT.format("a tensor that it also returns; return a clone"))

@@ -1,0 +1,131 @@
+"""Runs Dynamo's graph of a step on a plan's fake tensors."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from ..._torch_private import (
+    PythonReferenceAnalysis,
+    cond_op,
+    dynamo_bypassing_wrapper,
+    free_unbacked_symbols,
+    sympy_interp,
+    tag_activation_checkpoint,
+)
+from .._compiler.autodiff.ties import tied
+from .._compiler.ir.interface import Repeat
+from .._compiler.ir.values import Type
+from .._errors import CANNOT_ROLL
+from .floats import call_with_floats
+from .indexing import assign
+from .markers import enter, leave
+from .planning import Operands, Plans
+from .windows import is_only_a_bound
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def type_like(tensor: Tensor, inputs: Iterable[tuple[Any, Any]]) -> Type:
+    """The type that an example of Dynamo's has now. `inputs` pairs others with their values."""
+    type = Type.of(tensor)
+    if not any(isinstance(size, SymInt) for size in type.shape):
+        return type
+    values = {traced.node.expr: now for traced, now in inputs if isinstance(traced, SymInt)}
+
+    def value_of(size: Any) -> Any:
+        if not isinstance(size, SymInt):
+            return size
+        if size.node.expr in values:
+            return values[size.node.expr]
+        if size.node.expr.is_Integer:
+            return int(size)
+        if not size.node.expr.free_symbols <= values.keys():
+            raise RuntimeError(f"{CANNOT_ROLL}a size in the step does not follow from its inputs'")
+        return sympy_interp(PythonReferenceAnalysis, values, size.node.expr)
+
+    return type._replace(shape=tuple(map(value_of, type.shape)))
+
+
+def _register_hook(tensor: Tensor, hook: Any) -> Tensor:
+    if tensor.requires_grad:  # Dynamo has told the step that every carry does.
+        tensor.register_hook(lambda gradient: tied(hook(gradient), [gradient]))
+    return tensor
+
+
+class Replay(Interpreter):
+    """With given tensors in place of `enter`. It notes what reaches `leave`.
+
+    `branch_plans` has to last until the step is lowered, since its graph has only their names.
+    """
+
+    def __init__(
+        self, graph: GraphModule, entered: list[Tensor], branch_plans: dict[Any, Plans]
+    ) -> None:
+        super().__init__(graph)
+        self.entered, self.branch_plans, self.extra_traceback = entered, branch_plans, False
+        self.left: Any = None
+
+    def _call_region(self, region: GraphModule, *operands: Any) -> Any:
+        return Replay(region, [], self.branch_plans).run(*operands)
+
+    def _cond(self, node: Any, predicate: Any, *rest: Any) -> Sequence[Tensor]:
+        """As two loops that each take one step or none.
+
+        So a branch has a loop's gradients, and the one that is not taken is not run.
+        """
+        *branches, operands = rest
+        if not isinstance(predicate, Tensor):
+            return self._call_region(branches[0 if predicate else 1], *operands)
+        if any(not isinstance(e, Tensor) or free_unbacked_symbols(e) for e in example(node)):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the branches of torch.cond must return tensors of the same shapes"
+            )
+        examples = [example(other) for other in node.args[3]]
+        types = [type_like(result, zip(examples, operands)) for result in example(node)]
+        results: Sequence[Tensor] = [type.empty().zero_() for type in types]
+        flag = predicate.reshape(()).to(torch.bool)
+        for branch, is_taken in zip(branches, (flag, ~flag)):
+            if branch not in self.branch_plans:
+                self.branch_plans[branch] = Plans(Repeat.IF, [example(node), [], examples, []])
+            step = functools.partial(self._branch_as_step, branch)
+            results = self.branch_plans[branch].run(step, Operands(is_taken, results, [], operands))
+        return tuple(results)
+
+    def _branch_as_step(self, branch: GraphModule, *groups: Any) -> Any:
+        return list(self._call_region(branch, *groups[-1])), [], []
+
+    def run_node(self, node: Any) -> Any:
+        if node.op not in ("call_function", "call_method"):
+            return super().run_node(node)
+        args: Any
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        # Dynamo passes a float that varies as a tensor, which `Step` has made a number again.
+        if node.target == "item" and (not isinstance(args[0], Tensor) or is_only_a_bound(node)):
+            return args[0]
+        if getattr(node.target, "__name__", node.target) == "register_hook":
+            return _register_hook(*args)
+        if node.target is enter:
+            return self.entered
+        if node.target is leave:
+            self.left = args[:3]
+        if node.target is leave or (
+            node.target is operator.getitem and node.args[0].target is leave
+        ):
+            return None
+        if node.target is tag_activation_checkpoint:
+            return self._call_region(*args)  # The plan decides what is saved.
+        if node.target is cond_op:
+            return self._cond(node, *args)
+        if node.target is dynamo_bypassing_wrapper:  # An inner loop takes floats as they are.
+            return super().run_node(node)
+        # From torch 2.14 on, Dynamo hides assignments from the mode.
+        target = assign if node.target is operator.setitem else node.target
+        call = functools.partial(getattr(self, node.op), target)
+        return call_with_floats(call, target, args, kwargs, example(node))

@@ -1,0 +1,192 @@
+"""Traces with torch's symbolic integers for the sizes that vary, and turns them into the IR's.
+
+The IR has sums and products of symbols, and takes two sizes for equal only if they look alike. A
+symbol that needs more, as for `size // 2`, is fixed to its example. Another value then gets another
+plan.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import SymInt, Tensor
+from torch.fx import Graph, Node, map_arg
+
+from ...._torch_private import (
+    ConstantSource,
+    DimDynamic,
+    Max,
+    Min,
+    OpOverload,
+    ShapeEnv,
+    member,
+    tree_leaves,
+    tree_map,
+)
+from ..ir.interface import Signature
+from ..ir.sizes import Size, Symbol
+from ..ir.values import Buffer, Type, View
+from .graphs import is_number
+
+Condition = Callable[[Sequence[Any]], bool]  # Takes a value for each of a signature's sizes.
+
+# Small examples all get the same code, which also serves sizes that are many times as large.
+_LEAST_TYPICAL, _LEAST_MOST, _ROOM_TO_GROW = 32, 1024, 8
+# Generated linear algebra has its size built in, and is many times as fast as ATen's.
+_LARGEST_FIXED_MATRIX = 16
+_FACTORIZATIONS = re.compile("_?linalg_(cholesky|det|inv|lu|slogdet|solve)|cholesky_solve")
+
+
+def traced(node: Node) -> Any:
+    """Its result in the trace, with a `View` for each tensor."""
+    return node.meta["traced"]
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [*value.shape, *value.stride(), value.storage_offset()]
+    return [value]
+
+
+def _small_matrices(node: Node) -> list[Any]:
+    """Their sizes, if it factorizes them or solves with them."""
+    if not _FACTORIZATIONS.match(member(node.target, "_opname")):
+        return []
+    sizes = node.all_input_nodes[0].meta["val"].shape[-2:]
+    return [n for n in sizes if isinstance(n, SymInt) and n.node.hint <= _LARGEST_FIXED_MATRIX]
+
+
+class RunTimeSizes:
+    def __init__(self, examples: dict[str, int]) -> None:
+        self.examples = examples
+        self.given: dict[str, SymInt] = {}
+        self.symbols: dict[sympy.Expr, Symbol] = {}
+        self.env: Any = None
+        if examples:
+            self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        for number, (name, example) in enumerate(examples.items()):
+            source = ConstantSource(f"size{number}")
+            symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
+            self.given[name] = self.env.create_symintnode(symbol, hint=example, source=source)
+
+    def for_tracing(self, type: Type) -> Type:
+        return type._replace(shape=tuple(self.given.get(size, size) for size in type.shape))
+
+    def _fix(self, expression: sympy.Expr) -> None:
+        for size in self.given.values():
+            if size.node.expr in expression.free_symbols:
+                int(size)  # Asking for its value makes that a condition.
+
+    def _expression(self, size: SymInt) -> sympy.Expr:
+        """With the winner of the example in place of each maximum and minimum."""
+
+        def choose(extremum: Any) -> sympy.Expr:
+            best, *others = extremum.args
+            for other in others:
+                is_greater = self.env.evaluate_expr(sympy.Ge(best, other))
+                best = best if bool(is_greater) == isinstance(extremum, Max) else other
+            return best
+
+        expression = sympy.sympify(size.node.expr)
+        return expression.replace(lambda part: isinstance(part, (Max, Min)), choose)
+
+    def _fix_what_the_ir_lacks(self, graph: Graph) -> None:
+        values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        for node in graph.nodes:
+            if isinstance(node.target, OpOverload):
+                for size in _small_matrices(node):
+                    self._fix(size.node.expr)
+                for value in (other.meta.get("val") for other in node.all_input_nodes):
+                    if isinstance(value, (torch.SymFloat, torch.SymBool)):
+                        self._fix(value.node.expr)
+        # The compiler drops dimensions of size 1, and tensors without elements.
+        for size in _distinct(size for tensor in tensors for size in tensor.shape):
+            if size < 2:
+                self._fix(size.node.expr)
+        for size in _distinct(n for value in values for n in _numbers_in(value)):
+            for part in sympy.preorder_traversal(self._expression(size)):
+                is_power = part.is_Pow and part.exp.is_Integer and part.exp > 0
+                if not (
+                    part.is_Integer or part.is_Symbol or part.is_Add or part.is_Mul or is_power
+                ):
+                    self._fix(part)
+        for guard in list(self.env.guards):
+            for equation in self.env.replace(guard.expr).atoms(sympy.Eq):
+                if self.env.evaluate_expr(equation):
+                    self._fix(equation)
+
+    def _name_symbols(self) -> None:
+        for size in self.given.values():
+            if (symbol := size.node.expr).is_Symbol and symbol not in self.symbols:
+                usual = max(_LEAST_TYPICAL, 1 << (size.node.hint - 1).bit_length())
+                bool(size <= max(_LEAST_MOST, _ROOM_TO_GROW * usual))
+                bounds = self.env.var_to_range[symbol]
+                least, most = int(bounds.lower), int(bounds.upper)
+                self.symbols[symbol] = Symbol(
+                    f"n{len(self.symbols)}", most, min(usual, most), least
+                )
+
+    def _size(self, expression: sympy.Expr) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            return self.symbols[expression].size
+        parts: Any = list(map(self._size, expression.args))
+        if expression.is_Pow:
+            return math.prod([parts[0]] * parts[1])
+        return sum(parts) if expression.is_Add else math.prod(parts)
+
+    def settle(self, graph: Graph, signature: Signature) -> Signature:
+        """Puts the IR's sizes in place of the graph's numbers, and returns the signature in them."""
+        if self.env is not None:
+            self._fix_what_the_ir_lacks(graph)
+            self._name_symbols()
+        known: dict[Any, Size] = {}
+
+        def number(value: Any) -> Any:
+            if isinstance(value, (torch.SymFloat, torch.SymBool)):
+                return value.node.hint  # If an operator takes it, it has been fixed.
+            if not isinstance(value, SymInt):
+                return value
+            if (key := value.node.expr) not in known:
+                known[key] = self._size(self._expression(value))
+            return known[key]
+
+        def convert(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return number(value)
+            shape, strides = tuple(map(number, value.shape)), tuple(map(number, value.stride()))
+            buffer = Buffer(Type(shape, value.dtype, value.device))
+            return View(buffer, shape, strides, number(value.storage_offset()))
+
+        def types(group: Sequence[Type]) -> tuple[Type, ...]:
+            shapes = [tuple(map(number, self.for_tracing(type).shape)) for type in group]
+            return tuple(type._replace(shape=shape) for type, shape in zip(group, shapes))
+
+        def inlined(node: Node) -> Any:
+            return number(node.meta["val"]) if is_number(node) else node
+
+        for node in graph.nodes:
+            if not is_number(node):
+                node.meta["traced"] = tree_map(convert, node.meta.get("val"))
+                if any(map(is_number, node.all_input_nodes)):
+                    node.args, node.kwargs = map_arg((node.args, node.kwargs), inlined)  # type: ignore[misc]
+        for node in filter(is_number, reversed(graph.nodes)):
+            graph.erase_node(node)
+        return Signature(*map(types, signature[:4]), *signature[4:])  # type: ignore[arg-type]
+
+    def condition(self) -> Condition:
+        """All that tracing and lowering have taken for granted."""
+        text = self.env and self.env.produce_guards_expression(list(self.given.values()))
+        if not text:
+            return lambda values: True
+        code, env = compile(text, "<the sizes of a plan>", "eval"), self.env
+        return lambda values: bool(env.evaluate_guards_expression(code, values))
+
+
+def _distinct(numbers: Iterable[Any]) -> list[SymInt]:
+    return list({n.node.expr: n for n in numbers if isinstance(n, SymInt)}.values())
