@@ -44,10 +44,14 @@ PLACES = [
     "torch._dynamo:maybe_mark_dynamic",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.convert_frame:compile_lock",
+    "torch._dynamo.exc:Unsupported",
+    "torch._dynamo.guards:_get_closure_vars",
     "torch._dynamo.guards:install_guard",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
     "torch._dynamo.trace_rules:is_callable_allowed",
     "torch._dynamo.utils:guard_failures",
+    "torch._dynamo.variables.base:VariableTracker",
+    "torch._dynamo.variables.torch:get_overridable_functions",
     "torch._guards:CompileContext",
     "torch._guards:tracing",
     "torch._higher_order_ops.cond:cond_op",
@@ -73,6 +77,7 @@ PLACES = [
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_dispatch_dump",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "torch._C:_functorch.peek_interpreter_stack",
     "torch._dispatch.python:enable_python_dispatcher",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",
@@ -284,6 +289,17 @@ def no_function_modes() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for _ in _find("get_current_function_mode_stack")():
             stack.enter_context(_find("pop_mode_temporarily")())
+        yield
+
+
+@contextlib.contextmanager
+def shown_to_function_modes(function: Any) -> Iterator[None]:
+    """Under the compile lock: Dynamo passes this function to the modes too, as eager mode does."""
+    functions = _find("get_overridable_functions")()
+    with contextlib.ExitStack() as stack:
+        if function not in functions:
+            functions.add(function)
+            stack.callback(functions.remove, function)
         yield
 
 

@@ -1,6 +1,9 @@
 """Questions and requests to whichever tracer is running."""
 
 import logging
+import traceback
+import warnings
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch_private import (
     CompileContext,
     InstructionTranslator,
+    Unsupported,
     assert_async,
     comptime,
     config,
@@ -20,8 +24,12 @@ from .._torch_private import (
     is_tracing,
     member,
     never_compile_as_frame,
+    peek_interpreter_stack,
     script_if_tracing,
 )
+
+# A frame in one of these folders is not the user's.
+LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 @torch.compiler.assume_constant_result
@@ -98,9 +106,40 @@ def has_symbolic_negative_zero() -> bool:
         return any(repr(torch.as_tensor(number).item()) == "-0.0" for number in floats)
 
 
+@torch.compiler.assume_constant_result
+def is_in_a_transform() -> bool:
+    """One of torch.func's. Dynamo enters those for real."""
+    return peek_interpreter_stack() is not None
+
+
+@torch.compiler.assume_constant_result
+def warn_before_giving_up(consequence: str) -> bool:
+    """Under Dynamo: warns if it will not compile this function again."""
+    count = CompileContext.current_compile_id().frame_compile_id + 1
+    if count == member(config, "recompile_limit") and not wants_one_graph():
+        warnings.warn(
+            f"torch_tensorarray: a function has been compiled {count} times. Where it needs "
+            f"compiling again, {consequence}. TORCH_LOGS=recompiles shows what keeps changing",
+            stacklevel=1,
+        )
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _fail_briefly(message: str) -> NoReturn:
+    """Dynamo would add its advice on graph breaks, and every frame of ours."""
+    error = Unsupported(message)
+    frames = [frame for frame in error.real_stack if not frame.filename.startswith(LIBRARIES)]
+    error.real_stack = traceback.StackSummary.from_list(frames[-1:])
+    raise error
+
+
 def refuse(message: str) -> NoReturn:
     """Gives up on tracing this call. torch.compile runs it eagerly, unless it wants one graph."""
     if is_dynamo_compiling():
+        if wants_one_graph():
+            _fail_briefly(message)
+        log(message)
         graph_break(msg=message)
     raise RuntimeError(message)
 

@@ -133,6 +133,8 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     if not compile and (obstacle := _carry.obstacle(init)) is not None:
         tracer.log(f"{call} runs plain, because {obstacle}")
         return _plain
+    if not compile and is_dynamo_compiling():
+        tracer.warn_before_giving_up(f"its {call} will run plain and slowly; pass compile=True")
     return _exported if is_exporting else _rolled
 
 

@@ -1,6 +1,7 @@
 """The refusals that several stages share."""
 
 CANNOT_ROLL = "The loop cannot be rolled: "
+NO_TRANSFORMS = "it has no forward mode and no torch.func; use compile=False"
 
 
 def too_large(error: RuntimeError, steps: int) -> RuntimeError:

@@ -8,11 +8,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
 from .._torch_private import tree_unflatten
-from .._tracing import carried
+from .._tracing import carried, tracer
 from .._tracing.block import EMPTY
 from ..tensor_array import TensorArray
 from . import _carry, _plain
 from ._capture import Loop, roll
+from ._errors import NO_TRANSFORMS
 from ._trees import flatten, map_leaves
 
 
@@ -38,6 +39,8 @@ def _run(
         _carry.cannot_roll(
             "it is being traced; use torch.compile or torch.export, or compile=False"
         )
+    if is_dynamo_compiling() and tracer.is_in_a_transform():
+        _carry.cannot_roll(NO_TRANSFORMS)
     carry_layout, x_layout = _carry.Layout(init, allows_numbers=True), _carry.Layout(xs)
     # A plain step would write to an array, which must stay as it was if the loop then fails.
     may_change_carry = may_change_carry and "array" not in carry_layout.kinds

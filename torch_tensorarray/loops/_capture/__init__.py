@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch_private import (
+    InstructionTranslator,
     comptime,
     dynamo_bypassing_wrapper,
+    member,
 )
+from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
 from .._trees import map_leaves
@@ -23,6 +26,7 @@ from .indexing import note_callers_modes
 from .markers import Loop, one_step
 from .planning import Operands
 from .refusals import explain
+from .replay import example
 from .step import Step
 
 __all__ = ["Loop", "example_outputs", "roll"]
@@ -52,6 +56,22 @@ def _traced(
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, control, carries, xs, blocks)
 
 
+@torch.compiler.assume_constant_result
+def _plan_last_loop() -> str | None:
+    """Under Dynamo: says why that fails, if it does, while the graph can still be broken."""
+    output = InstructionTranslator.current_tx().output
+    tracer = member(output, "current_tracer")
+    if tracer.source_target is dynamo_bypassing_wrapper:
+        return None  # It is planned with the step around it.
+    call = next(n for n in reversed(tracer.graph.nodes) if n.target is dynamo_bypassing_wrapper)
+    given: Any = torch.fx.map_arg(call.args[2:], example)
+    try:
+        Step.of(output.nn_modules[call.args[1].target]).prepare(given)
+    except RuntimeError as error:
+        return str(error).removeprefix(CANNOT_ROLL)
+    return None
+
+
 def _capture_eagerly(
     loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
 ) -> tuple[Step, Any, Any]:
@@ -71,6 +91,8 @@ def roll(
     """
     if is_dynamo_compiling():
         results, found = _traced(loop, control, carries, xs, blocks)
+        if (obstacle := _plan_last_loop()) is not None:
+            cannot_roll(obstacle)
     else:
         step, (closure, elements), found = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
         arrays = [Block(*block) for block in blocks]

@@ -9,6 +9,7 @@ from ..._torch_private import comptime
 from ..._tracing import tracer
 from .._carry import cannot_roll
 from .._trees import flatten
+from .assignments import check_assignments, watch_assignments
 from .guards import guard_all_that_was_read
 from .indexing import StepMode, call_in_mode
 
@@ -29,7 +30,9 @@ def call_step(step: Any, carry: Any, *inputs: Any) -> Any:
     if not is_dynamo_compiling():
         return call_in_mode(mode, step, carry, *inputs)
     draws, hooks = tracer.python_draws(), tracer.hooks_on_inputs()
+    comptime(watch_assignments)
     result = call_in_mode(mode, step, carry, *inputs)
+    comptime(check_assignments)
     comptime(guard_all_that_was_read)
     if tracer.python_draws() != draws:
         cannot_roll(

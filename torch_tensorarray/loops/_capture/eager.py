@@ -20,6 +20,7 @@ from ..._torch_private import (
     forget_traces,
     guard_failures,
     member,
+    shown_to_function_modes,
     stance_for_tracing,
 )
 from .markers import Loop
@@ -78,7 +79,11 @@ class _Traces:
         self.steps: weakref.WeakSet[Step] = weakref.WeakSet()
 
     def _trace(self, *arguments: Any) -> Any:
-        with dynamo_settings({**_SETTINGS, "specialize_float": self.fixed}), stance_for_tracing():
+        with (
+            dynamo_settings({**_SETTINGS, "specialize_float": self.fixed}),
+            stance_for_tracing(),
+            shown_to_function_modes(torch.autograd.grad),
+        ):
             if self.compiled is self.function:  # During an export, torch.compile leaves it so.
                 dynamic = False if self.fixed else None
                 self.compiled = torch.compile(

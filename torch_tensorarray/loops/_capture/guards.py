@@ -24,6 +24,7 @@ from ..._torch_private import (
     OpOverloadPacket,
     dispatch_dump,
     dynamo_frame,
+    get_closure_vars,
     install_guard,
     is_callable_allowed,
     maybe_get_opdef,
@@ -264,7 +265,11 @@ def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
         builder.get_guard_manager(guard).add_id_match_guard(id(found[0].value), reasons, None)
     elif found:
         check = functools.partial(_passes, checks, guard.name)
-        builder.get_guard_manager(guard).add_lambda_guard(check, reasons, None)
+        if isinstance(builder.get(guard), dict):  # Dynamo's guards of a dict may take no function.
+            scope = {**get_closure_vars(), "check": check}
+            builder.add_python_lambda_leaf_guard_to_root([f"check({guard.name})"], reasons, scope)
+        else:
+            builder.get_guard_manager(guard).add_lambda_guard(check, reasons, None)
 
 
 def guard_all_that_was_read(context: Any) -> None:

@@ -91,6 +91,19 @@ def _as_a_number(scalar: Any, other: Any) -> Any:
     return scalar.to(torch.get_default_dtype())
 
 
+@torch.compiler.allow_in_graph
+def _gradient(*args: Any, **kwargs: Any) -> Any:
+    """The compiler checks that it stays within the step. Dynamo's own check refuses far more."""
+    return torch.autograd.grad(*args, **kwargs)
+
+
+@torch.fx.node.has_side_effect
+@torch.compiler.allow_in_graph
+def _require_gradient(tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    """Dynamo would leave it out for a carry, which it takes to require a gradient already."""
+    return tensor.requires_grad_(requires_grad)
+
+
 class StepMode(TorchFunctionMode):
     """Also notes which tensors get a hook, since only a mode sees that in every torch."""
 
@@ -113,6 +126,10 @@ class StepMode(TorchFunctionMode):
                 return _narrow(*args)
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], args[1] % args[0].dim(), args[2], None)
+        if function is torch.autograd.grad:
+            function = _gradient
+        if function is Tensor.requires_grad_:
+            function = _require_gradient
         if is_recurrent(function) and not kwargs:
             return as_cells(function, *args)
         if function is Tensor.unflatten:  # Dynamo cannot follow its Python.

@@ -16,10 +16,11 @@ from ..._torch_private import (
     is_traceable_wrapper_subclass,
 )
 from .._compiler import Plan, make_plan
+from .._compiler.autodiff.inner_gradients import check_call
 from .._compiler.autodiff.joint import EDITS_UNSEEN, EditsInputs, layouts
 from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
 from .._compiler.ir.values import CPU, Type
-from .._errors import CANNOT_ROLL
+from .._errors import CANNOT_ROLL, NO_TRANSFORMS
 from .._running import run_loop
 from . import edits
 from .floats import Float
@@ -77,9 +78,7 @@ def _check_plain(tensors: list[Tensor]) -> None:
                 f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
             )
         if is_functorch_wrapped_tensor(tensor) or binding.has_tangent(tensor):
-            raise RuntimeError(
-                f"{CANNOT_ROLL}it has no forward mode and no torch.func; use compile=False"
-            )
+            raise RuntimeError(CANNOT_ROLL + NO_TRANSFORMS)
 
 
 class _Call:
@@ -223,6 +222,8 @@ class Plans:
             edited = self._edited(call)
             others = [c for n, c in enumerate(call.carries) if n not in edited]
             edits.check_operands(list(edited.values()), [*others, *operands.xs, *call.captured])
+        if pairs := choice.plan.loop.independences:
+            check_call(pairs, [*call.carries, *operands.xs, *call.captured])
         return choice.plan, call
 
     def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:

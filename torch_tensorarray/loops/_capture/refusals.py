@@ -1,13 +1,10 @@
 """Turns Dynamo's account of a failed trace into its cause, and the user's own line."""
 
 import re
-from pathlib import Path
 
-import torch
-
+from ..._tracing.tracer import LIBRARIES
 from .._errors import CANNOT_ROLL
 
-_LIBRARIES = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"]
 _LONGEST_CAUSE = 400
 
 
@@ -42,10 +39,14 @@ def _cause(summary: str) -> str:
     return _in_dynamos_words(summary)[:_LONGEST_CAUSE]
 
 
+def users_line(stack: str) -> list[str]:
+    """Of a formatted stack: the innermost frame that is the user's, without the line of carets."""
+    frames = re.split(r'\n(?= *File ")', stack)
+    users = [f for f in frames if f.strip() and not any(folder in f for folder in LIBRARIES)]
+    return users[-1].splitlines()[:2] if users else []
+
+
 def explain(error: Exception) -> str:
     text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
-    summary, _, source = text.partition("from user code:")
-    frames = re.split(r'\n(?= *File ")', source)
-    users = [f for f in frames if f.strip() and not any(folder in f for folder in _LIBRARIES)]
-    # The innermost frame, without the line of carets.
-    return "\n".join([_cause(summary), *(users[-1].splitlines()[:2] if users else [])]).strip()
+    summary, _, stack = text.partition("from user code:")
+    return "\n".join([_cause(summary), *users_line(stack)]).strip()

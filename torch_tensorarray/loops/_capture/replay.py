@@ -17,6 +17,7 @@ from ..._torch_private import (
     sympy_interp,
     tag_activation_checkpoint,
 )
+from .._compiler.autodiff.joint import refusal_for
 from .._compiler.autodiff.ties import tied
 from .._compiler.ir.interface import Repeat
 from .._compiler.ir.values import Type
@@ -25,6 +26,7 @@ from .floats import call_with_floats
 from .indexing import assign
 from .markers import enter, leave
 from .planning import Operands, Plans
+from .refusals import users_line
 from .windows import is_only_a_bound
 
 
@@ -104,6 +106,15 @@ class Replay(Interpreter):
     def run_node(self, node: Any) -> Any:
         if node.op not in ("call_function", "call_method"):
             return super().run_node(node)
+        try:
+            return self._call(node)
+        except RuntimeError as error:
+            refusal = refusal_for(error) or str(error)
+            if not refusal.startswith(CANNOT_ROLL) or "\n" in refusal:
+                raise
+            raise RuntimeError("\n".join([refusal, *users_line(node.stack_trace or "")])) from None
+
+    def _call(self, node: Any) -> Any:
         args: Any
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         # Dynamo passes a float that varies as a tensor, which `Step` has made a number again.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._errors import CANNOT_ROLL
+from .inner_gradients import note_gradient
 
 aten = torch.ops.aten
 
@@ -58,6 +59,10 @@ class SpelledOut(TorchFunctionMode):
     ) -> Any:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
+        if function is torch.autograd.grad:
+            note_gradient(*args)
+            # The loop's own backward is traced whether or not it will run, and needs the graph too.
+            kwargs = {**kwargs, "retain_graph": True}
         if function is torch.batch_norm and len(args) == 9:
             function, args = F.batch_norm, (args[0], *args[3:5], *args[1:3], *args[5:8])
         if function is F.batch_norm:

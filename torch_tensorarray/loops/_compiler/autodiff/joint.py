@@ -34,6 +34,7 @@ from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
 from .functional import edited_tensors, functionalize, has_edits
+from .inner_gradients import Independence, check_steps, noting_gradients
 from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
 
@@ -66,6 +67,7 @@ class Joint:
     carry_gradients: list[Node | None]
     x_gradients: list[Node | None]
     captured_gradients: list[Node | None]
+    independences: set[Independence]
 
 
 @contextlib.contextmanager
@@ -90,6 +92,15 @@ _DEPENDS_ON_DATA = (
 )
 
 
+def refusal_for(error: RuntimeError) -> str | None:
+    """For an error of a fake tensor."""
+    if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
+        return _DEPENDS_ON_DATA.format(error.func)
+    if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
+        return _DEPENDS_ON_DATA.format("a tensor given for sizes")
+    return None
+
+
 @contextlib.contextmanager
 def _fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
     """Keeps the caller's autocast, and none of its hooks or cached casts."""
@@ -110,11 +121,9 @@ def _fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
         ):
             yield
     except RuntimeError as error:
-        if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
-            raise RuntimeError(_DEPENDS_ON_DATA.format(error.func)) from None
-        if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
-            raise RuntimeError(_DEPENDS_ON_DATA.format("a tensor given for sizes")) from error
-        raise
+        if (cause := refusal_for(error)) is None:
+            raise
+        raise RuntimeError(cause) from None
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
         saved_tensors_hooks_set_tracing(skipped_hooks)
@@ -173,25 +182,30 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         Type((0,), torch.float32, torch.device("cpu"), e.needs_grad) for e in signature.elements
     ]
     carry_types += flows
+    independences: set[Independence] = set()
 
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
         # A view of a leaf is no leaf, so that it can be edited in place, and we can report that.
         carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
         inputs = [*carries[:count], *captured, *xs]
         versions, before = _versions(inputs), layouts(inputs)
-        with SpelledOut(), torch.set_grad_enabled(signature.grad_mode):
+        with SpelledOut(), torch.set_grad_enabled(signature.grad_mode), noting_gradients() as calls:
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
             if torch.is_grad_enabled() != signature.grad_mode:
                 raise RuntimeError(_LEAVES_GRAD_MODE)
         edited = [n for n, version in enumerate(_versions(inputs)) if version != versions[n]]
         if before != layouts(inputs):
             raise RuntimeError(EDITS_UNSEEN)
+        if any(tensor.requires_grad and tensor.is_leaf for tensor in captured):
+            raise RuntimeError(_REQUIRES_GRAD)
         if edited:
             raise (
                 EditsInputs(edited)
                 if edited[-1] < count + len(captured)
                 else RuntimeError(_EDITS_X)
             )
+        given, rows = [*carries[:count], *xs, *captured], range(count, count + len(xs))
+        independences.update(check_steps(calls, given, rows, new_carries))
         _equate((new.shape, old.shape) for new, old in zip(new_carries, carries))
         if not signature.grad_mode:
             if any(flow.requires_grad for flow in new_flows):
@@ -206,7 +220,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
         with DisableAutocast():
             gradients: Any = [torch.zeros_like(t) for t in inputs]
-            if pairs:
+            if pairs and inputs:
                 outputs, cotangents = map(list, zip(*pairs))
                 tie_custom_derivatives(outputs)
                 gradients = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
@@ -266,6 +280,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         carry_gradients=gradients[:first_y],
         x_gradients=gradients[first_y : first_y + len(xs)],
         captured_gradients=gradients[first_y + len(xs) :],
+        independences=independences,
     )
 
 
@@ -276,6 +291,10 @@ _EDITS_X = (
 EDITS_UNSEEN = (
     f"{CANNOT_ROLL}the step has a side effect: it reshapes in place a tensor that it is given, or "
     "changes one behind autograd's back, as through .data; use no_grad, or compile=False"
+)
+_REQUIRES_GRAD = (
+    f"{CANNOT_ROLL}the step has a side effect: it calls requires_grad_ on a tensor of its closure; "
+    "do that before the loop"
 )
 _LEAVES_GRAD_MODE = (
     f"{CANNOT_ROLL}the step has a side effect: it leaves the grad mode changed; use a with block"

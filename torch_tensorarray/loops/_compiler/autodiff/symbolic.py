@@ -141,7 +141,7 @@ class RunTimeSizes:
         return sum(parts) if expression.is_Add else math.prod(parts)
 
     def settle(self, graph: Graph, signature: Signature) -> Signature:
-        """Puts the IR's sizes in place of the graph's numbers, and returns the signature in them."""
+        """Puts the IR's sizes in place of the graph's numbers, and of the signature's names."""
         if self.env is not None:
             self._fix_what_the_ir_lacks(graph)
             self._name_symbols()

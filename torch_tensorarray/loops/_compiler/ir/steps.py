@@ -117,6 +117,7 @@ class LoweredLoop:
     backward: Callable[[tuple[bool, ...]], BackwardStep] | None
     random_states: dict[torch.device, Type]  # Of the generators that it may draw from.
     saved_by_autograd: list[bool]  # For each flat input: whether the plain loop would save it.
+    independences: set[tuple[int, int]]  # For the gradients that the step takes itself.
     # The types of the whole loop's tensors. The control's is that of a scan: no other loop's is a
     # tensor that a whole program is given.
     inputs: Inputs

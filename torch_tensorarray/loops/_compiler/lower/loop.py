@@ -244,6 +244,7 @@ def lower_loop(joint: Joint) -> LoweredLoop:
         backward,
         states,
         saved_by_autograd.flat(),
+        joint.independences,
         inputs,
         Outputs(
             _with_gradients(signature.carries, joint.carry_gradients),

@@ -13,6 +13,7 @@ from ..ir.values import Buffer, View
 from ..lower.terms import copy_instruction
 from .batching import for_all_steps
 from .hoisting import Phase, Phases, hoist, split_off_setup
+from .in_place import update_in_place
 
 _FEWEST_STEPS_IN_A_CHUNK, _MOST_STEPS_IN_A_CHUNK = 4, 1024
 
@@ -205,7 +206,10 @@ def _after_setup(steps: Steps) -> tuple[Body, Steps, set[Buffer]]:
     setup, rest = split_off_setup(steps.tasks, given, with_rows | steps.edited)
     body = placed(setup, steps.homes)
     fixed = given.union(*(task.writes for task in setup))
-    return body, _with_outputs(replace(steps, tasks=rest)), fixed
+    steps = _with_outputs(replace(steps, tasks=rest))
+    tasks, carries = update_in_place(steps.tasks, [c for c, _ in steps.carries], steps.homes)
+    states = [state for _, state in steps.carries]
+    return body, replace(steps, tasks=tasks, carries=list(zip(carries, states))), fixed
 
 
 def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:

@@ -1,0 +1,114 @@
+"""Lets a step assign to objects outside it, if it leaves each as it found it.
+
+That covers `self.total += x`, which assigns the tensor that it has edited, and a context manager
+that sets a variable and resets it. Dynamo would refuse the first assignment.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ..._torch_private import (
+    Unsupported,
+    VariableTracker,
+    dynamo_frame,
+    member,
+)
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    """For Dynamo's stand-ins."""
+    if a is b or (a := a.realize()) is (b := b.realize()):
+        return True
+    if a.is_tensor() and b.is_tensor():
+        return a.proxy.node.meta["example_value"] is b.proxy.node.meta["example_value"]
+    if not (a.is_python_constant() and b.is_python_constant()):
+        return False
+    a, b = a.as_python_constant(), b.as_python_constant()
+    return a is b or (isinstance(a, (int, float, str)) and repr(a) == repr(b))
+
+
+class _Assignments:
+    """Stands between one step and Dynamo's record of side effects."""
+
+    def __init__(self, frame: Any) -> None:
+        self.frame, self.output = frame, frame.output
+        self.tracer, self.record = member(self.output, "current_tracer"), self.output.side_effects
+        self.outer = {name: getattr(self.record, name) for name in ("store_attr", "mutation")}
+        # For each place: a function that undoes its record if it is as it was, or else the refusal.
+        self.places: dict[Any, tuple[Callable[[], bool], Exception]] = {}
+        vars(self.record).update(store_attr=self._store_attr, mutation=self._mutation)
+
+    def _pass_on(
+        self, method: str, place: Any, watch: Any, item: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self.output.current_tracer is not self.tracer:
+            return self.outer[method](item, *args, **kwargs)
+        try:
+            self.record.check_allowed_side_effect(item)
+        except Unsupported as refusal:
+            if place not in self.places:
+                try:
+                    self.places[place] = watch(), refusal
+                except Exception:  # It has no value yet, or is of a kind that we cannot compare.
+                    raise refusal from None
+        self.record.check_allowed_side_effect = lambda item: True
+        try:
+            getattr(type(self.record), method)(self.record, item, *args, **kwargs)
+        finally:
+            del self.record.check_allowed_side_effect
+
+    def _attribute(self, item: Any, name: str) -> Any:
+        if name == "cell_contents":
+            return self.output.side_effects.load_cell(item)
+        function, key = (VariableTracker.build(self.frame, value) for value in (getattr, name))
+        return function.call_function(self.output.current_tx, [item, key], {})
+
+    def _store_attr(self, item: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        def watch() -> Callable[[], bool]:
+            before = self._attribute(item, name)
+            was_assigned = self.record.has_pending_mutation_of_attr(item, name)
+
+            def undo() -> bool:
+                assigned = self.output.side_effects.store_attr_mutations[item]
+                after = assigned.pop(name)
+                assigned.update({name: before} if was_assigned else {})
+                if not assigned:
+                    del self.output.side_effects.store_attr_mutations[item]
+                return _are_same(before, after)
+
+            return undo
+
+        self._pass_on("store_attr", (id(item), name), watch, item, name, *args, **kwargs)
+
+    def _mutation(self, container: Any) -> None:
+        def watch() -> Callable[[], bool]:
+            before, marks = container.items.copy(), copy.copy(container.mutation_type)
+
+            def undo() -> bool:
+                after, container.items, container.mutation_type = container.items, before, marks
+                if isinstance(before, dict):
+                    is_same = list(before) == list(after)
+                    return is_same and all(map(_are_same, before.values(), after.values()))
+                return len(before) == len(after) and all(map(_are_same, before, after))
+
+            return undo
+
+        self._pass_on("mutation", id(container), watch, container)
+
+    def close(self) -> None:
+        vars(self.record).update(self.outer)
+        for undo, refusal in self.places.values():
+            if not undo():
+                raise refusal
+
+
+def watch_assignments(context: Any) -> None:
+    """For `comptime`, before the step."""
+    frame = dynamo_frame(context)
+    frame.assignments_of_the_step = _Assignments(frame)
+
+
+def check_assignments(context: Any) -> None:
+    """For `comptime`, after the step."""
+    dynamo_frame(context).assignments_of_the_step.close()
