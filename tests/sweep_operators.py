@@ -51,7 +51,7 @@ class Case(NamedTuple):
     layout: str
 
 
-def results(cases, compile):
+def results(cases, compile, dynamic=False):
     """Of three steps. In the contiguous layout, an operator does not wait for the carry."""
 
     def step(scale, xs):
@@ -72,6 +72,9 @@ def results(cases, compile):
         torch.stack([x, 0.99 * x, 0.98 * x] if x.is_floating_point() else [x] * 3)
         for x, _, _ in inputs
     ]
+    for tensor in pytree.tree_leaves((inputs, xs)) if dynamic else ():
+        if isinstance(tensor, Tensor):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
     torch.manual_seed(0)
     ys = scan(step, xs[0].new_ones(()), xs, compile=compile)[1]
     outputs = [y for y in pytree.tree_leaves(ys) if y is not None and y.requires_grad]
@@ -126,18 +129,18 @@ def largest_in(tree):
     return max([1, *(t.abs().max().item() for t in floats)])
 
 
-def count_wrong(cases, tolerance):
+def count_wrong(cases, tolerance, dynamic):
     """Cases share a loop, since each loop costs two runs of the compiler."""
     torch.compiler.reset()
     try:
-        got = results(cases, compile=True)
+        got = results(cases, True, dynamic)
     except Exception as error:
         by_name = [list(group) for _, group in itertools.groupby(cases, lambda case: case.name)]
         if len(by_name) == 1:
             print(f"refused {cases[0].name}: {error!s:.100}".replace("\n", " "), flush=True)
             return 0
         halves = by_name[: len(by_name) // 2], by_name[len(by_name) // 2 :]
-        return sum(count_wrong(list(itertools.chain(*half)), tolerance) for half in halves)
+        return sum(count_wrong(list(itertools.chain(*half)), tolerance, dynamic) for half in halves)
     wrong = 0
     for case, *pair in zip(cases, got, results(cases, compile=False)):
         scale = largest_in(pair[1]) if case.sample.input.dtype.itemsize == 2 else 1
@@ -176,6 +179,7 @@ def main():
     parser.add_argument("--samples", type=int, default=1, help="for each operator")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--rules", action="store_true", help="only what the compiler has rules for")
+    parser.add_argument("--dynamic", action="store_true", help="with run-time sizes")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -191,7 +195,7 @@ def main():
     cases = list(filter(runs_plain, cases))
     tolerance = TOLERANCES.get(options.dtype, 1e-3)
     wrong = sum(
-        count_wrong(cases[at : at + CASES_IN_A_LOOP], tolerance)
+        count_wrong(cases[at : at + CASES_IN_A_LOOP], tolerance, options.dynamic)
         for at in range(0, len(cases), CASES_IN_A_LOOP)
     )
     print(f"{wrong} of {len(cases)} cases are wrong")

@@ -150,9 +150,11 @@ def test_the_log_says_why_a_step_is_traced_again(log, monkeypatch):
     decay(0.5, 2), decay(0.5, 2), decay(0.25, 2), decay(0.25, 3)
     number, shape = log("INFO")
     assert re.search(r"traced again.*no longer holds: rate == 0.5$", number)
-    assert re.search(r"traced again.*shapes.*\[2\]\] to .*\[3\]\]$", shape)
-    with pytest.warns(UserWarning, match=r"traced 4 times.*rate == 0.25"):
-        decay(0.125, 3)
+    assert re.search(r"traced again.*its carry: size mismatch.*expected 2, actual 3$", shape)
+    decay(0.125, 4)
+    assert len(log("INFO")) == 2
+    with pytest.warns(UserWarning, match=r"traced 4 times.*size"):
+        decay(0.125, 1)
 
 
 @pytest.mark.slow

@@ -30,24 +30,24 @@ def new_plans():
     return count
 
 
-def total(width=1, scale=1):
-    step = lambda h, x: (h + scale * x, None)  # noqa: E731
-    return scan(step, torch.zeros(width), torch.ones(2, width), compile=True)[0]
+def total(rank=1, name="a"):
+    """Each rank has traces of its own, and each name is another one among those."""
+    step = lambda h, x: (h + len(name) * x, None)  # noqa: E731
+    return scan(step, torch.zeros([1] * rank), torch.ones(2), compile=True)[0]
 
 
-@pytest.mark.parametrize("what", ["width", "scale"])
-def test_old_traces_are_dropped(what, new_plans, monkeypatch):
+def test_old_traces_are_dropped(new_plans, monkeypatch):
     monkeypatch.setattr(eager, "MOST_TRACES", 8)
     for n in [*range(1, 13), 1]:
-        assert total(**{what: n}).sum() == 2 * n
-    assert 0 < new_plans() <= 8
+        assert total(rank=n) == 2 and total(name="a" * n) == 2 * n
+        assert 0 < new_plans() <= 8
 
 
 def test_a_trace_in_use_is_kept(monkeypatch, traces):
     monkeypatch.setattr(eager, "MOST_TRACES", 8)
     torch.compiler.reset()
-    for width in range(2, 12):
-        total(1), total(width)
+    for rank in range(2, 12):
+        total(1), total(rank)
     assert len(traces) == 11
 
 

@@ -5,14 +5,17 @@ from functools import partial
 import pytest
 import torch
 import torchscript
+from modes import compiled
 from torch import nn
 from torch.compiler import set_stance
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_tensorarray import TensorArray, scan, while_loop
 
-log, counter, norm, cuts = [], torch.zeros(()), nn.BatchNorm1d(2), torch.tensor([1])
+log, counter, cuts = [], torch.zeros(()), torch.tensor([1])
+table = nn.Embedding(3, 2, sparse=True)
 outside = TensorArray(size=3, contiguous=True)
 
 
@@ -21,8 +24,8 @@ outside = TensorArray(size=3, contiguous=True)
     [
         (lambda h, x: (h, log.append(x)), "side effect"),
         (lambda h, x: (h, counter.add_(1)), "side effect"),
-        (lambda h, x: (h.add_(x), None), "side effect"),
-        (lambda h, x: (h, norm(x)), "side effect"),
+        (lambda h, x: (h.add_(x).sin(), None), "side effect"),
+        (lambda h, x: (h, x.mul_(2).sum()), "side effect"),
         (lambda h, x: (h, outside.write(0, x) and None), "side effect"),
         (lambda h, x: (h if x.sum() > 0 else -h, None), "branch"),
         (lambda h, x: (h * x.sum().item(), None), "depends on data"),
@@ -112,3 +115,35 @@ def test_bad_arguments(compile):
             scan(keep, None, compile=compile, **arguments)
     with pytest.raises(TypeError, match="cond must return a bool"):
         while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
+
+
+def _double(x):
+    return scan(lambda h, x: (h * x, None), x[0], x)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.vmap(_double),
+        torch.func.grad(lambda x: _double(x).sum()),
+        lambda x: scan(lambda h, x: (h + x[x > 0].sum(), None), x[0], x)[0],
+        lambda x: scan(lambda h, x: (h + x.mul_(2), None), x[0], x.clone())[0],
+        lambda x: scan(lambda h, i: (h + table(i), None), x[0], torch.arange(3))[0],
+    ],
+)
+def test_a_default_loop_runs_plain_unless_one_graph_is_wanted(function):
+    x = torch.randn(3, 2)
+    assert_close(compiled(function, fullgraph=False)(x), function(x))
+    with pytest.raises(RuntimeError, match="cannot be rolled") as raised:
+        compiled(function)(x)
+    assert len(str(raised.value)) < 1000 and "torch_tensorarray/" not in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_warning_before_torch_stops_compiling():
+    function = compiled(lambda x, name: _double(x * len(name)), fullgraph=False, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        function(torch.ones(2), "a")
+        with pytest.warns(UserWarning, match="compiled 2 times.*scan will run plain"):
+            function(torch.ones(2), "ab")

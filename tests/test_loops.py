@@ -58,6 +58,7 @@ def test_rnn(roll, random, reverse):
 
 
 def test_one_trace_serves_all_lengths(random, traces):
+    torch.compiler.reset()
     w = random(6, 6)
     for steps in (5, 0, 1, 2, 1500):
         x = random(steps, 16, 6)

@@ -60,6 +60,7 @@ PLACES = [
     "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Symbolic sizes, and checks in a graph.
     "torch:_assert_async",
+    "torch._dynamo.source:CallMethodItemSource",
     "torch._dynamo.source:ConstantSource",
     "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "torch.fx.experimental.symbolic_shapes:ShapeEnv",
@@ -248,7 +249,11 @@ def dynamo_variable(context: Any, name: str) -> Any:
 def holds_a_python_float(example: Any) -> bool:
     """Whether this fake tensor is how Dynamo passes a float that varies between calls."""
     number = getattr(example, "item_memo", None)
-    return isinstance(number, torch.SymFloat) and not _find("free_unbacked_symbols")(number)
+    if not isinstance(number, torch.SymFloat):
+        return False
+    # Dynamo also knows the value of a user's own 0-d tensor, but has read that with `item`.
+    sources = number.node.shape_env.var_to_sources.get(member(number.node, "_expr"), ())
+    return bool(sources) and not isinstance(sources[0], _find("CallMethodItemSource"))
 
 
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor, first_dim: int) -> None:

@@ -44,7 +44,7 @@ def _name(target: Any) -> str:
     if isinstance(target, str):
         return target.strip("_")
     module = getattr(target, "__module__", None)
-    is_known = module in (None, "_operator", "math", "torch", "torch._tensor")
+    is_known = module in (None, "_operator", "math", "torch", Tensor.__rsub__.__module__)
     return getattr(target, "__name__", "").strip("_").removeprefix("sym_") if is_known else ""
 
 

@@ -30,6 +30,7 @@ def _in_the_users_words(failed_guard: str, loop: Loop) -> str:
         return name
 
     condition = re.sub(r"^\S*\d+/\d+: ", "", failed_guard.partition("\n")[0].partition("  #")[0])
+    condition = re.sub(r"tensor 'carries\[\d+\]'", "a tensor of its carry:", condition)
     return _CELLS.sub(name_of, condition).strip()
 
 

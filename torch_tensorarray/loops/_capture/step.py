@@ -6,14 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from ..._torch_private import holds_a_python_float
+from ..._torch_private import free_unbacked_symbols, holds_a_python_float
 from .._compiler.ir.interface import Block, Repeat
 from .._compiler.ir.values import Type
 from .markers import enter, leave
 from .planning import Operands, Plans
 from .replay import Replay, example, type_like
+
+
+def _is_a_float(input: Node) -> bool:
+    """Whether it is a tensor that the step uses only as a number, which Dynamo knows."""
+    numbers = [example(user) if user.target == "item" else None for user in input.users]
+    is_read = [isinstance(n, torch.SymFloat) and not free_unbacked_symbols(n) for n in numbers]
+    return holds_a_python_float(example(input)) or (bool(is_read) and all(is_read))
 
 
 class Step:
@@ -32,7 +39,7 @@ class Step:
             for position, node in enumerate(self.inputs)
             if set(node.users) - {self.enter, self.leave} or node in (*carries, *ys)
         ]
-        self.float_positions = {n for n, e in enumerate(self.examples) if holds_a_python_float(e)}
+        self.float_positions = {n for n, node in enumerate(self.inputs) if _is_a_float(node)}
         results: Any = graph.graph.output_node().args[0]
         self.result_order = [node.args[1] for node in results]
         self.branch_plans: dict[Any, Plans] = {}

@@ -101,7 +101,7 @@ class Plan:
         return self._programs[step]
 
 
-def make_plan(step: Any, signature: Signature, examples: Sequence[int]) -> Plan:
+def make_plan(step: Any, signature: Signature, examples: Sequence[int] = ()) -> Plan:
     """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`.
 
     `examples` has a value for each of the signature's sizes. The plan says which others it takes.

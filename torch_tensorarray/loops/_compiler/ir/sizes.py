@@ -110,7 +110,7 @@ def are_fixed(*sizes: Any) -> bool:
 
 def as_text(size: Size, name_of: Callable[[Symbol], str]) -> str:
     parts = [
-        " * ".join([*map(name_of, product), *[str(factor)] * (factor != 1)])
+        " * ".join([*[str(factor)] * (factor != 1), *map(name_of, product)])
         for product, factor in terms_of(size)
     ]
     return " + ".join([*parts, str(constant_of(size))] if constant_of(size) or not parts else parts)
