@@ -64,6 +64,27 @@ def test_tensor_indices_stay_inputs_and_stay_checked(capture, contiguous):
             module(x, torch.tensor(order))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ta, order: ta.stack(),
+        lambda ta, order: ta.concat(),
+        lambda ta, order: ta.read(0) * ta[1] + ta[1:],
+        lambda ta, order: ta.read(order[0]) + ta.gather(order[1:]),
+        lambda ta, order: ta.to("cpu").stack() * ta.detach().stack(),
+    ],
+)
+def test_a_trace_of_inputs_that_need_gradients(read, contiguous):
+    weight, order = torch.randn(2, requires_grad=True), torch.tensor([2, 0, 1])
+
+    def function(x, weight, order):
+        ta = TensorArray(size=3, contiguous=contiguous).write(0, x[0]).scatter([1], x[1:2])
+        return read(ta.write(2, x[2] * weight), order)
+
+    arguments = torch.randn(3, 2, requires_grad=True), weight, order
+    assert_same(traced(Wrapped(function), arguments), function, *arguments)
+
+
 def test_an_array_from_outside_is_refused(capture):
     module = History()
     with raises("build a TensorArray inside the model"):

@@ -118,7 +118,8 @@ class Recorder:
         call = call_prefix(operation, self.label)
         if self.is_closed:
             raise RuntimeError(f"{call}the array is closed; make a new one")
-        if torch.is_grad_enabled() or not self.array.has_history():
+        # jit.trace records no grad mode, and wants the same graph when it checks under no_grad.
+        if torch.is_grad_enabled() or is_tracing() or not self.array.has_history():
             return self._apply(call, operation, values)
         # The call may rebuild the block, and the other elements must keep their history.
         with torch.enable_grad():
