@@ -52,6 +52,13 @@ def test_contiguous_examples(name, steps):
     assert_loss_falls(run_example(name, "--steps", steps))
 
 
+@pytest.mark.parametrize("options", [[], ["--plain"]])
+def test_translate(options):
+    output = run_example("translate.py", "--steps", 150, *options)
+    assert_loss_falls(output)
+    assert int(re.search(r"(\d+) are right", output)[1]) > 0
+
+
 def test_adaptive_ode():
     assert "Fitted damping 0.35;" in run_example("adaptive_ode.py")
 
