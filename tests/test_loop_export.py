@@ -1,10 +1,16 @@
 """Loops under torch.export, and in ONNX."""
 
+import copy
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from modes import run_python
+from test_loop_steps import FIRST_STEPS, UPDATES, State
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from torch_tensorarray import TensorArray, scan, while_loop
 
@@ -116,3 +122,209 @@ def test_onnx(model, tmp_path):
     torch.onnx.export(export(module, strict=False), f=tmp_path / "loop.onnx", verbose=False)
     (output,) = onnxruntime.InferenceSession(tmp_path / "loop.onnx").run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(output), module(x))
+
+
+both_exports = pytest.mark.parametrize("strict", [False, True], ids=["loose", "strict"])
+TABLE = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+class Looping(nn.Module):
+    """Runs `loop(self, xs)` on `xs` of shape [length, 2, 4]."""
+
+    def __init__(self, loop, layer=None):
+        super().__init__()
+        self.loop, self.layer, self.rolls = loop, layer, True
+        self.w = self.tied = nn.Parameter(torch.randn(4, 4) / 2)
+        self.register_buffer("total", torch.zeros(2, 4))
+
+    def forward(self, xs):
+        return self.loop(self, xs)
+
+
+def by_scan(model, update, h, xs):
+    return scan(lambda h, x: (update(h, x), None), h, xs, compile=model.rolls)[0]
+
+
+def by_while_loop(model, update, h, xs):
+    body = lambda c: (c[0] + 1, update(c[1], xs[c[0]]))  # noqa: E731
+    return while_loop(lambda c: c[0] < xs.shape[0], body, (torch.tensor(0), h), None, model.rolls)[
+        1
+    ]
+
+
+def updating(update, loop=by_scan, layer=None):
+    return Looping(lambda m, xs: loop(m, functools.partial(update, m), xs[0], xs), layer)
+
+
+def assert_exports(model, strict, lengths=(5,)):
+    """The program and its decomposition give the plain loop's results and buffers."""
+    torch.compiler.reset()
+    plain = copy.deepcopy(model)
+    plain.rolls = False
+    shapes = ({0: torch.export.Dim("length", min=2, max=99)},) if len(lengths) > 1 else None
+    example = (torch.randn(5, 2, 4),)
+    program = torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
+    assert "higher_order" in program.graph_module.code
+    for module in (program.module(), program.run_decompositions().module()):
+        names = dict(plain.named_buffers()).keys() & dict(module.named_buffers()).keys()
+        for name in names:
+            plain.get_buffer(name).detach().copy_(module.get_buffer(name).detach())
+        for length in lengths:
+            xs = torch.randn(length, 2, 4)
+            assert_close(module(xs), plain(xs), rtol=1e-4, atol=1e-4)
+        for name in names:
+            assert_close(module.get_buffer(name), plain.get_buffer(name), rtol=1e-4, atol=1e-4)
+
+
+@both_exports
+@pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+def test_a_closure_whose_tensors_share_memory(loop, strict):
+    def run(m, xs):
+        back, top, bottom, last = m.w.T, m.w[:2], m.tied[2:], xs[-1]
+        update = lambda h, x: ((h @ m.w + x * last) @ back + top * bottom).tanh()  # noqa: E731
+        return loop(m, update, xs[0], xs)
+
+    assert_exports(Looping(run), strict, lengths=(2, 7))
+
+
+@both_exports
+@pytest.mark.parametrize("inner", [by_scan, by_while_loop])
+@pytest.mark.parametrize("outer", [by_scan, by_while_loop])
+def test_nested_loops(outer, inner, strict):
+    def update(m, h, rows):
+        return inner(m, lambda h, row: (h @ m.w + row).tanh(), h, rows)
+
+    assert_exports(updating(update, outer), strict, lengths=(2, 7))
+
+
+def branching(m, h, x):
+    branches = lambda h: h @ m.w + torch.tensor([1.0, 2, 3, 4]), lambda h: h.cos()
+    return torch.cond(x.sum() > 0, *branches, (h,)).tanh()
+
+
+def adding_to_a_buffer(m, h, x):
+    m.total.add_(x)
+    return (h @ m.w + m.total).tanh()
+
+
+STEPS = {
+    "checkpoint": lambda m, h, x: checkpoint(lambda h: (h @ m.w).sin(), h + x, use_reentrant=False),
+    "literals": lambda m, h, x: (h @ m.w)[[1, 0]] + x * torch.tensor([1.0, 2, 3, 4]),
+    "a global tensor": lambda m, h, x: (h @ TABLE + x).tanh(),
+    "cond": branching,
+    "an edit of a buffer": adding_to_a_buffer,
+    "an edit in an inner loop": lambda m, h, x: by_scan(
+        m, functools.partial(adding_to_a_buffer, m), h, x
+    ),
+}
+
+
+@both_exports
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step(name, strict):
+    assert_exports(updating(STEPS[name]), strict)
+
+
+@pytest.mark.parametrize("name", [name for name in UPDATES if name != "jacfwd"])
+def test_what_a_rolled_step_takes(name):
+    def run(m, xs):
+        return by_scan(m, lambda h, t: UPDATES[name](h, m.w, t), xs[0], torch.arange(3))
+
+    assert_exports(Looping(run), strict=False)
+
+
+@both_exports
+@pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+def test_batch_norm_in_training(loop, strict):
+    model = updating(lambda m, h, x: m.layer(h @ m.w + x).tanh(), loop, nn.BatchNorm1d(4, eps=0.1))
+    assert_exports(model, strict, lengths=(2, 3))
+
+
+@both_exports
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_module_for_one_step(kind, strict):
+    def run(m, xs):
+        return scan(lambda state, x: m.layer(x[None], state)[::-1], None, xs, compile=m.rolls)
+
+    assert_exports(Looping(run, kind(4, 3)), strict)
+
+
+@both_exports
+def test_dataclasses(strict):
+    def run(m, xs):
+        step = lambda state, x: (State((state.h @ m.w + x.h).tanh()), state)  # noqa: E731
+        last, states = scan(step, State(xs[0]), State(xs), compile=m.rolls)
+        return last.h, states.h
+
+    assert_exports(Looping(run), strict)
+
+
+@pytest.mark.parametrize(("strict", "lengths"), [(False, (5,)), (False, (2, 7)), (True, (2, 7))])
+@pytest.mark.parametrize("name", FIRST_STEPS)
+def test_a_first_step_that_changes_the_carry(name, strict, lengths):
+    init, step = FIRST_STEPS[name]
+    model = Looping(lambda m, xs: scan(step, init, xs[..., 0], reverse=True, compile=m.rolls))
+    assert_exports(model, strict, lengths)
+
+
+@both_exports
+def test_python_numbers_in_a_while_loop(strict):
+    def run(m, xs):
+        body = lambda c: (c[0] + 1, c[1] * c[0] + xs.sum())  # noqa: E731
+        return while_loop(lambda c: c[0] < 4, body, (0, 0.0), compile=m.rolls)[1]
+
+    assert_exports(Looping(run), strict)
+
+
+@both_exports
+def test_dropout_draws_at_every_step_and_backward_sees_its_mask(strict):
+    def run(m, xs):
+        return scan(lambda h, x: (h + x, F.dropout(x)), xs[0], xs, compile=True)[1]
+
+    xs = torch.ones(5, 8, 8, requires_grad=True)
+    program = torch.export.export(Looping(run), (xs,), strict=strict)
+    for module in (program.module(), program.run_decompositions().module()):
+        ys = module(xs)
+        assert ys.unique().tolist() == [0, 2] and len(ys.detach().unique(dim=0)) == 5
+        if torch.__version__ >= (2, 13):
+            assert_close(torch.autograd.grad(ys.sum(), xs)[0], ys)
+
+
+def with_a_gradient(m, h, x):
+    energy = (h @ m.w).sum()
+    return h - torch.autograd.grad(energy, m.w)[0][:2]
+
+
+def editing_a_list(m, h, x):
+    torch._foreach_add_([m.total], 1.0)
+    return h
+
+
+def editing_what_a_view_reads(m, xs):
+    row = m.total[0]
+    return by_scan(m, lambda h, x: adding_to_a_buffer(m, h, x) + row, xs[0], xs)
+
+
+REFUSED = {
+    "autograd.grad": lambda: updating(with_a_gradient),
+    "one by one": lambda: updating(editing_a_list),
+    "another view": lambda: Looping(editing_what_a_view_reads),
+    "also returns": lambda: updating(lambda m, h, x: m.total.add_(h)),
+    "edit a clone": lambda: updating(lambda m, h, x: h.add_(x)),
+    r"from \[2, 4\] to \[4, 4\]": lambda: updating(
+        lambda m, h, x: torch.cat([h, x]), by_while_loop
+    ),
+    "torch.cond": lambda: updating(
+        lambda m, h, x: by_scan(m, lambda h, x: h if x.any() else x, h, x)
+    ),
+}
+
+
+@both_exports
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_refusal_is_a_few_lines(cause, strict):
+    with pytest.raises(RuntimeError, match=f"^The loop cannot be rolled: .*{cause}") as raised:
+        torch.export.export(REFUSED[cause](), (torch.randn(5, 2, 4),), strict=strict)
+    text = str(raised.value)
+    assert len(text) < 800 and "export" in text and f'File "{__file__}"' in text

@@ -56,6 +56,10 @@ PLACES = [
     "torch._guards:tracing",
     "torch._higher_order_ops.cond:cond_op",
     "torch._higher_order_ops.scan:scan",
+    "torch._higher_order_ops.scan:scan_op",
+    "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
+    "torch._higher_order_ops.utils:reenter_make_fx",
+    "torch._higher_order_ops.while_loop:while_loop_op",
     "torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",
     "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Symbolic sizes, and checks in a graph.
@@ -90,6 +94,7 @@ PLACES = [
     "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "torch._subclasses.fake_tensor:FakeTensorMode",
     "torch._subclasses.functional_tensor:disable_functional_mode",
+    "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.proxy_tensor:make_fx",
     "torch.overrides:_get_current_function_mode_stack",

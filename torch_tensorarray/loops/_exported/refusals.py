@@ -1,0 +1,59 @@
+"""Keeps the refusals of an export short, though torch adds its own account to each."""
+
+import traceback
+from typing import Any, NoReturn
+
+import torch
+from torch.fx import Node
+
+from .._capture.refusals import explain
+from .._errors import CANNOT_ROLL
+
+_WAY_OUT = "With compile=False, export unrolls the loop, which allows more."
+_NO_DERIVATIVES = (
+    "export cannot keep torch.autograd.grad or torch.func's transforms in a step; write the "
+    "derivative out"
+)
+
+
+def _text(cause: str, stack: str) -> str:
+    """`cause` is ours after CANNOT_ROLL, or else Dynamo's. Of `stack`, the user's line stays."""
+    explained = explain(RuntimeError(f"{cause}\nfrom user code:\n{stack}"))
+    return f"{CANNOT_ROLL}{explained}\n{_WAY_OUT}"
+
+
+class ExportRefusal(RuntimeError):
+    """FX appends its node and a whole stack to the `args` of an error, so this one ignores them."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def refuse(cause: str, node: Node) -> NoReturn:
+    """Names the user's line of that node, or of the next one that has a line."""
+    stacks = [n.stack_trace for n in node.graph.nodes if n >= node and n.stack_trace]
+    raise ExportRefusal(_text(CANNOT_ROLL + cause, stacks[0] if stacks else ""))
+
+
+def check_call(node: Node) -> None:
+    """Refuses the calls of Dynamo's graph that export would get wrong."""
+    name = getattr(node.target, "__name__", "")
+    # Export loses track of these gradients, and stores fake tensors in their place.
+    if name.endswith("_increment_nesting") or node.target is torch.autograd.grad:
+        refuse(_NO_DERIVATIVES, node)
+    if name.startswith("_foreach_") and name.endswith("_"):
+        refuse("export cannot keep one edit of a list of tensors; edit them one by one", node)
+
+
+def shorten(error: Any) -> None:
+    """Rewrites an error of Dynamo's in place, since it would wrap one of another type."""
+    if not hasattr(error, "real_stack"):
+        return
+    if not hasattr(error, "refusal"):
+        cause = CANNOT_ROLL + _NO_DERIVATIVES if "trace_autograd_ops" in str(error) else str(error)
+        error.refusal = _text(cause, "".join(traceback.format_list(error.real_stack)))
+    error.msg, error.args, error.real_stack = error.refusal, (error.refusal,), []
