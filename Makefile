@@ -58,7 +58,8 @@ sanitize-cuda: library
 
 benchmark: library
 	$(BIN)/pip install --editable '.[peers]'
-	for name in against_list stack compiled_loop contiguous rolled_compile short_loops loops against_jax; do \
+	for name in against_list stack compiled_loop contiguous rolled_compile short_loops \
+		varying_batches loops against_jax; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 
