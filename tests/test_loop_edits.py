@@ -1,8 +1,8 @@
 """Steps that edit tensors in place, or assign to objects outside them."""
 
+import collections
 import contextlib
 import copy
-import types
 
 import pytest
 import torch
@@ -35,8 +35,8 @@ def cached(xs, w, compile):
     keys, values = both[0], both[1]
 
     def step(h, x):
-        keys.index_copy_(0, position, (x * w + h)[None])
-        values[position] = h
+        keys.index_copy_(0, position.clone(), (x * w + h)[None])
+        values[position.clone()] = h + values[0]
         position.add_(1)
         return (keys.sum(0) + values[0]).tanh(), keys[1].clone()
 
@@ -173,6 +173,27 @@ def test_assignments_that_leave_an_object_as_it_was(roll):
     assert_close(roll(run)(Counter()), run(Counter(), False))
 
 
+def test_a_dict_that_is_made_in_the_compiled_function(roll):
+    def run(xs, compile):
+        state = {"total": torch.zeros(())}
+
+        def step(_, x):
+            state["total"] += x
+            return None, None
+
+        scan(step, None, xs, compile=compile)
+        return state
+
+    assert roll(run)(torch.ones(3)) == {"total": 3}
+
+
+class State:
+    def __init__(self):
+        self.count, self.total, self.items = 0, torch.zeros(()), [1, 2]
+        self.table, self.members = {"a": 1, "b": 2, "c": 3}, {1}
+        self.queue = collections.deque([1, 2], maxlen=2)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -181,21 +202,25 @@ def test_assignments_that_leave_an_object_as_it_was(roll):
         lambda state, x: setattr(state, "new", 1),
         lambda state, x: setattr(state, "count", False),
         lambda state, x: state.items.reverse(),
+        lambda state, x: [state.items.reverse() for _ in range(3)][0],
+        lambda state, x: state.items.sort(reverse=True),
+        lambda state, x: state.items.insert(0, state.items.pop()),
         lambda state, x: state.table.update(a=2),
+        lambda state, x: state.table.update(a=state.table.pop("a")),
+        lambda state, x: state.table.popitem() and None,
+        lambda state, x: state.queue.append(3),
+        lambda state, x: state.members.add(3),
     ],
 )
 def test_assignments_that_last(change):
     def run(state, compile):
         step = lambda _, x: (None, change(state, x))  # noqa: E731
         scan(step, None, torch.ones(3), compile=compile)
-        return repr(state)
+        return repr(vars(state))
 
-    def new():
-        return types.SimpleNamespace(count=0, total=torch.zeros(()), items=[1, 2], table={"a": 1})
-
-    with pytest.raises(RuntimeError, match="cannot be rolled.*side effect"):
-        run(new(), True)
-    assert in_a_graph(run, fullgraph=False)(new()) == run(new(), False)
+    with pytest.raises(RuntimeError, match=r"cannot be rolled.*side effect"):
+        run(State(), True)
+    assert in_a_graph(run, fullgraph=False)(State()) == run(State(), False)
 
 
 @pytest.mark.slow

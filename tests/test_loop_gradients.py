@@ -79,5 +79,5 @@ def through_an_inner_loop(q, w):
     "make", [through_another_carry, through_the_carry, through_the_closure, through_an_inner_loop]
 )
 def test_a_gradient_that_would_leave_the_step(make, random):
-    with pytest.raises(RuntimeError, match="cannot be rolled.*also flow through earlier steps"):
+    with pytest.raises(RuntimeError, match=r"cannot be rolled.*also flow through earlier steps"):
         scan(*make(random(3), random(3)), length=3, compile=True)

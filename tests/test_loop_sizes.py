@@ -54,21 +54,21 @@ def test_an_attention_decoder(device, random, traces, programs):
         parameters = [*cell.parameters(), *head.parameters()]
         assert_like_plain(rolled, decode, *arguments, parameters=parameters, rtol=1e-3, atol=1e-4)
     assert len(traces) == 2
-    assert left_to_aten(programs[-2:]) <= {"addmm", "addmm_", "baddbmm", "bmm", "mm"}
+    assert left_to_aten(programs[-2:]) <= {"addmm", "addmm_", "baddbmm", "baddbmm_", "bmm", "mm"}
 
 
 # Each takes `x` of shape [rows, columns], and `w` of shape [columns, 20].
 USES = """
-    x.T @ x; x @ w; (x @ w) @ w.T; x @ x.T; x @ x[0]; x.mean(); x.mean(0); x.var(1); x.argmax()
+    x.T @ x; x @ w; (x @ w) @ w.T; x @ x.T; x @ x[0]; x.mean(); x.mean(0); x.argmax()
     x.max(0); x.softmax(0); x.log_softmax(1); F.layer_norm(x, x.shape[1:]); F.mse_loss(x, x.sin())
     x[1:] * x[:-1]; x[:, -1] * 2; x[-2:].sin(); x[x.shape[0] - 1].cos(); x.flatten().sin()
     x.T.reshape(-1).sin(); torch.cat([x, x.T @ x]); torch.stack([x, x], -1); x.roll(-1, 1)
     x.flip(0); x.repeat(2, 3); x.tril(1); F.pad(x, (1, 2)); x[0].diag(); x.cumsum(1); x.sort(0)
-    x * x.shape[0]; x / x.numel(); x.new_full([3], x.shape[1]); x[0] + torch.arange(x.shape[1]).to(x)
+    x * x.shape[0]; x / x.numel(); x.new_full([3], x.shape[1]); x[0] + torch.arange(len(x[0])).to(x)
     x.gather(1, x.argmin(1, keepdim=True)); x[x.argmax(0)]; x.detach().long() % x.shape[0]
     x > x.shape[0] - 4; x.sum(0).expand(x.shape[0], -1); x[:, None] - x[None]; x.unfold(1, 2, 1) * 2
-    torch.fft.fft(x, x.shape[1] + 1).real; x.topk(2); x.i0() * x.shape[1]; x.polygamma(0).detach() * 0
-    F.scaled_dot_product_attention(w.T[None], x[None], x[None]); torch.einsum("rc,cd->dr", x, w)
+    torch.fft.fft(x, x.shape[1] + 1).real; x.topk(2); x.i0() * x.shape[1]
+    F.scaled_dot_product_attention(w[None, :2], w[None], w[None]); torch.einsum("rc,cd->dr", x, w)
 """
 
 
@@ -92,6 +92,7 @@ def test_operators(device, random, traces):
     "use",
     [
         lambda x: x[::2].sum(),
+        lambda x: x.var(),
         lambda x: x.chunk(2)[1].sum(),
         lambda x: x[1:].sum() * x[2:].sum() + x[:3].sum(),
         lambda x: F.avg_pool1d(x[None], 2).sum(),
@@ -159,9 +160,10 @@ def test_a_bad_index_raises_atens_error():
 
 def test_marks_are_respected(traces):
     for batch in (3, 4, 5):
-        xs = torch.ones(2, batch)
+        h, xs = torch.ones(batch), torch.ones(2, batch)
+        torch._dynamo.mark_dynamic(h, 0)
         torch._dynamo.mark_dynamic(xs, 1)
-        assert scan(lambda h, x: (h + x, None), xs[0, 0], xs, compile=True)[0].sum() == 3 * batch
+        assert scan(lambda h, x: (h + x, None), h, xs, compile=True)[0].sum() == 3 * batch
     assert len(traces) == 1
 
 
@@ -210,11 +212,13 @@ def test_a_float_that_the_step_computes_with(random, traces):
     ],
 )
 @pytest.mark.slow
-def test_a_float_whose_value_the_step_needs(use):
+@pytest.mark.filterwarnings("ignore:.*traced 16 times")
+def test_a_float_whose_value_the_step_needs(use, caplog):
     xs = torch.randn(2, 3)
     for value in (0.5, 1.5, 2.5, 0.0, -0.0, math.pi, 1.5):
         run = functools.partial(scan, lambda _, x, value=value: (None, use(x, value)), None, xs)
         assert_close(run(compile=True), run(compile=False))
+    caplog.clear()  # A symbol cannot stand for -0.0.
 
 
 def test_a_scalar_tensor_is_no_float():

@@ -261,6 +261,20 @@ def holds_a_python_float(example: Any) -> bool:
     return bool(sources) and not isinstance(sources[0], _find("CallMethodItemSource"))
 
 
+def forget_fakes_that_gain_history(context: Any) -> None:
+    """For `comptime`. An edit in place may give a tensor's fake a history that the tensor lacks.
+
+    Dynamo would then fail at the next view of that tensor which the code reads from outside.
+    """
+    converter = dynamo_frame(context).output.fake_mode.fake_tensor_converter.meta_converter
+
+    def remembered(tensor: Any) -> Any:
+        fake = member(converter, "tensor_memo").get(tensor.id)
+        return None if fake is None or fake.requires_grad != tensor.requires_grad else fake
+
+    converter.get_tensor_memo = remembered
+
+
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor, first_dim: int) -> None:
     """Those of `mark_dynamic` and `mark_static`. The step may still need a size to be fixed."""
     marks = vars(source)

@@ -34,10 +34,23 @@ class _Assignments:
     def __init__(self, frame: Any) -> None:
         self.frame, self.output = frame, frame.output
         self.tracer, self.record = member(self.output, "current_tracer"), self.output.side_effects
-        self.outer = {name: getattr(self.record, name) for name in ("store_attr", "mutation")}
+        hooks = ("store_attr", "mutation", "track_mutable")
+        self.outer = {name: getattr(self.record, name) for name in hooks}
         # For each place: a function that undoes its record if it is as it was, or else the refusal.
         self.places: dict[Any, tuple[Callable[[], bool], Exception]] = {}
-        vars(self.record).update(store_attr=self._store_attr, mutation=self._mutation)
+        # Dynamo reports some changes of a container only afterwards, so each is copied beforehand.
+        self.contents: dict[int, tuple[Any, Any]] = {}
+        known = self.record.id_to_variable, self.record.store_attr_mutations, frame.symbolic_locals
+        VariableTracker.visit(self._copy_contents, [list(table.values()) for table in known])
+        vars(self.record).update({name: getattr(self, f"_{name}") for name in hooks})
+
+    def _copy_contents(self, variable: Any) -> None:
+        if isinstance(items := vars(variable).get("items"), (list, dict)):
+            self.contents[id(variable)] = variable, items.copy()
+
+    def _track_mutable(self, item: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        self._copy_contents(variable)
+        return self.outer["track_mutable"](item, variable, *args, **kwargs)
 
     def _pass_on(
         self, method: str, place: Any, watch: Any, item: Any, *args: Any, **kwargs: Any
@@ -83,7 +96,7 @@ class _Assignments:
 
     def _mutation(self, container: Any) -> None:
         def watch() -> Callable[[], bool]:
-            before, marks = container.items.copy(), copy.copy(container.mutation_type)
+            before, marks = self.contents[id(container)][1], copy.copy(container.mutation_type)
 
             def undo() -> bool:
                 after, container.items, container.mutation_type = container.items, before, marks

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._torch_private import comptime
+from ..._torch_private import comptime, forget_fakes_that_gain_history
 from ..._tracing import tracer
 from .._carry import cannot_roll
 from .._trees import flatten
@@ -30,6 +30,7 @@ def call_step(step: Any, carry: Any, *inputs: Any) -> Any:
     if not is_dynamo_compiling():
         return call_in_mode(mode, step, carry, *inputs)
     draws, hooks = tracer.python_draws(), tracer.hooks_on_inputs()
+    comptime(forget_fakes_that_gain_history)
     comptime(watch_assignments)
     result = call_in_mode(mode, step, carry, *inputs)
     comptime(check_assignments)

@@ -61,3 +61,9 @@ def check_results(
     others = [carry for position, carry in enumerate(carries) if position not in copies]
     if any(tensor.untyped_storage() in storages for tensor in (*others, *ys)):
         raise RuntimeError(_SIDE_EFFECT.format("a tensor that it also returns; return a clone"))
+
+
+def write_back(tensor: Tensor, edited: Tensor) -> Tensor:
+    # A view whose base has just gained a history passes for a leaf, until it is asked for its own.
+    _ = tensor.grad_fn
+    return tensor.copy_(edited)

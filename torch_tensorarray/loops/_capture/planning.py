@@ -234,7 +234,7 @@ class Plans:
             return results
         results = list(results)
         for position, tensor in self._edited(call).items():
-            results[position] = tensor.copy_(results[position])
+            results[position] = edits.write_back(tensor, results[position])
         return [*results[: call.carry_count], *results[len(call.carries) :]]
 
     def _edited(self, call: _Call) -> dict[int, Tensor]:

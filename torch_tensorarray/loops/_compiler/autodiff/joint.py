@@ -133,6 +133,11 @@ def _examples(types: Any) -> list[Tensor]:
     return [type.empty().requires_grad_(type.needs_grad) for type in types]
 
 
+def _editable(leaf: Tensor) -> Tensor:
+    """To autograd neither a leaf nor a view of one, so that an edit succeeds and we can see it."""
+    return member(aten, "_unsafe_view")(leaf, leaf.shape)
+
+
 def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
     supply = iter(present)
     return [next(supply) if flag else None for flag in is_present]
@@ -185,8 +190,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
     independences: set[Independence] = set()
 
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
-        # A view of a leaf is no leaf, so that it can be edited in place, and we can report that.
-        carries, xs, captured = ([t.view_as(t) for t in group] for group in (carries, xs, captured))
+        carries, xs, captured = ([*map(_editable, group)] for group in (carries, xs, captured))
         inputs = [*carries[:count], *captured, *xs]
         versions, before = _versions(inputs), layouts(inputs)
         with SpelledOut(), torch.set_grad_enabled(signature.grad_mode), noting_gradients() as calls:
