@@ -202,7 +202,7 @@ class State:
         lambda state, x: setattr(state, "new", 1),
         lambda state, x: setattr(state, "count", False),
         lambda state, x: state.items.reverse(),
-        lambda state, x: [state.items.reverse() for _ in range(3)][0],
+        lambda state, x: state.items.reverse() or state.items.reverse() or state.items.reverse(),
         lambda state, x: state.items.sort(reverse=True),
         lambda state, x: state.items.insert(0, state.items.pop()),
         lambda state, x: state.table.update(a=2),
