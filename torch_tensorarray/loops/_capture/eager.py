@@ -138,7 +138,8 @@ def capture(
     # Some versions of torch share Dynamo's settings, and the state of FX, between threads.
     with compile_lock:
         # A step that is not run is traced for the very shapes of its outputs.
-        traces = _traces[key] = _traces.pop(key, None) or _Traces(function, not loop.checks_carry)
+        traces = _traces.pop(key, None) or _Traces(function, fixed=not loop.checks_carry)
+        _traces[key] = traces
         try:
             return traces.find(*arguments)
         except RuntimeError as error:

@@ -96,7 +96,7 @@ class _Call:
         # For each item of the closure: where a tensor has gone, or what stands for a number.
         self.closure: list[Any] = []
         carry_names, x_names, closure_names, element_names = plans.names
-        carry_names, captured_names = list(carry_names), []
+        carry_names, captured_names = list(carry_names), list[Any]()
         for position, value in enumerate(operands.closure):
             if not isinstance(value, Tensor):
                 self.closure.append(self._number(value, closure_names[position]))
@@ -276,7 +276,7 @@ class Plans:
         call: _Call,
         values: list[float],
         fixed: dict[int, float],
-        carries: list[Tensor],
+        carries: Sequence[Tensor],
         flows: list[Tensor],
         xs: list[Tensor],
         captured: list[Tensor],

@@ -72,6 +72,8 @@ class _Replay(Interpreter):
             return _cond(*args)
         if target is operator.setitem:  # From torch 2.14 on, Dynamo hides these from the mode.
             return assign(*args)
+        if target is torch.ops.aten.sym_size.int:  # Export fails on a constant with only this use.
+            return args[0].shape[args[1]]
         return super().call_function(target, args, kwargs)
 
 

@@ -177,7 +177,7 @@ class RunTimeSizes:
                     node.args, node.kwargs = map_arg((node.args, node.kwargs), inlined)  # type: ignore[misc]
         for node in filter(is_number, reversed(graph.nodes)):
             graph.erase_node(node)
-        return Signature(*map(types, signature[:4]), *signature[4:])  # type: ignore[arg-type]
+        return Signature._make([*map(types, signature[:4]), *signature[4:]])
 
     def condition(self) -> Condition:
         """All that tracing and lowering have taken for granted."""

@@ -103,7 +103,8 @@ def threads_per_item(stage: Instruction) -> int:
 def _is_fixed(stage: Instruction) -> bool:
     """Whether it has no symbol, except in its offsets."""
     maps = stage.maps if isinstance(stage, Nest) else []
-    views = [view for part in maps or [stage] for view in part.views()]
+    parts: list[Instruction] = [*maps] or [stage]
+    views = [view for part in parts for view in part.views()]
     sizes = [size for view in views for size in (*view.shape, *view.strides)]
     return are_fixed(*sizes, *(map.scale for map in maps))
 
