@@ -42,6 +42,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def leaves_torch_as_it_was():
+    yield
+    assert torch._C._autograd._saved_tensors_hooks_is_enabled()
+    assert torch._C._functorch.maybe_current_level() is None
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """A test may also ask for "emulated": CPU tensors, whose loops run as on a GPU."""

@@ -458,10 +458,15 @@ def an_edit_of_the_closures_data():
     yield
 
 
-@piece(refusal=SIDE_EFFECT)
+@piece
 def an_edit_of_the_closures_row():
     table = torch.ones(2, 3)
-    yield lambda h, x, t: h * table[t % 2].mul_(0.5)
+
+    def halve_a_row(h, x, t):
+        table.add_((1 - table) * (t == 0))  # Each loop starts afresh.
+        return h * table[t % 2].mul_(0.5).clone()
+
+    yield halve_a_row
     yield
 
 

@@ -174,6 +174,7 @@ def one_step(programs):
         return tree_map(lambda y: y[0], ys)
 
     allowed = set()
+    torch.compiler.reset()  # Another test's shapes would make the sizes symbols.
     yield apply
     assert left_to_aten(programs) <= allowed
 

@@ -40,7 +40,7 @@ def test_without_an_api_only_the_features_that_need_it_fail(half):
         assert "plain loop" not in features or "_pytree" in place
         if place.endswith(":make_fx"):
             assert features == ["rolled loop"]
-        if place.endswith(":scan"):
+        if place.endswith(":scan_op"):
             assert features == ["exported loop"]
 
 

@@ -55,7 +55,6 @@ PLACES = [
     "torch._guards:CompileContext",
     "torch._guards:tracing",
     "torch._higher_order_ops.cond:cond_op",
-    "torch._higher_order_ops.scan:scan",
     "torch._higher_order_ops.scan:scan_op",
     "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
     "torch._higher_order_ops.utils:reenter_make_fx",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from ..._torch_private import (
     PythonReferenceAnalysis,
@@ -27,6 +27,7 @@ from .indexing import assign
 from .markers import enter, leave
 from .planning import Operands, Plans
 from .refusals import users_line
+from .unwinding import Unwinding
 from .windows import is_only_a_bound
 
 
@@ -61,7 +62,7 @@ def _register_hook(tensor: Tensor, hook: Any) -> Tensor:
     return tensor
 
 
-class Replay(Interpreter):
+class Replay(Unwinding):
     """With given tensors in place of `enter`. It notes what reaches `leave`.
 
     `branch_plans` has to last until the step is lowered, since its graph has only their names.
@@ -71,7 +72,7 @@ class Replay(Interpreter):
         self, graph: GraphModule, entered: list[Tensor], branch_plans: dict[Any, Plans]
     ) -> None:
         super().__init__(graph)
-        self.entered, self.branch_plans, self.extra_traceback = entered, branch_plans, False
+        self.entered, self.branch_plans = entered, branch_plans
         self.left: Any = None
 
     def _call_region(self, region: GraphModule, *operands: Any) -> Any:
@@ -103,9 +104,9 @@ class Replay(Interpreter):
     def _branch_as_step(self, branch: GraphModule, *groups: Any) -> Any:
         return list(self._call_region(branch, *groups[-1])), [], []
 
-    def run_node(self, node: Any) -> Any:
+    def evaluate(self, node: Any) -> Any:
         if node.op not in ("call_function", "call_method"):
-            return super().run_node(node)
+            return super().evaluate(node)
         try:
             return self._call(node)
         except RuntimeError as error:
@@ -135,7 +136,7 @@ class Replay(Interpreter):
         if node.target is cond_op:
             return self._cond(node, *args)
         if node.target is dynamo_bypassing_wrapper:  # An inner loop takes floats as they are.
-            return super().run_node(node)
+            return super().evaluate(node)
         # From torch 2.14 on, Dynamo hides assignments from the mode.
         target = assign if node.target is operator.setitem else node.target
         call = functools.partial(getattr(self, node.op), target)

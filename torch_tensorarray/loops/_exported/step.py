@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule
 from torch.fx.traceback import preserve_node_meta
 
 from ..._torch_private import cond_op, disable_proxy_modes_tracing, tag_activation_checkpoint
 from .._capture.indexing import assign
+from .._capture.unwinding import Unwinding
 from .._capture.windows import is_only_a_bound
 from .._carry import change_in
 from . import operators
@@ -43,15 +44,15 @@ def leave(carries: list[Tensor], ys: list[Tensor], xs: list[Tensor], first: int)
     return [*(_unknown(carry, carry.shape) for carry in carries), *stacked]
 
 
-class _Replay(Interpreter):
+class _Replay(Unwinding):
     """Runs the graph with given tensors in place of `enter`, and returns what reaches `leave`."""
 
     def __init__(self, graph: GraphModule, entered: Sequence[Tensor] = ()) -> None:
         super().__init__(graph)
-        self.entered, self.extra_traceback = entered, False
+        self.entered = entered
         self.left: list[Tensor] | None = None
 
-    def run_node(self, node: Any) -> Any:
+    def evaluate(self, node: Any) -> Any:
         if is_only_a_bound(node):
             return self.env[node.args[0]]
         check_call(node)
@@ -63,7 +64,7 @@ class _Replay(Interpreter):
         if self.left is not None:
             return self.left
         with preserve_node_meta():  # The new nodes get the user's lines.
-            return super().run_node(node)
+            return super().evaluate(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is tag_activation_checkpoint:
