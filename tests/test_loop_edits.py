@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 from loop_helpers import assert_like_plain, in_a_graph, rolled
@@ -28,6 +29,58 @@ def test_batch_norm_in_training(momentum, roll, random, device):
         h, buffers = function(own, xs)
         outcomes.append((h, buffers, torch.autograd.grad(h.sum(), [xs, *own.parameters()])))
     assert_close(*outcomes, rtol=1e-3, atol=1e-4)
+
+
+def test_batch_norm_before_the_loop_and_in_an_inner_one(roll, random, device):
+    def run(xs, compile):
+        inner = lambda h, x: (norm(h + x).sin(), None)  # noqa: E731
+        outer = lambda h, rows: scan(inner, h, rows, compile=compile)  # noqa: E731
+        return scan(outer, norm(xs[0, 0]), xs, compile=compile)[0]
+
+    norm = nn.BatchNorm1d(4, eps=0.1, device=device)
+    assert_like_plain(roll, run, random(2, 3, 5, 4), rtol=1e-3, atol=1e-4)
+    assert norm.num_batches_tracked == 14
+
+
+def test_attributes_that_are_views(roll, random):
+    def run(xs, compile):
+        keys, totals = xs.new_zeros(3, 2), [xs.new_zeros(2)]
+
+        def step(t, x):
+            keys[t] = x
+            torch._foreach_add_(totals, [x])
+            return t + 1, x @ keys.T + keys.mT[0] + keys.real.sum() + totals[0][0]
+
+        return scan(step, torch.tensor(0), xs, compile=compile)[1], totals
+
+    xs = random(3, 2).detach()
+    assert_close(roll(run)(xs), run(xs, False))
+
+
+def test_no_steps_edit_nothing():
+    w, scale = torch.ones(2, requires_grad=True), torch.ones(2)
+    pending = (w * scale).sum()
+    step = lambda t: t + scale.add_(w).sum().long()  # noqa: E731
+    while_loop(lambda t: t < 0, step, torch.tensor(0), compile=True)
+    scan(lambda t, _: (step(t), None), torch.tensor(0), length=0, compile=True)
+    assert not scale.requires_grad and torch.autograd.grad(pending, w)[0].equal(scale)
+
+
+def test_memory_that_numpy_shares():
+    array = np.ones(4)
+    whole, part = torch.from_numpy(array), torch.from_numpy(array[2:])
+    with pytest.raises(RuntimeError, match="shares memory"):
+        scan(lambda _, x: (None, whole.mul_(x).sum() + part), None, torch.ones(2), compile=True)
+
+
+@torch.library.custom_op("test_loop_edits::bump", mutates_args=["tensor"])
+def bump(tensor: torch.Tensor) -> None:
+    tensor.add_(1)
+
+
+def test_a_custom_operator_that_edits():
+    with pytest.raises(RuntimeError, match=r"cannot be rolled: the operator .*bump.* edits"):
+        scan(lambda h, _: (h, bump(h * 2)), torch.ones(2), length=2, compile=True)
 
 
 def cached(xs, w, compile):
@@ -99,11 +152,6 @@ def test_a_loop_that_fails_edits_nothing():
     assert counts.eq(0).all()
 
 
-def _setting(tensor):
-    with torch.no_grad():
-        tensor.mul_(2)
-
-
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
@@ -111,7 +159,7 @@ def _setting(tensor):
         (lambda h, x, a, b: (h, a.add_(1)), "also returns"),
         (lambda h, x, a, b: (a.add_(1)[:2], None), "also returns"),
         (lambda h, x, a, b: (h, a.data.add_(1).sum()), "behind autograd's back"),
-        (lambda h, x, a, b: (h, a.unsqueeze_(0).sum()), "in place|could not be traced"),
+        (lambda h, x, a, b: (h, a.unsqueeze_(0).sum()), "side effect|could not be traced"),
     ],
 )
 def test_edits_that_a_copy_would_not_show(use, cause):

@@ -117,6 +117,11 @@ def test_bad_arguments(compile):
         while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
 
 
+def _drawing_from(make_iterator, x):
+    rates = make_iterator()
+    return scan(lambda h, x: (h + next(rates) * x, None), x[0], x)[0]
+
+
 def _double(x):
     return scan(lambda h, x: (h * x, None), x[0], x)[0]
 
@@ -129,12 +134,16 @@ def _double(x):
         torch.func.grad(lambda x: _double(x).sum()),
         lambda x: scan(lambda h, x: (h + x[x > 0].sum(), None), x[0], x)[0],
         lambda x: scan(lambda h, x: (h + x.mul_(2), None), x[0], x.clone())[0],
+        lambda x: scan(lambda h, x: (h + x, log.append(x)), x[0], x)[0],
+        partial(_drawing_from, lambda: (0.5**n for n in range(9))),
+        partial(_drawing_from, lambda: map(sum, zip([1, 2, 3], [4, 5, 6]))),
         lambda x: scan(lambda h, i: (h + table(i), None), x[0], torch.arange(3))[0],
     ],
 )
 def test_a_default_loop_runs_plain_unless_one_graph_is_wanted(function):
     x = torch.randn(3, 2)
-    assert_close(compiled(function, fullgraph=False)(x), function(x))
+    for dynamic in (False, True):
+        assert_close(compiled(function, fullgraph=False, dynamic=dynamic)(x), function(x))
     with pytest.raises(RuntimeError, match="cannot be rolled") as raised:
         compiled(function)(x)
     assert len(str(raised.value)) < 1000 and "torch_tensorarray/" not in str(raised.value)

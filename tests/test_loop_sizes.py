@@ -226,3 +226,33 @@ def test_a_scalar_tensor_is_no_float():
         w = torch.tensor(value, dtype=torch.float64, requires_grad=True)
         total = scan(lambda h, _, w=w: (h * w, None), w.new_ones(()), length=2, compile=True)[0]
         assert torch.autograd.grad(total, w)[0] == 2 * value
+
+
+def test_where_symbols_fail_the_sizes_are_fixed(caplog):
+    def run(xs, w, compile):
+        branches = lambda x: (x @ w).flatten(), lambda x: (x * w[0]).flatten()
+        step = lambda _, x: (None, torch.cond(x.sum() > 0, *branches, (x,)))  # noqa: E731
+        return scan(step, None, xs, compile=compile)[1]
+
+    def kron(xs, compile):
+        return scan(lambda h, x: (h + x, torch.kron(h, x)), xs[0], xs, compile=compile)[1]
+
+    compiled_kron = in_a_graph(kron)
+    for rows, columns in [(3, 3), (4, 4), (5, 7)]:
+        xs, w = torch.randn(3, rows, columns), torch.randn(columns, columns)
+        assert_close(run(xs, w, True), run(xs, w, False))
+        assert_close(compiled_kron(xs), kron(xs, False))
+    caplog.clear()
+
+
+GAIN = 1.0
+
+
+def test_a_float_in_a_global_or_an_attribute(traces, monkeypatch):
+    model, xs = nn.Module(), torch.randn(3, 4)
+    for value in (0.5, 0.7, 0.9, 1.1):
+        model.temperature = value
+        monkeypatch.setitem(globals(), "GAIN", value + 1)
+        step = lambda _, x: (None, (x * GAIN / model.temperature).softmax(0))  # noqa: E731
+        assert_close(scan(step, None, xs, compile=True), scan(step, None, xs))
+    assert len(traces) == 2

@@ -54,6 +54,9 @@ PLACES = [
     "torch._dynamo.variables.torch:get_overridable_functions",
     "torch._guards:CompileContext",
     "torch._guards:tracing",
+    "torch._dynamo.variables.functions:LocalGeneratorObjectVariable",
+    "torch._dynamo.variables.iter:IteratorVariable",
+    "torch._dynamo.variables.misc:GetAttrVariable",
     "torch._higher_order_ops.cond:cond_op",
     "torch._higher_order_ops.scan:scan_op",
     "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
@@ -93,6 +96,7 @@ PLACES = [
     "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "torch._subclasses.fake_tensor:FakeTensorMode",
     "torch._subclasses.functional_tensor:disable_functional_mode",
+    "torch.autograd:_unsafe_preserve_version_counter",
     "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.proxy_tensor:make_fx",
@@ -260,12 +264,31 @@ def holds_a_python_float(example: Any) -> bool:
     return bool(sources) and not isinstance(sources[0], _find("CallMethodItemSource"))
 
 
-def forget_fakes_that_gain_history(context: Any) -> None:
-    """For `comptime`. An edit in place may give a tensor's fake a history that the tensor lacks.
+@contextlib.contextmanager
+def attributes_in_the_current_graph(output: Any) -> Iterator[None]:
+    """Under the compile lock. Dynamo would take `w.T` in the graph that `w` comes from.
+
+    A step would then get it as another tensor of its closure, with no known tie to `w`.
+    """
+    owner = _find("GetAttrVariable")
+    usual = member(owner, "create_getattr_proxy")
+
+    def create(tensor: Any, name: str) -> Any:
+        return output.create_proxy("call_function", getattr, (tensor, name), {})
+
+    owner.create_getattr_proxy = staticmethod(create)
+    try:
+        yield
+    finally:
+        owner.create_getattr_proxy = staticmethod(usual)
+
+
+def forget_fakes_that_gain_history(output: Any) -> None:
+    """An edit in place may give a tensor's fake a history that the tensor lacks.
 
     Dynamo would then fail at the next view of that tensor which the code reads from outside.
     """
-    converter = dynamo_frame(context).output.fake_mode.fake_tensor_converter.meta_converter
+    converter = output.fake_mode.fake_tensor_converter.meta_converter
 
     def remembered(tensor: Any) -> Any:
         fake = member(converter, "tensor_memo").get(tensor.id)

@@ -31,6 +31,11 @@ class Layout:
             if not (allows_constants or (allows_numbers and type(constant) in _NUMBER_DTYPES)):
                 cannot_roll(_holds_a_constant(constant))
 
+    def number_places(self) -> tuple[int, ...]:
+        """Among the tensors, once `with_tensors_for_numbers` has added those."""
+        kinds = [kind for kind in self.kinds if kind in ("tensor", "constant")]
+        return tuple([place for place, kind in enumerate(kinds) if kind == "constant"])
+
     def fits(self, tree: Any) -> bool:
         leaves, structure = flatten(tree)
         return structure == self.structure and [_kind(leaf) for leaf in leaves] == self.kinds

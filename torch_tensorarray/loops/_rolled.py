@@ -44,7 +44,9 @@ def _run(
     carry_layout, x_layout = _carry.Layout(init, allows_numbers=True), _carry.Layout(xs)
     # A plain step would write to an array, which must stay as it was if the loop then fails.
     may_change_carry = may_change_carry and "array" not in carry_layout.kinds
+    numbers: tuple[int, ...] = ()
     if carry_layout.constants and not may_change_carry:
+        numbers = carry_layout.number_places()
         init = _carry.with_tensors_for_numbers(init)
         carry_layout = _carry.Layout(init)
     carries, arrays = carry_layout.take_apart(init)
@@ -54,7 +56,9 @@ def _run(
     descriptions = [carried.describe(array._core) for array in arrays]
     blocks = [carried.block_of(array._core) for array in arrays]
     stops = body is not None
-    loop = Loop(step, carry_layout, x_layout, descriptions, stops, True, body, may_change_carry)
+    loop = Loop(
+        step, carry_layout, x_layout, descriptions, stops, True, body, may_change_carry, numbers
+    )
     results = roll(loop, control, carries, inputs, blocks)
     if results is None:
         return None

@@ -17,6 +17,7 @@ from ..._torch_private import (
     dynamo_bypassing_wrapper,
     member,
 )
+from ..._tracing.tracer import wants_one_graph
 from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
@@ -25,15 +26,17 @@ from . import eager
 from .indexing import note_callers_modes
 from .markers import Loop, one_step
 from .planning import Operands
-from .refusals import explain
+from .refusals import explain, short_errors
 from .replay import example
 from .step import Step
+from .within import call_within
 
 __all__ = ["Loop", "example_outputs", "roll"]
 
 Blocks = list[list[Tensor]]
 
-_ROLLING_FAILED = CANNOT_ROLL + "{cause}\nA plain loop (compile=False) allows any Python."
+_WAY_OUT = "A plain loop (compile=False) allows any Python."
+_ROLLING_FAILED = CANNOT_ROLL + "{cause}\n" + _WAY_OUT
 _NO_STEPS_FAILED = (
     "scan: at length 0 the step is traced to learn the shapes of ys, but {cause}\n"
     "Handle empty inputs before the loop."
@@ -54,6 +57,16 @@ def _traced(
         )
     comptime(note_callers_modes)
     return dynamo_bypassing_wrapper(_as_operator, one_step, loop, control, carries, xs, blocks)
+
+
+def _short_errors(frame: Any) -> Any:
+    return short_errors(_WAY_OUT, {})
+
+
+@torch.compiler.assume_constant_result
+def _is_outermost() -> bool:
+    output = InstructionTranslator.current_tx().output
+    return member(output, "current_tracer").parent is None
 
 
 @torch.compiler.assume_constant_result
@@ -90,7 +103,10 @@ def roll(
     `control` is [length, 0] for a scan, and says nothing for a loop that stops.
     """
     if is_dynamo_compiling():
-        results, found = _traced(loop, control, carries, xs, blocks)
+        if wants_one_graph() and _is_outermost():
+            results, found = call_within(_short_errors, _traced, loop, control, carries, xs, blocks)
+        else:
+            results, found = _traced(loop, control, carries, xs, blocks)
         if (obstacle := _plan_last_loop()) is not None:
             cannot_roll(obstacle)
     else:

@@ -4,14 +4,14 @@ That covers `self.total += x`, which assigns the tensor that it has edited, and 
 that sets a variable and resets it. Dynamo would refuse the first assignment.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._torch_private import (
     Unsupported,
     VariableTracker,
-    dynamo_frame,
     member,
 )
 
@@ -109,19 +109,15 @@ class _Assignments:
 
         self._pass_on("mutation", id(container), watch, container)
 
-    def close(self) -> None:
-        vars(self.record).update(self.outer)
-        for undo, refusal in self.places.values():
-            if not undo():
-                raise refusal
 
-
-def watch_assignments(context: Any) -> None:
-    """For `comptime`, before the step."""
-    frame = dynamo_frame(context)
-    frame.assignments_of_the_step = _Assignments(frame)
-
-
-def check_assignments(context: Any) -> None:
-    """For `comptime`, after the step."""
-    dynamo_frame(context).assignments_of_the_step.close()
+@contextlib.contextmanager
+def undone_assignments(frame: Any) -> Iterator[None]:
+    """Raises Dynamo's refusal of the first assignment that the block has not undone."""
+    assignments = _Assignments(frame)
+    try:
+        yield
+    finally:
+        vars(assignments.record).update(assignments.outer)
+    for undo, refusal in assignments.places.values():
+        if not undo():
+            raise refusal

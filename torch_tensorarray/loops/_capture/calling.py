@@ -1,17 +1,24 @@
 """Calls a user's step for a trace that has to stand for every step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ..._torch_private import comptime, forget_fakes_that_gain_history
+from ..._torch_private import (
+    attributes_in_the_current_graph,
+    comptime,
+    forget_fakes_that_gain_history,
+)
 from ..._tracing import tracer
 from .._carry import cannot_roll
 from .._trees import flatten
-from .assignments import check_assignments, watch_assignments
+from .assignments import undone_assignments
 from .guards import guard_all_that_was_read
 from .indexing import StepMode, call_in_mode
+from .iterators import note_iterators
+from .within import call_within
 
 
 def _check_hooks(hooked: list[Tensor], carry: Any, result: Any) -> None:
@@ -25,15 +32,28 @@ def _check_hooks(hooked: list[Tensor], carry: Any, result: Any) -> None:
             )
 
 
-def call_step(step: Any, carry: Any, *inputs: Any) -> Any:
-    mode = StepMode()
-    if not is_dynamo_compiling():
-        return call_in_mode(mode, step, carry, *inputs)
+@contextlib.contextmanager
+def _tracing_a_step(frame: Any) -> Iterator[None]:
+    forget_fakes_that_gain_history(frame.output)
+    with attributes_in_the_current_graph(frame.output), undone_assignments(frame):
+        yield
+
+
+def _in_a_step(frame: Any) -> Any:
+    return _tracing_a_step(frame)
+
+
+def call_step(step: Any, carry: Any, *inputs: Any, has_numbers: bool = False) -> Any:
+    mode = StepMode(has_numbers)
     draws, hooks = tracer.python_draws(), tracer.hooks_on_inputs()
-    comptime(forget_fakes_that_gain_history)
-    comptime(watch_assignments)
-    result = call_in_mode(mode, step, carry, *inputs)
-    comptime(check_assignments)
+    reaches_an_iterator = False
+    comptime(note_iterators)
+    if reaches_an_iterator:
+        cannot_roll(
+            "the step has a side effect: it can advance an iterator from outside, which would "
+            "happen once and not at every step; pass its items in xs"
+        )
+    result = call_within(_in_a_step, call_in_mode, mode, step, carry, *inputs)
     comptime(guard_all_that_was_read)
     if tracer.python_draws() != draws:
         cannot_roll(

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..._torch_private import view_base
+from .._compiler.autodiff.functional import copy_quietly
 from .._errors import CANNOT_ROLL
 
 _SIDE_EFFECT = (
@@ -17,17 +19,20 @@ _SIDE_EFFECT = (
 )
 
 
-def _span(tensor: Tensor) -> tuple[Any, Any]:
-    """In bytes of its storage."""
+def _span(tensor: Tensor) -> tuple[Any, Any, Any]:
+    """Whose memory it has, and from which byte to which. Real storages may overlap, as NumPy's."""
     first = tensor.storage_offset()
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+    storage = tensor.untyped_storage()
+    is_real = type(tensor) in (Tensor, Parameter) and not tensor.is_meta
+    owner, start = (tensor.device, storage.data_ptr()) if is_real else (storage, 0)
+    return owner, start + first * tensor.itemsize, start + (last + 1) * tensor.itemsize
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    if a.untyped_storage() is not b.untyped_storage() or a.numel() == 0 or b.numel() == 0:
+    (owner, start, end), (other_owner, other_start, other_end) = _span(a), _span(b)
+    if owner != other_owner or a.numel() == 0 or b.numel() == 0:
         return False
-    (start, end), (other_start, other_end) = _span(a), _span(b)
     return bool(start < other_end and other_start < end)
 
 
@@ -63,7 +68,10 @@ def check_results(
         raise RuntimeError(_SIDE_EFFECT.format("a tensor that it also returns; return a clone"))
 
 
-def write_back(tensor: Tensor, edited: Tensor) -> Tensor:
+def write_back(tensor: Tensor, edited: Tensor, is_quiet: bool) -> None:
     # A view whose base has just gained a history passes for a leaf, until it is asked for its own.
     _ = tensor.grad_fn
-    return tensor.copy_(edited)
+    if is_quiet:
+        copy_quietly(tensor, edited)
+    else:
+        tensor.copy_(edited)

@@ -4,12 +4,12 @@ import functools
 import operator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
+from .numbers import call_with_numbers, numpy_operand
 from .recurrent import as_cells, is_recurrent
 from .views import link_edited_rows, pick, put
 from .windows import as_counter, window_length
@@ -79,20 +79,8 @@ def _narrow(tensor: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
     return pick(tensor, dim % tensor.dim(), start, length)
 
 
-def _as_a_number(scalar: Any, other: Any) -> Any:
-    """Dynamo makes a 0-d tensor of a NumPy scalar, which counts for more in type promotion."""
-    if not (isinstance(scalar, np.ndarray) and scalar.ndim == 0 and isinstance(other, Tensor)):
-        return scalar
-    scalar = torch.as_tensor(scalar)
-    if not scalar.is_floating_point() or other.is_complex():
-        return scalar
-    if other.is_floating_point():
-        return scalar if other.dim() > 0 else scalar.to(other.dtype)
-    return scalar.to(torch.get_default_dtype())
-
-
 @torch.compiler.allow_in_graph
-def _gradient(*args: Any, **kwargs: Any) -> Any:
+def gradient(*args: Any, **kwargs: Any) -> Any:
     """The compiler checks that it stays within the step. Dynamo's own check refuses far more."""
     return torch.autograd.grad(*args, **kwargs)
 
@@ -107,8 +95,9 @@ def _require_gradient(tensor: Tensor, requires_grad: bool = True) -> Tensor:
 class StepMode(TorchFunctionMode):
     """Also notes which tensors get a hook, since only a mode sees that in every torch."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_numbers: bool) -> None:
         super().__init__()
+        self.has_numbers = has_numbers
         self.hooked: list[Tensor] = []
 
     def __torch_function__(
@@ -127,20 +116,22 @@ class StepMode(TorchFunctionMode):
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], args[1] % args[0].dim(), args[2], None)
         if function is torch.autograd.grad:
-            function = _gradient
+            function = gradient
         if function is Tensor.requires_grad_:
             function = _require_gradient
         if is_recurrent(function) and not kwargs:
             return as_cells(function, *args)
         if function is Tensor.unflatten:  # Dynamo cannot follow its Python.
             function = torch.unflatten
-        if len(args) == 2 and torch.compiler.is_dynamo_compiling():
-            args = _as_a_number(args[0], args[1]), _as_a_number(args[1], args[0])
+        if len(args) == 2:
+            args = numpy_operand(args[0], args[1]), numpy_operand(args[1], args[0])
         if function is cond_op:  # A mode steps aside for the call, but the branches need it.
             branches = [functools.partial(call_in_mode, self, branch) for branch in args[1:3]]
             args = args[0], *branches, *args[3:]
         if function is Tensor.register_hook:
             self.hooked.append(args[0])
+        if self.has_numbers and not kwargs:
+            return call_with_numbers(function, args)
         return function(*args, **(kwargs or {}))
 
 
@@ -167,9 +158,6 @@ def _leave_modes(context: Any) -> None:
 
 
 def call_in_mode(mode: StepMode, function: Any, *arguments: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        with mode:
-            return function(*arguments)
     # Dynamo would refuse a `with` block here as a side effect.
     comptime(_enter_modes)
     result = function(*arguments)

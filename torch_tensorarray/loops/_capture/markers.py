@@ -12,6 +12,7 @@ from .. import _carry, _plain
 from .._compiler.ir.interface import Block
 from .._compiler.ir.values import Type
 from .._errors import too_large
+from . import numbers
 from .calling import call_step
 from .carried_array import CarriedArray
 
@@ -29,6 +30,7 @@ class Loop:
         checks_carry: bool,
         users_step: Any = None,
         may_change_carry: bool = False,
+        numbers: tuple[int, ...] = (),
     ) -> None:
         # What a new closure of the user's step has in common with the last one.
         users_step = step if users_step is None else users_step
@@ -40,6 +42,7 @@ class Loop:
         self.stops = stops  # Whether the first carries are those of `Repeat.WHILE`.
         self.checks_carry = checks_carry
         self.may_change_carry = may_change_carry  # Then the caller takes the first step itself.
+        self.numbers = numbers  # The places of the carries that were Python numbers.
 
 
 # The bodies of the markers only ever run on fake tensors.
@@ -51,17 +54,21 @@ def _unknown(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tens
     return blank.requires_grad_(blank.is_floating_point() or blank.is_complex()).clone()
 
 
+def _following(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+    """So that a torch.autograd.grad around the loop finds a way through it."""
+    links = [source.real.sum().cpu() for source in sources if source.requires_grad]
+    link: Any = sum(links)
+    return [r + link.to(r.dtype) if links and r.requires_grad else r for r in results]
+
+
 @torch.compiler.allow_in_graph
 def enter(carries: list[Tensor], xs: list[Tensor], array_count: int) -> list[Tensor]:
     """One step's carries, inputs, and a flow for each array."""
     flows = [
         _unknown(torch.empty(0, dtype=torch.float32, device="cpu"), [0]) for _ in range(array_count)
     ]
-    return [
-        *(_unknown(c, c.shape) for c in carries),
-        *(_unknown(x, x.shape[1:]) for x in xs),
-        *flows,
-    ]
+    entered = [*(_unknown(c, c.shape) for c in carries), *(_unknown(x, x.shape[1:]) for x in xs)]
+    return [*_following(entered, [*carries, *xs]), *flows]
 
 
 @torch.compiler.allow_in_graph
@@ -89,7 +96,7 @@ def leave(
             Type(element.shape, element.dtype, element.device), block.cells.shape[0]
         )
         results += [_unknown(element, type.shape, type.dtype) for type in types]
-    return results
+    return _following(results, [*carries, *ys, *flows, *blocks])
 
 
 def one_step(
@@ -110,12 +117,16 @@ def one_step(
         arrays.append(object.__new__(TensorArray))
         arrays[-1]._core = CarriedArray(number, description, flow, loop.checks_carry)
 
+    carries = numbers.marked(carries, loop.numbers)
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
-    new_carry, y = _plain.step_result(call_step(loop.step, carry, x))
+    new_carry, y = _plain.step_result(
+        call_step(loop.step, carry, x, has_numbers=bool(loop.numbers))
+    )
     if loop.checks_carry:
         change: str | None = _carry.CHANGES_STRUCTURE
         if loop.carry_layout.fits(new_carry) and not loop.carry_layout.constants:
             new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
+            new_carries = numbers.in_their_dtypes(carries, new_carries, loop.numbers)
             change = _carry.change_in(carries, new_carries)
         if change is not None and loop.may_change_carry:
             return leave([], [], [], [], [], control, None), None

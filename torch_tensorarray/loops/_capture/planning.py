@@ -14,9 +14,10 @@ from ..._torch_private import (
     has_static_value,
     is_functorch_wrapped_tensor,
     is_traceable_wrapper_subclass,
+    member,
 )
 from .._compiler import Plan, make_plan
-from .._compiler.autodiff.inner_gradients import check_call
+from .._compiler.autodiff.inner_gradients import check_call, note_copy
 from .._compiler.autodiff.joint import EDITS_UNSEEN, EditsInputs, layouts
 from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
 from .._compiler.ir.values import CPU, Type
@@ -90,6 +91,7 @@ class _Call:
 
     def __init__(self, plans: "Plans", operands: Operands) -> None:
         self.operands, self.carry_count = operands, len(operands.carries)
+        self.is_real = type(operands.control) is Tensor and not binding.has_dispatch_mode()
         self.sizes: dict[str, Any] = {}
         self.floats: list[Any] = []
         self.carries, self.captured = list(operands.carries), list[Tensor]()
@@ -136,7 +138,7 @@ class _Call:
         return name
 
     def _named(self, type: Type, names: Any) -> Type:
-        if names is None and not binding.has_dispatch_mode():
+        if names is None and self.is_real:
             return type
         shape = tuple(map(self._size, type.shape, names or [None] * len(type.shape)))
         return type._replace(shape=shape)
@@ -196,6 +198,7 @@ class Plans:
         self.repeat = repeat
         self.names = [list(map(_names_in, group)) for group in examples]
         self.edited: set[int] = set()  # Counted through the carries, and then the closure.
+        self.edited_quietly: set[int] = set()  # Counted through a plan's carries.
         self.choices: list[_Choice] = []  # The newest first.
         self.count = 0
 
@@ -233,8 +236,11 @@ class Plans:
         if not self.edited:
             return results
         results = list(results)
+        steps = results[1] if self.repeat is Repeat.WHILE else operands.control.shape[0]
         for position, tensor in self._edited(call).items():
-            results[position] = edits.write_back(tensor, results[position])
+            if not (call.is_real and steps == 0):
+                edits.write_back(tensor, results[position], position in self.edited_quietly)
+            results[position] = tensor
         return [*results[: call.carry_count], *results[len(call.carries) :]]
 
     def _edited(self, call: _Call) -> dict[int, Tensor]:
@@ -281,7 +287,11 @@ class Plans:
         xs: list[Tensor],
         captured: list[Tensor],
     ) -> Any:
-        copies = {position: carries[position].clone() for position in self._edited(call)}
+        with torch.enable_grad():  # Under no_grad too, the step may ask for a gradient.
+            copies = {position: carries[position].clone() for position in self._edited(call)}
+        histories = {position: copy.grad_fn for position, copy in copies.items()}
+        for position, copy in copies.items():
+            note_copy(copy, carries[position])
         before = layouts(list(copies.values()))
         carries, hidden = split(
             [copies.get(*pair) for pair in enumerate(carries)], [call.carry_count]
@@ -304,4 +314,9 @@ class Plans:
         if before != layouts(list(copies.values())):
             raise RuntimeError(EDITS_UNSEEN)
         edits.check_results(copies, [*carries, *hidden], ys)
-        return [*carries, *hidden], flows, ys
+        self.edited_quietly = {n for n, copy in copies.items() if member(copy, "_version") == 0}
+        carries = [*carries, *hidden]
+        for position, copy in copies.items():
+            if not torch.is_grad_enabled() and copy.grad_fn is histories[position]:
+                carries[position] = copy.detach()
+        return carries, flows, ys

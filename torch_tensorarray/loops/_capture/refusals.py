@@ -1,6 +1,10 @@
 """Turns Dynamo's account of a failed trace into its cause, and the user's own line."""
 
+import contextlib
 import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
 from ..._tracing.tracer import LIBRARIES
 from .._errors import CANNOT_ROLL
@@ -50,3 +54,22 @@ def explain(error: Exception) -> str:
     text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
     summary, _, stack = text.partition("from user code:")
     return "\n".join([_cause(summary), *users_line(stack)]).strip()
+
+
+@contextlib.contextmanager
+def short_errors(way_out: str, causes: dict[str, str]) -> Iterator[None]:
+    """Rewrites Dynamo's errors in place, since it would wrap one of another type.
+
+    `causes` has our own words for those that contain certain phrases.
+    """
+    try:
+        yield
+    except RuntimeError as raised:
+        error: Any = raised
+        if getattr(error, "real_stack", None):
+            own = [cause for phrase, cause in causes.items() if phrase in str(error)]
+            cause = own[0] if own else _cause(str(error))
+            line = users_line("".join(traceback.format_list(error.real_stack)))
+            error.msg = "\n".join([CANNOT_ROLL + cause, *line, way_out])
+            error.args, error.real_stack = (error.msg,), []
+        raise

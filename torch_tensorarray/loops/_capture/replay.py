@@ -23,7 +23,7 @@ from .._compiler.ir.interface import Repeat
 from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
 from .floats import call_with_floats
-from .indexing import assign
+from .indexing import assign, gradient
 from .markers import enter, leave
 from .planning import Operands, Plans
 from .refusals import users_line
@@ -56,9 +56,28 @@ def type_like(tensor: Tensor, inputs: Iterable[tuple[Any, Any]]) -> Type:
     return type._replace(shape=tuple(map(value_of, type.shape)))
 
 
-def _register_hook(tensor: Tensor, hook: Any) -> Tensor:
+def check_branches(graph: GraphModule) -> None:
+    regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
+    for region in regions:
+        for node in region.find_nodes(op="call_function", target=cond_op):
+            if any(not isinstance(e, Tensor) or free_unbacked_symbols(e) for e in example(node)):
+                cause = "the branches of torch.cond must return tensors of the same shapes"
+                raise RuntimeError(CANNOT_ROLL + cause)
+
+
+def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
+    """The step may have asked which of them are None, and been answered by Dynamo's examples."""
+    if [g is None for g in gradients] != [g is None for g in example(node)]:
+        raise RuntimeError(
+            f"{CANNOT_ROLL}its trace cannot tell which gradients of torch.autograd.grad are None; "
+            "pass materialize_grads=True, or use compile=False"
+        )
+    return gradients
+
+
+def _register_hook(tensor: Tensor, hook: Any, *closure: Any) -> Tensor:
     if tensor.requires_grad:  # Dynamo has told the step that every carry does.
-        tensor.register_hook(lambda gradient: tied(hook(gradient), [gradient]))
+        tensor.register_hook(lambda given: tied(hook(given, *closure), [given]))
     return tensor
 
 
@@ -86,10 +105,6 @@ class Replay(Unwinding):
         *branches, operands = rest
         if not isinstance(predicate, Tensor):
             return self._call_region(branches[0 if predicate else 1], *operands)
-        if any(not isinstance(e, Tensor) or free_unbacked_symbols(e) for e in example(node)):
-            raise RuntimeError(
-                f"{CANNOT_ROLL}the branches of torch.cond must return tensors of the same shapes"
-            )
         examples = [example(other) for other in node.args[3]]
         types = [type_like(result, zip(examples, operands)) for result in example(node)]
         results: Sequence[Tensor] = [type.empty().zero_() for type in types]
@@ -123,6 +138,8 @@ class Replay(Unwinding):
             return args[0]
         if getattr(node.target, "__name__", node.target) == "register_hook":
             return _register_hook(*args)
+        if node.target is gradient:
+            return _checked_gradients(gradient(*args, **kwargs), node)
         if node.target is enter:
             return self.entered
         if node.target is leave:

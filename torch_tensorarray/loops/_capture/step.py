@@ -13,7 +13,7 @@ from .._compiler.ir.interface import Block, Repeat
 from .._compiler.ir.values import Type
 from .markers import enter, leave
 from .planning import Operands, Plans
-from .replay import Replay, example, type_like
+from .replay import Replay, check_branches, example, type_like
 
 
 def _is_a_float(input: Node) -> bool:
@@ -27,6 +27,7 @@ class Step:
     """The graph's inputs are the loop's tensors and the step's closure, in Dynamo's own order."""
 
     def __init__(self, graph: GraphModule) -> None:
+        check_branches(graph)
         self.graph = graph
         self.inputs = list(graph.graph.find_nodes(op="placeholder"))
         self.examples = list(map(example, self.inputs))

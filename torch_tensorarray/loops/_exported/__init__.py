@@ -11,11 +11,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch_private import (
-    comptime,
     dynamo_bypassing_wrapper,
-    dynamo_frame,
     dynamo_settings,
-    dynamo_variable,
     get_proxy_mode,
     maybe_compile_and_run_fn,
     member,
@@ -25,9 +22,11 @@ from ..._tracing import carried
 from ..._tracing.block import BlockStore
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
+from .._capture import numbers
 from .._capture.calling import call_step
+from .._capture.within import call_within
 from .._trees import flatten
-from .refusals import shorten
+from .refusals import short_export_errors
 from .step import as_torchs_loop, enter, leave
 
 # As in strict export.
@@ -37,7 +36,8 @@ _SETTINGS = {"allow_rnn": True, "automatic_dynamic_shapes": False, "specialize_f
 class _FlatCarry:
     """A carry as a list of tensors, with three for each array."""
 
-    def __init__(self, init: Any) -> None:
+    def __init__(self, init: Any, numbers: tuple[int, ...]) -> None:
+        self.numbers = numbers  # The places of those that were Python numbers.
         self.layout = _carry.Layout(init, allows_numbers=True)
         self.arrays = self.layout.take_apart(init)[1]
         _carry.check_arrays(self.arrays)
@@ -92,13 +92,13 @@ def _one_step(
     """
     entered = enter(starts, xs)
     carries, rows = entered[: len(starts)], entered[len(starts) + 1 :]
-    carry, y = _plain.step_result(
-        call_step(step, flat.unflatten(carries), x_layout.put_together(rows))
-    )
+    carry, x = flat.unflatten(numbers.marked(carries, flat.numbers)), x_layout.put_together(rows)
+    carry, y = _plain.step_result(call_step(step, carry, x, has_numbers=bool(flat.numbers)))
     leaves, y_structure = _plain.output_leaves(y)
     if may_change_carry and flat.is_changed(carries, carry):
         return False, carry, y
-    results = leave(flat.flatten(carry), [leaf for leaf in leaves if leaf is not None], xs, first)
+    new_carries = numbers.in_their_dtypes(carries, flat.flatten(carry), flat.numbers)
+    results = leave(new_carries, [leaf for leaf in leaves if leaf is not None], xs, first)
     ys = iter(results[len(starts) :])
     stacked = y_structure.unflatten([None if leaf is None else next(ys) for leaf in leaves])
     return True, results[: len(starts)], stacked
@@ -108,22 +108,8 @@ def _wrapped_step(*arguments: Any) -> Any:
     return dynamo_bypassing_wrapper(as_torchs_loop, _one_step, *arguments)
 
 
-def _call_with_short_errors(context: Any) -> None:
-    """For `comptime`, since Dynamo hides its errors from a `try` in the code that it traces."""
-    frame = dynamo_frame(context)
-    function, arguments = (dynamo_variable(context, name) for name in ("function", "arguments"))
-    try:
-        frame.symbolic_locals["result"] = function.call_function(frame, list(arguments.items), {})
-    except RuntimeError as error:
-        shorten(error)
-        raise
-
-
-def _traced(function: Any, *arguments: Any) -> Any:
-    result = None
-    comptime(_call_with_short_errors)
-    del function, arguments  # Dynamo forgets a variable that no later line names.
-    return result
+def _traced(*arguments: Any) -> Any:
+    return call_within(short_export_errors, _wrapped_step, *arguments)
 
 
 def _with_dynamo(*arguments: Any) -> Any:
@@ -140,12 +126,13 @@ def _run(
     step: Any, init: Any, xs: Any, length: int | None, may_change_carry: bool, first: int = 0
 ) -> tuple[bool, Any, Any]:
     """Like `_one_step`, on pytrees."""
+    places: tuple[int, ...] = ()
     if not may_change_carry or any(isinstance(leaf, TensorArray) for leaf in flatten(init)[0]):
+        places = _carry.Layout(init, allows_numbers=True).number_places()
         init, may_change_carry = _carry.with_tensors_for_numbers(init), False
-    flat, x_layout = _FlatCarry(init), _carry.Layout(xs)
+    flat, x_layout = _FlatCarry(init, places), _carry.Layout(xs)
     inputs = [] if length is None else [torch.zeros(length), *x_layout.take_apart(xs)[0]]
     arguments = (
-        _wrapped_step,
         step,
         flat,
         x_layout,

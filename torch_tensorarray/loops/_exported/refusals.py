@@ -1,12 +1,11 @@
 """Keeps the refusals of an export short, though torch adds its own account to each."""
 
-import traceback
 from typing import Any, NoReturn
 
 import torch
 from torch.fx import Node
 
-from .._capture.refusals import explain
+from .._capture.refusals import explain, short_errors
 from .._errors import CANNOT_ROLL
 
 _WAY_OUT = "With compile=False, export unrolls the loop, which allows more."
@@ -49,11 +48,5 @@ def check_call(node: Node) -> None:
         refuse("export cannot keep one edit of a list of tensors; edit them one by one", node)
 
 
-def shorten(error: Any) -> None:
-    """Rewrites an error of Dynamo's in place, since it would wrap one of another type."""
-    if not hasattr(error, "real_stack"):
-        return
-    if not hasattr(error, "refusal"):
-        cause = CANNOT_ROLL + _NO_DERIVATIVES if "trace_autograd_ops" in str(error) else str(error)
-        error.refusal = _text(cause, "".join(traceback.format_list(error.real_stack)))
-    error.msg, error.args, error.real_stack = error.refusal, (error.refusal,), []
+def short_export_errors(frame: Any) -> Any:
+    return short_errors(_WAY_OUT, {"trace_autograd_ops": _NO_DERIVATIVES})

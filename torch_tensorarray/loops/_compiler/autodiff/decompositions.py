@@ -1,5 +1,6 @@
 """Spells out the operators whose form in ATen would hide work or memory from the compiler."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._errors import CANNOT_ROLL
+from .functional import copy_quietly
 from .inner_gradients import note_gradient
 
 aten = torch.ops.aten
@@ -47,7 +49,7 @@ def _batch_norm(
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         statistics = torch.var_mean(wide, [0, *range(2, input.dim())])
         for running, new in zip((running_var, running_mean), statistics):
-            running.copy_(momentum * new + (1 - momentum) * running)
+            copy_quietly(running, momentum * new + (1 - momentum) * running)
     return F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
 
 
@@ -71,6 +73,8 @@ class SpelledOut(TorchFunctionMode):
         plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)
         if plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4:
             function = function if torch.is_autocast_enabled("cuda") else plain
+        if re.fullmatch(r"_foreach_\w+_", getattr(function, "__name__", "")):
+            torch.autograd.graph.increment_version(args[0])  # On fake tensors, they do not.
         return function(*args, **(kwargs or {}))
 
 

@@ -6,9 +6,27 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
-from ...._torch_private import OpOverload, schema_of, tree_leaves, tree_map_only
+from ...._torch_private import (
+    OpOverload,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    unsafe_preserve_version_counter,
+)
 
 aten = torch.ops.aten
+
+
+def copy_quietly(tensor: Tensor, value: Tensor) -> None:
+    """As batch norm updates its statistics: a backward pass that has saved them does not mind."""
+    with torch.no_grad(), unsafe_preserve_version_counter(tensor):
+        tensor.copy_(value)
+    vars(tensor.untyped_storage())["is_edited_quietly"] = True
+
+
+def take_quiet_edit(tensor: Tensor) -> bool:
+    """Whether it has had one since the last time of asking."""
+    return vars(tensor.untyped_storage()).pop("is_edited_quietly", False)
 
 
 def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -18,6 +36,11 @@ def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     given = dict(zip((p.name for p in parameters), args)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if leaf is not None]
+
+
+def has_own_edits(op: Any) -> bool:
+    """Whether it is a custom operator that edits, which torch has no functional form of."""
+    return isinstance(op, OpOverload) and op.namespace != "aten" and schema_of(op).is_mutable
 
 
 def has_edits(module: GraphModule) -> bool:

@@ -7,20 +7,25 @@ steps, and the code before the loop. A trace of one step cannot see that, so the
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ...._torch_private import member
 from ..._errors import CANNOT_ROLL
 
 # Of a step's carries, inputs and captured tensors, by position: the second must not have been
-# computed from the first.
+# computed from the first. One tensor twice is one whose gradient the step asks for.
 Independence = tuple[int, int]
 
 _LEAVES_THE_STEP = (
     f"{CANNOT_ROLL}a torch.autograd.grad in the step would also flow through earlier steps, or "
     "through code before the loop; detach what it should stop at, or use compile=False"
+)
+_HAS_HOOKS = (
+    f"{CANNOT_ROLL}a torch.autograd.grad in the step would run the hooks of a tensor from outside; "
+    "remove them and retain_grad, or use compile=False"
 )
 _traces = threading.local()
 
@@ -38,55 +43,79 @@ def _reached(tensors: Sequence[Tensor], stop: Any = None) -> set[Any]:
     return found
 
 
+class Calls(NamedTuple):
+    """Of one step, in edges of autograd's graph."""
+
+    gradients: list[tuple[Any, set[Any]]]  # What one is asked for, and all else that it passes.
+    originals: dict[Any, Any]  # For the copies that stand for the step's own tensors.
+
+
 def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """For the step that is being traced, if there is one."""
-    getattr(_traces, "calls", []).extend((outputs, input) for input in inputs)
+    if (calls := getattr(_traces, "calls", None)) is not None:
+        for edge in (_edge(input) for input in inputs if input.requires_grad):
+            calls.gradients.append((calls.originals.get(edge, edge), _reached(outputs, edge)))
+
+
+def note_copy(copy: Tensor, original: Tensor) -> None:
+    if copy.requires_grad:
+        _traces.calls.originals[_edge(copy)] = _edge(original)
 
 
 @contextlib.contextmanager
-def noting_gradients() -> Iterator[list[Any]]:
-    outer, _traces.calls = vars(_traces).pop("calls", None), []
+def noting_gradients() -> Iterator[Calls]:
+    outer, _traces.calls = getattr(_traces, "calls", None), Calls([], {})
     try:
         yield _traces.calls
     finally:
-        del _traces.calls
-        if outer is not None:
-            _traces.calls = outer
+        _traces.calls = outer
 
 
 def check_steps(
-    calls: list[Any], given: list[Tensor], rows: range, carries: list[Tensor]
+    calls: Calls,
+    given: list[Tensor],
+    rows: range,
+    carries: list[Tensor],
+    flows: list[Tensor],
+    new_flows: list[Tensor],
 ) -> set[Independence]:
     """Checks the steps after the first. Returns what each call of the loop has to check.
 
     `given` are the step's carries, its inputs, which are at `rows`, and its captured tensors.
     `carries` are those that it returns.
     """
-    places = {_edge(t): n for n, t in enumerate(given) if calls and t.requires_grad}
+    places = {_edge(t): n for n, t in enumerate(given) if calls.gradients and t.requires_grad}
+    # What the step has made is new, and so is each row of `xs`.
+    old = {edge: place for edge, place in places.items() if place not in rows}
     found = set()
-    for outputs, input in calls:
-        source = places.get(_edge(input)) if input.requires_grad else None
-        # What the step has made is new, and so is each row of `xs`.
-        if source is None or source in rows:
+    for edge, reached in calls.gradients:
+        if any(flow.requires_grad and _edge(flow) in reached for flow in flows):
+            if edge in old or edge in _reached(new_flows):
+                raise RuntimeError(_LEAVES_THE_STEP)
+        if edge not in old:
             continue
-        others = {places[edge] for edge in _reached(outputs, _edge(input)) if edge in places}
-        for other in others - {source}:
-            found.add((source, other))
-            # What the source is in the next step, if this one makes it.
-            made = carries[source] if source < len(carries) else input
-            is_new = not made.requires_grad or _edge(made) not in places
-            if other < len(carries) and carries[other].requires_grad:
-                if not is_new or _is_computed_from(carries[other], made):
-                    raise RuntimeError(_LEAVES_THE_STEP)
+        source = old[edge]
+        others = {places[passed] for passed in reached if passed in places} - {source}
+        found |= {(source, other) for other in (source, *others)}
+        # What the source is in the next step.
+        then = carries[source] if source < len(carries) else given[source]
+        if not then.requires_grad:
+            continue
+        was_there = old.get(_edge(then))
+        later = [carries[n] for n in others if n < len(carries) and carries[n].requires_grad]
+        if was_there not in (None, source) or (was_there == source and later):
+            raise RuntimeError(_LEAVES_THE_STEP)
+        if _edge(then) in _reached(later):
+            raise RuntimeError(_LEAVES_THE_STEP)
     return found
-
-
-def _is_computed_from(tensor: Tensor, source: Tensor) -> bool:
-    return source.requires_grad and _edge(source) in _reached([tensor])
 
 
 def check_call(pairs: set[Independence], given: Sequence[Tensor]) -> None:
     for source, other in pairs:
-        if _is_computed_from(given[other], given[source]):
+        tensor = given[source]
+        if source == other:
+            if member(tensor, "_backward_hooks") or tensor.retains_grad:
+                raise RuntimeError(_HAS_HOOKS)
+        elif tensor.requires_grad and _edge(tensor) in _reached([given[other]]):
             raise RuntimeError(_LEAVES_THE_STEP)
-        note_gradient([given[other]], [given[source]])
+        note_gradient([given[other]], [tensor])

@@ -33,7 +33,7 @@ from ..._errors import CANNOT_ROLL
 from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
-from .functional import edited_tensors, functionalize, has_edits
+from .functional import edited_tensors, functionalize, has_edits, has_own_edits, take_quiet_edit
 from .inner_gradients import Independence, check_steps, noting_gradients
 from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
@@ -138,13 +138,17 @@ def _editable(leaf: Tensor) -> Tensor:
     return member(aten, "_unsafe_view")(leaf, leaf.shape)
 
 
+def _as_leaves(tensors: list[Tensor], types: list[Type]) -> list[Tensor]:
+    """Those that should need a gradient, and do not."""
+    return [
+        t.detach().requires_grad_() if type.needs_grad and not t.requires_grad else t
+        for t, type in zip(tensors, types)
+    ]
+
+
 def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
     supply = iter(present)
     return [next(supply) if flag else None for flag in is_present]
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [member(tensor, "_version") for tensor in tensors]
 
 
 def layouts(tensors: list[Tensor]) -> list[Any]:
@@ -188,16 +192,22 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
     ]
     carry_types += flows
     independences: set[Independence] = set()
+    takes_gradients: list[Any] = []
 
     def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
+        if takes_gradients and not signature.grad_mode:  # Its own, though the loop may have none.
+            carries = [*_as_leaves(carries[:count], carry_types), *carries[count:]]
+            captured = _as_leaves(captured, captured_types)
         carries, xs, captured = ([*map(_editable, group)] for group in (carries, xs, captured))
         inputs = [*carries[:count], *captured, *xs]
-        versions, before = _versions(inputs), layouts(inputs)
+        before = layouts(inputs)
         with SpelledOut(), torch.set_grad_enabled(signature.grad_mode), noting_gradients() as calls:
             new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
             if torch.is_grad_enabled() != signature.grad_mode:
                 raise RuntimeError(_LEAVES_GRAD_MODE)
-        edited = [n for n, version in enumerate(_versions(inputs)) if version != versions[n]]
+        edited = [
+            n for n, t in enumerate(inputs) if take_quiet_edit(t) or member(t, "_version") > 0
+        ]
         if before != layouts(inputs):
             raise RuntimeError(EDITS_UNSEEN)
         if any(tensor.requires_grad and tensor.is_leaf for tensor in captured):
@@ -209,7 +219,10 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
                 else RuntimeError(_EDITS_X)
             )
         given, rows = [*carries[:count], *xs, *captured], range(count, count + len(xs))
-        independences.update(check_steps(calls, given, rows, new_carries))
+        independences.update(
+            check_steps(calls, given, rows, new_carries, carries[count:], new_flows)
+        )
+        takes_gradients.extend(calls.gradients)
         _equate((new.shape, old.shape) for new, old in zip(new_carries, carries))
         if not signature.grad_mode:
             if any(flow.requires_grad for flow in new_flows):
@@ -294,7 +307,8 @@ _EDITS_X = (
 )
 EDITS_UNSEEN = (
     f"{CANNOT_ROLL}the step has a side effect: it reshapes in place a tensor that it is given, or "
-    "changes one behind autograd's back, as through .data; use no_grad, or compile=False"
+    "changes one behind autograd's back, as through .data, in a hook or by instance norm; use "
+    "no_grad in place of .data, or compile=False"
 )
 _REQUIRES_GRAD = (
     f"{CANNOT_ROLL}the step has a side effect: it calls requires_grad_ on a tensor of its closure; "
@@ -317,6 +331,11 @@ def _check(module: GraphModule, inputs: list[Tensor]) -> None:
         examples: Any = map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
         if any(t.untyped_storage() in given for t in edited_tensors(node.target, *examples)):
             raise RuntimeError(EDITS_UNSEEN)
+        if has_own_edits(node.target):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the operator {node.target} edits its arguments; make it return new "
+                "tensors, or use compile=False"
+            )
         # These update their running statistics without saying so.
         if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
             raise RuntimeError(EDITS_UNSEEN)
