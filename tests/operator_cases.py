@@ -40,6 +40,7 @@ NUMBERS = """
 BITS = "x & y; x | y; x ^ y; ~x; x & True"
 INTEGERS_ONLY = """
     x << 2; x >> 1; x // 3; x // (y.abs() + 1); x.div(2, rounding_mode='trunc'); x * 100 * 100
+    7 // (y.abs() + 1); torch.div(7, y.abs() + 1, rounding_mode='trunc'); torch.sub(7, x)
 """
 REALS = """
     x.exp(); x.expm1(); x.exp2(); x.abs().add(0.1).log(); x.abs().log1p(); x.abs().add(1).log2()

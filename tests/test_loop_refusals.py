@@ -122,6 +122,11 @@ def _drawing_from(make_iterator, x):
     return scan(lambda h, x: (h + next(rates) * x, None), x[0], x)[0]
 
 
+def _appending(x):
+    seen = []
+    return scan(lambda h, x: (h + len(seen), seen.append(x)), x[0], x)[0]
+
+
 def _double(x):
     return scan(lambda h, x: (h * x, None), x[0], x)[0]
 
@@ -134,7 +139,7 @@ def _double(x):
         torch.func.grad(lambda x: _double(x).sum()),
         lambda x: scan(lambda h, x: (h + x[x > 0].sum(), None), x[0], x)[0],
         lambda x: scan(lambda h, x: (h + x.mul_(2), None), x[0], x.clone())[0],
-        lambda x: scan(lambda h, x: (h + x, log.append(x)), x[0], x)[0],
+        _appending,
         partial(_drawing_from, lambda: (0.5**n for n in range(9))),
         partial(_drawing_from, lambda: map(sum, zip([1, 2, 3], [4, 5, 6]))),
         lambda x: scan(lambda h, i: (h + table(i), None), x[0], torch.arange(3))[0],

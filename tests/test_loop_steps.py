@@ -30,6 +30,7 @@ def with_hook(h):
 # `h` is [2, 4], `w` is [4, 4], and `t` counts from 0 to 2.
 UPDATES = {
     "unflatten": lambda h, w, t: (h @ w).unflatten(-1, (2, 2)).softmax(-1).flatten(1),
+    "two numbers": lambda h, w, t: h @ w * torch.div(1, 2) + torch.add(0.5, 1),
     "jacfwd": lambda h, w, t: (torch.func.jacfwd(torch.sin)(h[0]) @ w)[:2],
     "numpy scalars": lambda h, w, t: np.sqrt(RATE) * h + (RATE - w[0, 0]) * RATE + RATE * t,
     "complex constant": lambda h, w, t: (torch.exp(1j * w[:2]) * h).real,

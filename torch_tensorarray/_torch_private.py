@@ -274,6 +274,8 @@ def attributes_in_the_current_graph(output: Any) -> Iterator[None]:
     usual = member(owner, "create_getattr_proxy")
 
     def create(tensor: Any, name: str) -> Any:
+        if name not in ("T", "mT", "H", "mH", "real", "imag"):
+            return usual(tensor, name)
         return output.create_proxy("call_function", getattr, (tensor, name), {})
 
     owner.create_getattr_proxy = staticmethod(create)

@@ -180,6 +180,12 @@ def _pow_of_tensor(base: Any, exponent: Term) -> Term:
 # Division that rounds.
 
 
+def _dividend(a: Any, b: Any) -> Term:
+    """ATen takes a number in place of either tensor, as for `7 // x`."""
+    require(isinstance(a, Term) or isinstance(b, Term))
+    return a if isinstance(a, Term) else _like(b, a)
+
+
 def _divisor(a: Term, b: Any) -> Any:
     """ATen raises at an integer's division by zero on the CPU, and does not on a GPU."""
     if not isinstance(b, Term):
@@ -212,7 +218,8 @@ def _remainder(a: Term, b: Any) -> Term:
 
 
 @pointwise(aten.floor_divide.default, aten.floor_divide.Scalar)
-def _floor_divide(a: Term, b: Any) -> Term:
+def _floor_divide(a: Any, b: Any) -> Term:
+    a = _dividend(a, b)
     remainder, b = _truncated_remainder(a, b)
     correction = _has_other_sign(remainder, b).to(a.dtype)
     if not _is_float(a):
@@ -225,7 +232,8 @@ def _floor_divide(a: Term, b: Any) -> Term:
 
 
 @pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(a: Term, b: Any, rounding_mode: str | None) -> Term:
+def _divide(a: Any, b: Any, rounding_mode: str | None) -> Term:
+    a = _dividend(a, b)
     if rounding_mode is None:
         return a / b
     if rounding_mode == "floor":
