@@ -161,3 +161,16 @@ def test_a_warning_before_torch_stops_compiling():
         function(torch.ones(2), "a")
         with pytest.warns(UserWarning, match="compiled 2 times.*scan will run plain"):
             function(torch.ones(2), "ab")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [2, 0.5])
+def test_a_number_from_item_in_the_closure(number):
+    def function(tensor):
+        k = tensor.item() + 1
+        return scan(lambda h, x: (h + k * x, None), torch.zeros(()), torch.ones(3))[0]
+
+    assert compiled(function, fullgraph=False)(torch.tensor(number)) == 3 * (number + 1)
+    with pytest.raises(RuntimeError, match=r"cannot be rolled.*item") as raised:
+        compiled(function)(torch.tensor(number))
+    assert len(str(raised.value)) < 1000

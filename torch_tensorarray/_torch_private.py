@@ -254,14 +254,22 @@ def dynamo_variable(context: Any, name: str) -> Any:
     return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
 
 
+def _sources_of(number: Any) -> list[Any]:
+    known = number.node.shape_env.var_to_sources
+    symbols = member(number.node, "_expr").free_symbols
+    return [known[symbol][0] for symbol in symbols if known.get(symbol)]
+
+
+def comes_from_item(number: Any) -> bool:
+    """Dynamo knows such a symbol's value if the tensor is an input. Later tracers do not."""
+    return any(isinstance(s, _find("CallMethodItemSource")) for s in _sources_of(number))
+
+
 def holds_a_python_float(example: Any) -> bool:
     """Whether this fake tensor is how Dynamo passes a float that varies between calls."""
     number = getattr(example, "item_memo", None)
-    if not isinstance(number, torch.SymFloat):
-        return False
-    # Dynamo also knows the value of a user's own 0-d tensor, but has read that with `item`.
-    sources = number.node.shape_env.var_to_sources.get(member(number.node, "_expr"), ())
-    return bool(sources) and not isinstance(sources[0], _find("CallMethodItemSource"))
+    is_known = isinstance(number, torch.SymFloat) and bool(_sources_of(number))
+    return is_known and not comes_from_item(number)
 
 
 @contextlib.contextmanager

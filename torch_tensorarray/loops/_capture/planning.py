@@ -11,6 +11,7 @@ from torch import SymFloat, SymInt, Tensor
 from ..._native import binding
 from ..._torch_private import (
     as_a_compilation,
+    comes_from_item,
     has_static_value,
     is_functorch_wrapped_tensor,
     is_traceable_wrapper_subclass,
@@ -57,7 +58,7 @@ def _present_value(number: Any) -> Any:
         return _present_value(number.value)
     if not isinstance(number, (SymInt, SymFloat, torch.SymBool)):
         return number
-    if number.node.hint is None:
+    if number.node.hint is None or comes_from_item(number):
         raise RuntimeError(
             f"{CANNOT_ROLL}the step uses a number or a size that depends on data, as from item(); "
             "keep it in a tensor of fixed shape, or use compile=False"

@@ -69,10 +69,11 @@ class SpelledOut(TorchFunctionMode):
             function, args = F.batch_norm, (args[0], *args[3:5], *args[1:3], *args[5:8])
         if function is F.batch_norm:
             function = _batch_norm
-        # On CUDA, ATen's cells have kernels of their own, which would split the step's launch.
+        # On CUDA, ATen's cells have kernels of their own, which would split the step's launch. On
+        # the CPU they edit in place, which would take a second trace to undo.
         plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)
-        if plain and args and args[0].is_cuda and args[0].dtype.itemsize >= 4:
-            function = function if torch.is_autocast_enabled("cuda") else plain
+        if plain and args and args[0].dtype.itemsize >= 4:
+            function = function if torch.is_autocast_enabled(args[0].device.type) else plain
         if re.fullmatch(r"_foreach_\w+_", getattr(function, "__name__", "")):
             torch.autograd.graph.increment_version(args[0])  # On fake tensors, they do not.
         return function(*args, **(kwargs or {}))
