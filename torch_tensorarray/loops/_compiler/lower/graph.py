@@ -245,7 +245,8 @@ class Lowering:
     def _by_rule(self, node: Node, out: Any) -> Any:
         require(node.target in RULES)
         # As for `torch.mul(2, 3)`. A formula needs a tensor to stand on.
-        require(bool(node.all_input_nodes) or torch.Tag.pointwise not in node.target.tags)
+        tags = getattr(node.target, "tags", ())
+        require(bool(node.all_input_nodes) or torch.Tag.pointwise not in tags)
         builder, args, kwargs = self.builder_for(node, out)
         terms = RULES[node.target](builder, *args, **kwargs)
 
