@@ -12,7 +12,8 @@ NATIVE_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
 # Leaves out what spends its time in Python's tracers, and adds no C++ paths.
-SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or unary or cannot or private)
+SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or cannot or private) \
+	and (not test_loop_ or loop_arrays or loop_layouts or loop_plans or loop_regions)
 # The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
 SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to_the_32)
 # libstdc++ must load right after libasan, or a thrown exception aborts.

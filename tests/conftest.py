@@ -11,7 +11,7 @@ def pytest_addoption(parser):
         "--require-cuda", action="store_true", help="fail the CUDA tests if there is no GPU"
     )
     parser.addoption(
-        "--all-cases", action="store_true", help="compile every recorded case, not a sample"
+        "--all-cases", action="store_true", help="run all cases where the default is a sample"
     )
     parser.addoption(
         "--emulate-gpu", action="store_true", help="plan the CPU cases' loops as for a GPU"
@@ -25,12 +25,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sample(count): runs on that many of the recorded cases")
     config.addinivalue_line("markers", "uniform: runs on the cases with one element shape")
     config.addinivalue_line("markers", "slow: compiles, or starts processes; not a core test")
+    config.addinivalue_line("markers", "exhaustive: a costly variation, run with --all-cases")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--all-cases"):
+        pytest.skip("needs --all-cases")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         if item.config.getoption("--require-cuda"):
             pytest.fail("--require-cuda was given, and there is no GPU")

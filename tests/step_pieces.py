@@ -482,13 +482,14 @@ def an_assignment_to_the_closures_data():
     yield
 
 
-@piece(refusal=SIDE_EFFECT)
+@piece
 def a_foreach_edit_of_the_closure():
     scale = torch.ones(3)
 
     def halve(h, x, t):
+        torch._foreach_add_([scale], [(1 - scale) * (t == 0)])  # Each loop starts afresh.
         torch._foreach_mul_([scale], 0.5)
-        return h * scale
+        return h * scale.clone()
 
     yield halve
     yield

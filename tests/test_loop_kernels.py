@@ -24,8 +24,19 @@ EMULATED = pytest.param("emulated", marks=pytest.mark.slow)
 WIDE = [torch.float32, torch.float64]
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA, EMULATED], indirect=True)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def _on(device, dtype):
+    """The emulator shares its formulas with the CPU, so a dtype of each kind is enough there."""
+    marks = {"cpu": [], "cuda": [pytest.mark.cuda], "emulated": [pytest.mark.slow]}[device]
+    if device == "emulated" and dtype not in (torch.float32, torch.bfloat16, torch.int64):
+        marks.append(pytest.mark.exhaustive)
+    return pytest.param(dtype, device, marks=marks, id=f"{dtype}-{device}")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [_on(device, dtype) for dtype in DTYPES for device in ("cpu", "cuda", "emulated")],
+    indirect=["device"],
+)
 def test_each_operator_in_each_dtype(dtype, device, programs):
     left = check_cases(cases_for(dtype), dtype, device, programs)
     if isinstance(targets.find(device), cuda.Cuda):  # There threads would race, or could not raise.

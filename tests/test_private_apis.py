@@ -14,6 +14,9 @@ from torch_tensorarray import _torch_private
 from torch_tensorarray._torch_private import PLACES, never_compile_as_frame
 from torch_tensorarray._tracing import tracer
 
+SAMPLE = [p for n, p in enumerate(PLACES) if n % 4 == 0 or p.endswith((":make_fx", ":scan_op"))]
+OTHERS = [place for place in PLACES if place not in SAMPLE]
+
 
 def test_no_other_file_names_a_private_or_deprecated_api():
     private = re.compile(r"\btorch(\.\w+)*(\._[a-zA-Z]|\.jit\.\w+\(|\.experimental| import _)")
@@ -27,15 +30,13 @@ def test_no_other_file_names_a_private_or_deprecated_api():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("half", [0, 1])
-def test_without_an_api_only_the_features_that_need_it_fail(half):
+@pytest.mark.parametrize("places", [SAMPLE, pytest.param(OTHERS, marks=pytest.mark.exhaustive)])
+def test_without_an_api_only_the_features_that_need_it_fail(places):
     script = Path(__file__).with_name("without_an_api.py")
     source = f"import runpy; runpy.run_path({str(script)!r})['main']()"
-    output = run_python(
-        source, *PLACES[half::2], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=900
-    )
+    output = run_python(source, *places, env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=900)
     stopped = dict(json.loads(line) for line in output.splitlines() if line.startswith('["'))
-    assert list(stopped) == PLACES[half::2]
+    assert list(stopped) == places
     for place, features in stopped.items():
         assert "plain loop" not in features or "_pytree" in place
         if place.endswith(":make_fx"):
