@@ -16,6 +16,8 @@ SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or cannot or priv
 	and (not test_loop_ or loop_arrays or loop_layouts or loop_plans or loop_regions)
 # The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
 SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to_the_32)
+# Of the two costliest families, a few cases are enough to show what Clang does differently.
+CLANG_TESTS := not random_step and (not each_operator or float32 or bfloat16 or uint8)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
@@ -32,7 +34,7 @@ test-clang: export CXX = $(CLANG)
 test-clang: export XDG_CACHE_HOME = $(abspath $(VENV))/clang
 test-clang: $(INSTALLED)
 	$(BIN)/python -m torch_tensorarray
-	$(BIN)/pytest -q -n 2 -m 'not slow and not cuda' $(PYTEST_ARGS) \
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not cuda' -k '$(CLANG_TESTS)' $(PYTEST_ARGS) \
 		tests/test_contiguous.py tests/test_join.py tests/test_loop_kernels.py
 
 # Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
