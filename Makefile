@@ -17,7 +17,7 @@ SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or cannot or priv
 # The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
 SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to_the_32)
 # Of the two costliest families, a few cases are enough to show what Clang does differently.
-CLANG_TESTS := not random_step and (not each_operator or float32 or bfloat16 or uint8)
+CLANG_TESTS := not random_step and (not each_operator or bfloat16 or uint8)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 

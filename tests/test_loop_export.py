@@ -260,7 +260,10 @@ def test_dataclasses(strict):
     assert_exports(Looping(run), strict)
 
 
-@pytest.mark.parametrize(("strict", "lengths"), [(False, (5,)), (False, (2, 7)), (True, (2, 7))])
+@pytest.mark.parametrize(
+    ("strict", "lengths"),
+    [(False, (5,)), pytest.param(False, (2, 7), marks=pytest.mark.exhaustive), (True, (2, 7))],
+)
 @pytest.mark.parametrize("name", FIRST_STEPS)
 def test_a_first_step_that_changes_the_carry(name, strict, lengths):
     init, step = FIRST_STEPS[name]

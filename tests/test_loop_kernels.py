@@ -29,6 +29,8 @@ def _on(device, dtype):
     marks = {"cpu": [], "cuda": [pytest.mark.cuda], "emulated": [pytest.mark.slow]}[device]
     if device == "emulated" and dtype not in (torch.float32, torch.bfloat16, torch.int64):
         marks.append(pytest.mark.exhaustive)
+    if device == "cpu" and dtype in (torch.int16, torch.int8):  # They compute as int32 does.
+        marks.append(pytest.mark.exhaustive)
     return pytest.param(dtype, device, marks=marks, id=f"{dtype}-{device}")
 
 

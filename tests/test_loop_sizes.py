@@ -73,7 +73,9 @@ USES = """
 
 
 @pytest.mark.slow
-@on_each_target
+@pytest.mark.parametrize(
+    "device", ["cpu", CUDA, pytest.param("emulated", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_operators(device, random, traces):
     cases = [case.strip() for case in USES.replace(";", "\n").splitlines() if case.strip()]
     functions = [eval(f"lambda x, w: {case}") for case in cases]
