@@ -128,11 +128,6 @@ def _pinned_bytes(data: Any) -> np.ndarray:
     return np.frombuffer(memoryview(data), np.uint8)
 
 
-def _manage(address: int, shape: list[int], dtype: torch.dtype, release: _Release) -> ManagedTensor:
-    tensor = binding.tensor_at(address, shape, dtype, release.device, release)
-    return ManagedTensor(tensor, release.deallocators)
-
-
 def _memory_device(call: str, device: _Device) -> torch.device:
     if torch.device(device).type not in ("cpu", "cuda"):
         raise ValueError(f"{call}: invalid argument: the device must be cpu or cuda, got {device}")
@@ -145,8 +140,17 @@ def allocate_tensor(
     """An uninitialized tensor on new memory, aligned to 64 bytes."""
     shape, nbytes = _layout("allocate_tensor", dtype, shape)
     device = _memory_device("allocate_tensor", device)
-    memory = torch.empty(nbytes, dtype=torch.uint8, device=device)  # Torch aligns to 64 or more.
-    return _manage(memory.data_ptr(), shape, dtype, _Release(memory, device))
+    if device.type == "cpu":
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=device)  # Aligned to 64 or more.
+        release = _Release(memory, device)
+        tensor = binding.tensor_at(memory.data_ptr(), shape, dtype, device, release)
+    else:
+        # `record_stream` ignores all but the allocator's own storages. One of those keeps its
+        # attributes for as long as any tensor uses it.
+        tensor, release = torch.empty(shape, dtype=dtype, device=device), _Release(None, device)
+        storage: Any = tensor.untyped_storage()
+        storage.releases_when_gone = binding.tensor_at(0, [0], dtype, torch.device("cpu"), release)
+    return ManagedTensor(tensor, release.deallocators)
 
 
 def new_tensor(
@@ -200,8 +204,9 @@ def new_tensor(
                 f"{call}: invalid argument: misaligned address {address:#x}; "
                 f"{dtype} needs memory aligned to {dtype.itemsize} bytes"
             )
-        managed = _manage(address, shape, dtype, release)
+        tensor = binding.tensor_at(address, shape, dtype, device, release)
     except BaseException:
         release.pin = None  # The traceback holds this frame, and must not keep the buffer pinned.
         raise
+    managed = ManagedTensor(tensor, release.deallocators)
     return managed if deallocator is None else managed.with_deallocator(deallocator)

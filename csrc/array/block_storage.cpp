@@ -99,6 +99,10 @@ void check_has_kernels(const Call& call, at::Device device) {
               "a contiguous array on CUDA needs kernels that this build lacks; install the CUDA "
               "toolkit (nvcc) of the same major version as torch.version.cuda, set CUDA_HOME to "
               "it, and import torch_tensorarray again, without TORCH_TENSORARRAY_CUDA=0");
+  TORCH_CHECK(device.is_cpu() || cuda::has_code_for(device), call,
+              "a contiguous array needs kernels that this build lacks for ", device,
+              "; add that GPU's compute capability to TORCH_CUDA_ARCH_LIST, and import "
+              "torch_tensorarray again");
 }
 
 void raise_if_faulty(const Request& request, const Selection& selection, TransferFault found) {

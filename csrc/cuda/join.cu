@@ -53,6 +53,15 @@ __global__ void __launch_bounds__(kThreads) join_tiles(JoinPlan plan) {
 
 }  // namespace
 
+bool has_code_for_the_current_device() {
+  cudaFuncAttributes attributes;
+  const bool is_found = cudaFuncGetAttributes(&attributes, join_tiles) == cudaSuccess;
+  if (!is_found) {
+    static_cast<void>(cudaGetLastError());  // Or the next launch would be blamed for it.
+  }
+  return is_found;
+}
+
 void launch_join(const JoinPlan& plan, cudaStream_t stream) {
   join_tiles<<<grid_for(plan.tile_count), kThreads, 0, stream>>>(plan);
 }

@@ -9,6 +9,8 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 
 #include "cuda/kernels.h"
 
@@ -16,6 +18,17 @@ namespace tensorarray::cuda {
 
 bool is_capturing() {
   return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+bool has_code_for(c10::Device device) {
+  // A failure is not remembered, since it may have been a lack of memory.
+  static std::array<std::atomic<bool>, C10_COMPILE_TIME_MAX_GPUS> is_known;
+  const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
+  if (!is_known.at(index)) {
+    const c10::cuda::CUDAGuard guard(index);
+    is_known[index] = has_code_for_the_current_device();
+  }
+  return is_known[index];
 }
 
 void join(const JoinPlan& plan, int64_t layout_count, c10::Device device) {

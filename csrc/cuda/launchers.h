@@ -13,11 +13,16 @@ namespace tensorarray::cuda {
 constexpr bool kBuilt = true;
 // Whether the current stream is being captured into a CUDA graph.
 bool is_capturing();
+// Whether the build's architectures cover this GPU.
+bool has_code_for(c10::Device device);
 // Whether the CUDA runtime is new enough for `load`.
 bool can_load_kernels();
 #else
 constexpr bool kBuilt = false;
 inline bool is_capturing() {
+  return false;
+}
+inline bool has_code_for(c10::Device) {
   return false;
 }
 inline bool can_load_kernels() {

@@ -107,9 +107,10 @@ bool suits_cpu(const at::Tensor& value, Join join) {
 }  // namespace
 
 bool join_kernel_accepts(at::TensorList values, Join join) {
-  const bool on_cpu = values.front().is_cpu();
+  const at::Device device = values.front().device();
+  const bool on_cpu = device.is_cpu();
   // A captured graph would replay the upload of the tables after their memory is reused.
-  if (!on_cpu && (!values.front().is_cuda() || !cuda::kBuilt || cuda::is_capturing())) {
+  if (!on_cpu && (!device.is_cuda() || cuda::is_capturing() || !cuda::has_code_for(device))) {
     return false;
   }
   const c10::DispatchKeySet lazy(
@@ -117,8 +118,8 @@ bool join_kernel_accepts(at::TensorList values, Join join) {
   return !at::areAnyTensorSubclassLike(values) &&
          std::all_of(values.begin(), values.end(), [&](const at::Tensor& value) {
            return !value.key_set().has_any(lazy) && value.dim() <= kMaxJoinDims &&
-                  value.dtype() == values.front().dtype() &&
-                  value.device() == values.front().device() && (!on_cpu || suits_cpu(value, join));
+                  value.dtype() == values.front().dtype() && value.device() == device &&
+                  (!on_cpu || suits_cpu(value, join));
          });
 }
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,8 +22,6 @@ CORE_LIBRARY = "libtensorarray.so"
 BINDING = "_C.so"
 PRELUDE = "prelude"  # The folder of what generated code includes. It is no part of the library.
 
-# 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than 9.0.
-DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 COMPILE_FLAGS = [
     "-O2",
     "-g0",
@@ -54,8 +53,17 @@ def cuda_toolkit() -> Path | None:
     return None
 
 
-def _architectures() -> str:
-    return os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+def _chosen_architectures() -> str:
+    return os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+
+
+def default_architectures(toolkit: Path) -> str:
+    """Torch's own, as far as the toolkit knows them. The last one's PTX serves any newer GPU."""
+    command = [toolkit / "bin" / "nvcc", "--list-gpu-code"]
+    known = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    used = set(re.findall(r"code=sm_(\d+)", torch.__config__.show()))
+    numbers = sorted(int(number) for number in used if f"sm_{number}" in known)
+    return ";".join(f"{number // 10}.{number % 10}" for number in numbers) + "+PTX"
 
 
 def extra_flags() -> list[str]:
@@ -77,7 +85,7 @@ def build_name(csrc: Path) -> str:
         *sorted(path for path in csrc.rglob("*.*") if path.parent.name != PRELUDE),
     ]
     sources = _digest(repr(extra_flags()).encode(), *(path.read_bytes() for path in files))
-    variant = f"cuda{_digest(_architectures().encode())}" if cuda_toolkit() else "cpu"
+    variant = f"cuda{_digest(_chosen_architectures().encode())}" if cuda_toolkit() else "cpu"
     python = f"{sys.implementation.cache_tag}{sys.abiflags}"
     return f"torch{torch.__version__}-{python}-{platform.machine()}-{sources}-{variant}"
 
@@ -93,7 +101,8 @@ def _translation_unit(folder: Path, scratch: Path) -> str:
 def _compile(csrc: Path, scratch: Path, output: Path) -> None:
     toolkit = cuda_toolkit()
     if toolkit:
-        os.environ.update(CUDA_HOME=str(toolkit), TORCH_CUDA_ARCH_LIST=_architectures())
+        architectures = _chosen_architectures() or default_architectures(toolkit)
+        os.environ.update(CUDA_HOME=str(toolkit), TORCH_CUDA_ARCH_LIST=architectures)
     # Only now: it reads the environment as it loads.
     import setuptools
     from torch.utils import cpp_extension

@@ -29,7 +29,7 @@ from .ir.steps import BackwardStep, LoweredLoop
 from .ir.text import describe
 from .lower import lower_loop
 from .registry import find_plan, register
-from .schedule import buffers, fusion, kernels, passes
+from .schedule import buffers, fusion, kernels, passes, waiting
 
 __all__ = ["Plan", "find_plan", "make_plan"]
 
@@ -52,7 +52,7 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
     derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
     body = fusion.fuse(body)
     buffers.keep_in_registers(body, given)
-    body = kernels.into_kernels(body)
+    body = waiting.with_fewer_waits(kernels.into_kernels(body))
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
     for kernel in walk(body):
         if isinstance(kernel, Kernel):

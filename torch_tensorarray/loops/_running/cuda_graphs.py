@@ -29,6 +29,7 @@ from .._compiler.ir.instructions import (
 )
 from .._compiler.ir.sizes import constant_of, is_bounded, symbols_in
 from .._compiler.ir.values import CPU, Buffer, Type, View
+from .._compiler.lower.aten import is_pointwise
 from .loading import Executable
 
 # Besides the pointwise operators: those known never to wait for the host, which ends a capture.
@@ -60,7 +61,7 @@ def gains_from_a_graph(loop: Loop) -> bool:
 
 
 def _is_capturable(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or member(op, "_opname") in _CAPTURABLE
+    return is_pointwise(op) or member(op, "_opname") in _CAPTURABLE
 
 
 class Chunks:

@@ -19,6 +19,16 @@ _INDIFFERENT_TO_LAYOUT = set(
 )
 
 
+def is_pointwise(op: OpOverload) -> bool:
+    """Some `out=` overloads lack the tag, which the overload with the same inputs has."""
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return any(torch.Tag.pointwise in o.tags and _inputs(o) == _inputs(op) for o in others)
+
+
+def _inputs(op: OpOverload) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in schema_of(op).arguments if not a.is_out]
+
+
 def takes_any_layout(op: OpOverload) -> bool:
     """Whether it works alike on inputs of any strides, and fills an `out` just where that lies."""
     return op.namespace == "aten" and (
@@ -29,14 +39,14 @@ def takes_any_layout(op: OpOverload) -> bool:
 @functools.cache
 def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
     """The overload that writes its one result into a given tensor, and that argument's name."""
-
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
-
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
         outs = [a.name for a in schema_of(other).arguments if a.is_out]
-        if len(outs) == 1 and inputs(other) == inputs(op) and torch.Tag.generated not in other.tags:
+        if (
+            len(outs) == 1
+            and _inputs(other) == _inputs(op)
+            and torch.Tag.generated not in other.tags
+        ):
             return other, outs[0]
     return None
 

@@ -9,6 +9,7 @@ from ..ir.instructions import AtenCall, Body, Instruction, Linalg, Map, Matmul
 from ..ir.sizes import Size
 from ..ir.steps import Task
 from ..ir.values import Buffer, View
+from ..lower.aten import is_pointwise
 
 Varies = Callable[[Buffer], bool]
 
@@ -44,7 +45,7 @@ def _matmul(matmul: Matmul, count: Size, varies: Varies) -> Matmul | None:
 def _pointwise_call(call: AtenCall, count: Size, varies: Varies) -> AtenCall | None:
     views, is_copy = call.views(), call.op is torch.ops.aten.copy_.default
     changing = [view for view in views if varies(view.buffer)]
-    if not (is_copy or torch.Tag.pointwise in call.op.tags) or len(call.writes()) != 1:
+    if not (is_copy or is_pointwise(call.op)) or len(call.writes()) != 1:
         return None
     if call.writes()[0] not in changing or len({view.device for view in changing}) > 1:
         return None

@@ -1,31 +1,23 @@
 """Decides when each task runs: once, once for a chunk of steps, or at every step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .. import targets
 from ..ir.instructions import Instruction
 from ..ir.sizes import Symbol
-from ..ir.steps import Task, with_inputs, with_users
+from ..ir.steps import Carry, Task, with_inputs, with_users
 from ..ir.values import Buffer
 from .batching import for_all_steps
+
+_Item = TypeVar("_Item", Task, Carry)
 
 
 class Phase(NamedTuple):
     tasks: list[Task]
     is_batched: bool = False  # Then each task takes all steps of a chunk at once.
-
-
-class Phases(NamedTuple):
-    """A chunk's phases, in their order."""
-
-    before: list[Phase]
-    recurrence: Phase
-    after: list[Phase]
-
-    def all(self) -> list[Phase]:
-        return [*self.before, self.recurrence, *self.after]
+    carries: Sequence[Carry] = ()  # Those that it updates. A phase with any is a recurrence.
 
 
 def _target_of(instruction: Instruction) -> targets.Target:
@@ -51,19 +43,60 @@ def split_off_setup(
     return [task for task in tasks if task in once], [task for task in tasks if task not in once]
 
 
+def _recurrences(tasks: list[Task], carries: list[Carry]) -> list[list[Carry] | None]:
+    """The carries that can have loops of their own, in order. None stands for all the rest.
+
+    A counter that the rest only reads goes first, and a total that it never reads goes last.
+    """
+    scalars = [
+        carry
+        for carry in carries
+        if carry.old.numel == 1 and targets.find(carry.old.type.device).separates_scalars
+    ]
+    if all(carry.old.numel == 1 for carry in carries) and not any(t.has_effect for t in tasks):
+        return [None]
+
+    def reads_of(group: list[Carry], with_effects: bool) -> tuple[set[Buffer], bool]:
+        needed = _needed_by(tasks, group, with_effects)
+        reads = {carry.new.buffer for carry in group}.union(*(task.reads for task in needed))
+        return reads, any(task.has_effect for task in needed)
+
+    def is_self_contained(carry: Carry, group: list[Carry]) -> bool:
+        reads, has_effect = reads_of([carry], with_effects=False)
+        return not has_effect and not any(c.old in reads for c in _without(carries, group))
+
+    def is_unread_by_the_rest(carry: Carry, group: list[Carry]) -> bool:
+        return carry.old not in reads_of(_without(carries, group), with_effects=True)[0]
+
+    first = _largest_group(scalars, is_self_contained)
+    last = _largest_group(_without(scalars, first), is_unread_by_the_rest)
+    return [*[first] * bool(first), None, *[last] * bool(last)]
+
+
+def _largest_group(group: list[Carry], fits: Callable[[Carry, list[Carry]], bool]) -> list[Carry]:
+    kept = [carry for carry in group if fits(carry, group)]
+    return kept if len(kept) == len(group) else _largest_group(kept, fits)
+
+
+def _needed_by(tasks: list[Task], carries: list[Carry], with_effects: bool) -> list[Task]:
+    news = {carry.new.buffer for carry in carries}
+    return with_inputs(
+        tasks, lambda task: (with_effects and task.has_effect) or not news.isdisjoint(task.writes)
+    )
+
+
 def hoist(
     tasks: list[Task],
+    carries: list[Carry],
     known: set[Buffer],
     edited: set[Buffer],
-    recurrent: set[Buffer],
     varies: Callable[[Buffer], bool],
-) -> Phases:
-    """Moves out of the recurrence what is faster for many steps at once.
+) -> list[Phase]:
+    """A chunk's phases, in order. What is faster for many steps at once leaves the recurrence.
 
     Args:
         known: The values that no step has to wait for.
         edited: The sums and arrays, which the steps update in place.
-        recurrent: The values that the next step needs.
         varies: Whether a value differs from step to step.
     """
     count = Symbol("count").size
@@ -79,19 +112,25 @@ def hoist(
             _target_of(i).gains_by_batching(i) for i in task.instructions
         )
 
-    independent = _follow_from(tasks, known, edited)
-    before = with_inputs([task for task in tasks if task in independent], gains_by_moving)
-    rest = _without(tasks, before)
-    awaited = with_inputs(rest, lambda t: t.has_effect or not recurrent.isdisjoint(t.writes))
-    after = with_users(_without(rest, awaited), gains_by_moving)
-
     def in_phases(moved: list[Task]) -> list[Phase]:
         groups = groupby(moved, batchable.__contains__)
         return [Phase(list(group), is_batched) for is_batched, group in groups]
 
-    return Phases(in_phases(before), Phase(_without(rest, after)), in_phases(after))
+    phases, left, recurrences = [], tasks, _recurrences(tasks, carries)
+    the_rest = _without(carries, [carry for group in recurrences for carry in group or ()])
+    for group in recurrences:
+        own, independent = group or the_rest, _follow_from(left, known, edited)
+        before = with_inputs([task for task in left if task in independent], gains_by_moving)
+        left = _without(left, before)
+        awaited = _needed_by(left, own, with_effects=group is None)
+        later = _without(left, awaited)
+        later = with_users(later, gains_by_moving) if group is recurrences[-1] else later
+        phases += [*in_phases(before), Phase(_without(left, later), carries=own)]
+        known = known.union((c.old for c in own), *(t.writes for t in (*before, *awaited))) - edited
+        left = later
+    return [*phases, *in_phases(left)]
 
 
-def _without(tasks: list[Task], others: list[Task]) -> list[Task]:
+def _without(items: list[_Item], others: list[_Item]) -> list[_Item]:
     left_out = set(others)
-    return [task for task in tasks if task not in left_out]
+    return [item for item in items if item not in left_out]

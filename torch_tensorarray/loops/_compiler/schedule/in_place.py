@@ -1,9 +1,9 @@
-"""Lets a step update a large carry where it lies, as when it writes one row of a cache.
+"""Lets a step update a carry where it lies, as when it writes one row of a cache.
 
 The step's graph is functional, so there each such write starts with a copy of the whole carry.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ..ir.instructions import Map
@@ -73,3 +73,23 @@ def _in_one_buffer(task: Task, copies: list[Map], same: set[Buffer], buffer: Buf
     instructions = [i.with_views(moved) for i in task.instructions if i not in copies]
     # As for an array, that keeps it in the recurrence, and in its order.
     return Task(instructions, [value for value in task.writes if value not in same], True)
+
+
+def made_in_place(tasks: list[Task], carries: Sequence[Carry]) -> list[Carry]:
+    """Those whose new value a matmul or a call makes after the last use of the old one.
+
+    A map needs no such help, since its nest takes in the copy.
+    """
+
+    def is_so_made(carry: Carry) -> bool:
+        old, new = carry
+        first = next((n for n, task in enumerate(tasks) if new.buffer in task.writes), None)
+        return (
+            first is not None
+            and new.is_whole()
+            and not any(isinstance(i, Map) for i in tasks[first].instructions)
+            and not any(old in task.reads for task in tasks[first:])
+            and sum(other.new.buffer is new.buffer for other in carries) == 1
+        )
+
+    return list(filter(is_so_made, carries))

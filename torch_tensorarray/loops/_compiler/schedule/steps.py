@@ -12,8 +12,8 @@ from ..ir.steps import Carry, Task
 from ..ir.values import Buffer, View
 from ..lower.terms import copy_instruction
 from .batching import for_all_steps
-from .hoisting import Phase, Phases, hoist, split_off_setup
-from .in_place import update_in_place
+from .hoisting import Phase, hoist, split_off_setup
+from .in_place import made_in_place, update_in_place
 
 _FEWEST_STEPS_IN_A_CHUNK, _MOST_STEPS_IN_A_CHUNK = 4, 1024
 
@@ -63,9 +63,9 @@ def _placed(body: Body, homes: dict[Buffer, Home], step: Size) -> Body:
     return [i.with_views(lambda view: at_home(view, homes, step)) for i in body]
 
 
-def _copy_task(source: View, stays_in_the_step: bool = False) -> tuple[Task, View]:
+def _copy_task(source: View) -> tuple[Task, View]:
     copy = View.new(source.type)
-    return Task([copy_instruction(copy, source)], [copy.buffer], stays_in_the_step), copy
+    return Task([copy_instruction(copy, source)], [copy.buffer]), copy
 
 
 def _with_outputs(steps: Steps) -> Steps:
@@ -75,15 +75,17 @@ def _with_outputs(steps: Steps) -> Steps:
     """
     tasks, homes = list(steps.tasks), dict(steps.homes)
     made = {value for task in tasks for value in task.writes}
-    new_carries = {carry.new for carry, _ in steps.carries}
+    news = {carry.new: carry.new for carry, _ in steps.carries}
     for view, rows in steps.outputs:
         if not (view.is_whole() and view.buffer in made and view.buffer not in homes):
-            # The rows of a saved carry are also what later phases read as the old carry.
-            task, view = _copy_task(view, stays_in_the_step=view in new_carries)
+            task, copy = _copy_task(news.get(view, view))
             tasks.append(task)
+            # Later phases read a saved carry's rows as the old carry, so its loop must fill them.
+            news[view], view = copy, copy
         homes[view.buffer] = Home.at(rows, has_rows=True)
     olds, carries = {carry.old for carry, _ in steps.carries}, []
-    for (old, new), state in steps.carries:
+    for carry, state in steps.carries:
+        old, new = carry.old, news[carry.new]
         if new.buffer in olds and new != old.view:
             task, new = _copy_task(new)
             tasks.append(task)
@@ -91,8 +93,8 @@ def _with_outputs(steps: Steps) -> Steps:
     return replace(steps, tasks=tasks, carries=carries, homes=homes, outputs=[])
 
 
-def _updates(steps: Steps) -> Body:
-    return [copy_instruction(old.view, new) for (old, new), _ in steps.carries if new != old.view]
+def _updates(carries: Iterable[Carry]) -> Body:
+    return [copy_instruction(old.view, new) for old, new in carries if new != old.view]
 
 
 def _states(steps: Steps) -> dict[Buffer, Home]:
@@ -100,18 +102,15 @@ def _states(steps: Steps) -> dict[Buffer, Home]:
 
 
 def _values_of(phase: Phase) -> dict[Buffer, None]:
-    return dict.fromkeys(value for task in phase.tasks for value in (*task.writes, *task.reads))
+    values = [value for task in phase.tasks for value in (*task.writes, *task.reads)]
+    return dict.fromkeys([*values, *(v for old, new in phase.carries for v in (old, new.buffer))])
 
 
-def _chunk_values(phases: Phases, steps: Steps, fixed: set[Buffer]) -> dict[Buffer, bool]:
+def _chunk_values(phases: list[Phase], steps: Steps, fixed: set[Buffer]) -> dict[Buffer, bool]:
     """The temporaries that have a row for each step of a chunk, and whether they surely need it."""
-    values = [_values_of(phase) for phase in phases.all()]
-    values[len(phases.before)].update(
-        {v: None for c, _ in steps.carries for v in (c.old, c.new.buffer)}
-    )
-    uses = Counter(value for in_phase in values for value in in_phase)
+    uses = Counter(value for phase in phases for value in _values_of(phase))
     found = {value: True for value, count in uses.items() if count > 1}
-    for task in (task for phase in phases.all() if phase.is_batched for task in phase.tasks):
+    for task in (task for phase in phases if phase.is_batched for task in phase.tasks):
         may_fuse = all(isinstance(i, Map) for i in task.instructions)
         for value in (*task.writes, *task.reads):
             found[value] = found.get(value, False) or not may_fuse
@@ -157,7 +156,7 @@ def _for_each_step(body: Body, homes: dict[Buffer, Home], count: Size, descends:
 
 def _chunk(
     steps: Steps,
-    phases: Phases,
+    phases: list[Phase],
     temporaries: dict[Buffer, bool],
     first: Size,
     count: Size,
@@ -179,23 +178,25 @@ def _chunk(
     def varies(value: Buffer) -> bool:
         return value in homes and homes[value].has_rows
 
-    for phase in phases.all():
+    for phase in phases:
         instructions = [i for task in phase.tasks for i in task.instructions]
         if phase.is_batched:
             for task in phase.tasks:
                 batched = for_all_steps(task, count, varies)
                 assert batched is not None, "a value has rows just if it varies"
                 body += _placed(batched, homes, 0)
-        elif phase is not phases.recurrence:
-            body += _for_each_step(instructions, homes, count, steps.descends)
         else:
-            # Within the recurrence, an old carry is its state. Later phases get rows of it.
-            rows = {Buffer(old.type): old for old in _states(steps) if old in temporaries}
+            # Within its recurrence, an old carry is its state. Later phases get rows of it.
+            states = {old: _states(steps)[old] for old, _ in phase.carries}
+            rows = {Buffer(old.type): old for old in states if old in temporaries}
             copies = [copy_instruction(row.view, old.view) for row, old in rows.items()]
-            inner = homes | {row: homes[old] for row, old in rows.items()} | _states(steps)
-            body += _for_each_step(
-                [*copies, *instructions, *_updates(steps)], inner, count, steps.descends
-            )
+            inner = homes | {row: homes[old] for row, old in rows.items()} | states
+            direct = [
+                c for c in made_in_place(phase.tasks, phase.carries) if c.new.buffer not in homes
+            ]
+            inner |= {new.buffer: states[old] for old, new in direct}
+            updates = _updates(carry for carry in phase.carries if carry not in direct)
+            body += _for_each_step([*copies, *instructions, *updates], inner, count, steps.descends)
     return body
 
 
@@ -222,8 +223,7 @@ def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:
     def varies(value: Buffer) -> bool:
         return value not in unchanging and not value.is_constant
 
-    recurrent = {carry.new.buffer for carry, _ in steps.carries}
-    phases = hoist(steps.tasks, known, steps.edited, recurrent, varies)
+    phases = hoist(steps.tasks, [carry for carry, _ in steps.carries], known, steps.edited, varies)
     temporaries = _chunk_values(phases, steps, fixed)
     length = _chunk_length(steps, temporaries)
     if isinstance(total, int) and total <= least(length):
@@ -236,5 +236,6 @@ def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Home]]:
 def until_stopped(steps: Steps) -> Body:
     """Takes steps while the first carry is true."""
     body, steps, _ = _after_setup(steps)
-    step = [*(i for task in steps.tasks for i in task.instructions), *_updates(steps)]
+    step = [instruction for task in steps.tasks for instruction in task.instructions]
+    step += _updates(carry for carry, _ in steps.carries)
     return [*body, While(_placed(step, steps.homes | _states(steps), 0), steps.carries[0][1])]

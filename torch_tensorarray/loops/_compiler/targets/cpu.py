@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 
 import torch
 
@@ -15,7 +14,7 @@ from . import toolchain
 from .cpu_source import MOST_LOCAL_BYTES, CpuWriter, tile_vectors
 from .cpu_vectors import is_scalar
 from .source import Functions
-from .target import ProductShape, Target
+from .target import ProductShape, Target, works_or_warn
 
 # Beyond these, ATen's faster code makes up for the cost of calling it.
 _MOST_ELEMENTS_BY_LANE = 128
@@ -111,16 +110,7 @@ class Cpu(Target):
 @functools.cache
 def _working_target() -> Cpu | None:
     target = Cpu(toolchain.instruction_set())
-    try:
-        target.load([])
-    except toolchain.CompileError as error:
-        warnings.warn(
-            "torch_tensorarray: rolled loops call ATen for every operator, which is slower, "
-            f"because native code cannot be compiled and loaded here: {error}",
-            stacklevel=1,
-        )
-        return None
-    return target
+    return target if works_or_warn(lambda: target.load([])) else None
 
 
 def find(device: torch.device) -> Cpu | None:

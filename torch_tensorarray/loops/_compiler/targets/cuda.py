@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from ...._native import nvrtc
+from ...._native import binding, nvrtc
 from ..ir.instructions import (
     Body,
     DeviceCode,
@@ -24,15 +24,22 @@ from .cache import cached
 from .cuda_launch import Launch, find_launch
 from .cuda_source import CudaWriter
 from .source import Functions
-from .target import ProductShape, Target
+from .target import ProductShape, Target, works_or_warn
 
 _LARGEST_MATRIX = 8  # For linear algebra, in which one thread takes a whole one.
 _LONGEST_REDUCTION = 2**13  # One warp takes it.
 _MOST_ELEMENTS = 2**21  # Threads count in 32 bits, also through a chunk of 1,024 steps.
 
 
+def _source(lines: list[str]) -> str:
+    opening = ['#include "prelude/cuda.cuh"', "namespace tensorarray::prelude {"]
+    return "\n".join([*opening, *lines, "}\n"])
+
+
 class Cuda(Target):
     chunk_bytes = 2**25
+    separates_scalars = True  # It belongs to no row, so one block would have to take all of them.
+    is_asynchronous = True
 
     def __init__(self, gpu: nvrtc.Gpu) -> None:
         self.gpu = gpu
@@ -98,8 +105,7 @@ class Cuda(Target):
             assert launch is not None
             lines += CudaWriter(functions, kernel, launch).write(name)
             launches[name] = launch
-        opening = ['#include "prelude/cuda.cuh"', "namespace tensorarray::prelude {"]
-        source = "\n".join([*opening, *functions.lines(), *lines, "}\n"])
+        source = _source([*functions.lines(), *lines])
         for kernel, code in zip(kernels, self.build(source, launches, kernels[0].device)):
             kernel.code = code
 
@@ -118,4 +124,13 @@ class Cuda(Target):
 @functools.cache
 def find(device: torch.device) -> Cuda | None:
     gpu = nvrtc.find_gpu(device)
-    return gpu and Cuda(gpu)
+    if gpu is None:
+        return None
+    target, name = Cuda(gpu), nvrtc.KERNEL_NAME
+
+    def load_nothing() -> None:
+        source = _source([f'extern "C" __global__ void {name}() {{}}'])
+        (code,) = target.build(source, {name: Launch(1, 1, 1, 1, {})}, device)
+        binding.device_kernel(*code, [], [])  # type: ignore[call-arg, arg-type]
+
+    return target if works_or_warn(load_nothing) else None

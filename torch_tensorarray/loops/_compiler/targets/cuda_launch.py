@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...._native.nvrtc import Gpu
-from ..ir.instructions import Body, Instruction, Linalg, Matmul, Nest, Region, While, walk
+from ..ir.instructions import Body, Branch, Instruction, Linalg, Matmul, Nest, Region, While, walk
 from ..ir.sizes import are_fixed, constant_of, is_bounded, terms_of, typical
 from ..ir.values import Buffer, View
 
@@ -17,6 +17,7 @@ _LARGEST_MATMUL = 2**26  # In multiply-adds. Beyond it, cuBLAS is the faster.
 _MOST_MATMUL_ROWS = 64  # For one team, which takes them a few at a time.
 _MOST_BUFFERS = 400  # Their addresses must fit in a launch's 4 KiB of arguments.
 _MOST_STAGES = 80
+_FEWEST_FOR_A_THREAD_EACH = 4096  # Fewer reductions would leave most of the GPU idle.
 
 _MOST_THREADS = 512
 _MATMUL_THREADS = 256
@@ -97,7 +98,8 @@ def threads_per_item(stage: Instruction) -> int:
     if not isinstance(stage, Nest) or not (reduced := reduced_dims(stage)):
         return 1
     is_long = math.prod(typical(stage.shape[dim]) for dim in reduced) >= WARP // 2
-    return WARP if is_long and (len(stage.shape) - 1 in reduced or items_of(stage) < 1024) else 1
+    are_few = items_of(stage) < _FEWEST_FOR_A_THREAD_EACH
+    return WARP if is_long and (len(stage.shape) - 1 in reduced or are_few) else 1
 
 
 def _is_fixed(stage: Instruction) -> bool:
@@ -109,14 +111,19 @@ def _is_fixed(stage: Instruction) -> bool:
     return are_fixed(*sizes, *(map.scale for map in maps))
 
 
-def _leading_size(stage: Instruction) -> int:
+def _leading_dims(stage: Instruction, depth: int) -> int:
+    """How many of its first dimensions, up to `depth`, may together count the rows."""
+    return min(depth, len(stage.shape), *reduced_dims(stage)) if isinstance(stage, Nest) else 1
+
+
+def _leading_size(stage: Instruction, depth: int) -> int:
     if isinstance(stage, Nest):
-        return stage.shape[0] if stage.shape and 0 not in reduced_dims(stage) else 1
+        return math.prod(stage.shape[: _leading_dims(stage, depth)])
     return stage.writes()[0].shape[isinstance(stage, Matmul)]
 
 
 def _accesses(stage: Instruction) -> list[tuple[View, Any]]:
-    """Views whose first dimension is the stage's, each with the scale of an index that moves it."""
+    """Views with the stage's first dimensions, each with the scale of an index that moves it."""
     if isinstance(stage, Nest):
         return [
             (v, map.scale if v is map.indirect else 0) for map in stage.maps for v in map.views()
@@ -139,7 +146,7 @@ def _pitch(view: View, scale: int, rows: int) -> int | None:
     return pitch if last < pitch and not any(move % (rows * pitch) for move in moves) else None
 
 
-def _has_independent_rows(body: Body, stages: list[Instruction], rows: int) -> bool:
+def _has_independent_rows(body: Body, stages: list[Instruction], rows: int, depth: int) -> bool:
     """Whether what one row writes matters only to that row."""
     written = {view.buffer for stage in stages for view in stage.writes()}
     shared = [stage.b for stage in stages if isinstance(stage, Matmul)]
@@ -147,9 +154,12 @@ def _has_independent_rows(body: Body, stages: list[Instruction], rows: int) -> b
     if any(view.buffer in written for view in shared):
         return False
     pitches: dict[Buffer, set[int | None]] = defaultdict(set)
-    for view, scale in (access for stage in stages for access in _accesses(stage)):
-        if view.buffer in written:
-            pitches[view.buffer].add(_pitch(view, scale, rows))
+    for stage in stages:
+        dims = _leading_dims(stage, depth)
+        for view, scale in _accesses(stage):
+            if view.buffer in written:
+                flat = view.reshape((math.prod(view.shape[:dims]), *view.shape[dims:]))
+                pitches[view.buffer].add(flat and _pitch(flat, scale, rows))
     return all(len(found) == 1 and None not in found for found in pitches.values())
 
 
@@ -176,6 +186,7 @@ def _with_rows(
             return None
     else:
         tile = min(math.ceil(rows / gpu.multiprocessors), math.ceil(_MOST_THREADS / widest))
+        tile = min(_rounded_up(tile, max(WARP // widest, 1)), rows)
     threads = max(_rounded_up(tile * widest, WARP), _MATMUL_THREADS if matmuls else 0)
     shares = {matmul: MatmulShare.of(matmul, rows, tile, team) for matmul in matmuls}
     launch = Launch(rows, tile, team, min(threads, _MOST_THREADS), shares)
@@ -184,6 +195,9 @@ def _with_rows(
 
 def find_launch(gpu: Gpu, body: Body) -> Launch | None:
     """None if the body is too much for one launch."""
+    match body:
+        case [Branch(inner, flag, [])] if flag.buffer not in {v.buffer for v in body[0].writes()}:
+            return find_launch(gpu, inner)  # All blocks take the same way.
     everything = list(walk(body))
     stages = [i for i in everything if not isinstance(i, Region)]
     views = [view for stage in stages for view in stage.views()]
@@ -205,7 +219,12 @@ def find_launch(gpu: Gpu, body: Body) -> Launch | None:
     reads_flags = any(
         v.is_in_memory for i in everything if isinstance(i, Region) for v in i.own_reads()
     )
-    rows = math.gcd(*map(_leading_size, stages))
-    if rows > 1 and _has_independent_rows(body, stages, rows):
-        return _with_rows(gpu, stages, rows, not reads_flags)
+    ranks = [len(stage.shape) for stage in stages if isinstance(stage, Nest)]
+    depths = {
+        math.gcd(*(_leading_size(stage, depth) for stage in stages)): depth
+        for depth in range(max(ranks, default=1), 0, -1)
+    }
+    for rows, depth in depths.items():  # The shortest rows first, which spread most evenly.
+        if rows > 1 and _has_independent_rows(body, stages, rows, depth):
+            return _with_rows(gpu, stages, rows, not reads_flags)
     return _with_rows(gpu, stages, 1, not reads_flags)  # One block can take a small step whole.

@@ -1,5 +1,7 @@
 """What the compiler asks of a kind of device."""
 
+import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,6 +9,20 @@ import torch
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Kernel, Map, Matmul
 from ..ir.sizes import Size
 from ..ir.values import Buffer
+
+
+def works_or_warn(load_nothing: Callable[[], object]) -> bool:
+    """Tries a target on an empty source. This comes first, since lowering relies on the target."""
+    try:
+        load_nothing()
+    except RuntimeError as error:
+        warnings.warn(
+            "torch_tensorarray: rolled loops call ATen for every operator, which is slower, "
+            f"because native code cannot be compiled and loaded here: {error}",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 class ProductShape(NamedTuple):
@@ -22,6 +38,8 @@ class Target:
     """This one generates nothing, so that every operator is a call of ATen."""
 
     chunk_bytes = 2**19  # How much the temporaries of a chunk of steps should take.
+    separates_scalars = False  # Whether a counter or a total in the carry wants a loop of its own.
+    is_asynchronous = False  # Then the host has to wait to read a flag.
 
     def takes(self, instruction: Instruction) -> bool:
         """Whether it generates this map or this linear algebra, and is the faster for it."""
