@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from torch_tensorarray import library_path
+from torch_tensorarray._native import recipe
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -113,3 +115,10 @@ def test_installed_from(source, request, tmp_path):
         sys.executable, "clone/examples/char_lstm.py", "--steps", "2", env=env
     )
     assert list(target.glob("torch_tensorarray/csrc/cuda/*.cu"))
+
+
+@pytest.mark.skipif(not recipe.cuda_toolkit(), reason="needs the CUDA toolkit")
+def test_the_default_architectures_are_torchs_as_far_as_the_toolkit_knows_them(monkeypatch):
+    flags = "sm_100 sm_90a sm_86 sm_90 sm_999 compute_100"
+    monkeypatch.setattr(torch.cuda, "get_arch_list", flags.split)
+    assert recipe.default_architectures(recipe.cuda_toolkit()) == "8.6;9.0;10.0+PTX"

@@ -7,15 +7,17 @@ import emulated_gpu
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, rnn, rolled, tree, tree_arguments
+from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled, tree, tree_arguments
 from modes import device_assertion
 from operator_cases import DTYPES, cases_for, check_cases
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tensorarray import TensorArray, scan
+from torch_tensorarray import TensorArray, scan, while_loop
 from torch_tensorarray._native import binding, nvrtc
 from torch_tensorarray.loops._compiler import targets
+from torch_tensorarray.loops._compiler.ir.instructions import Kernel, Loop, Matmul, While, walk
+from torch_tensorarray.loops._compiler.lower.aten import is_pointwise
 from torch_tensorarray.loops._compiler.targets import cuda, cuda_launch
 from torch_tensorarray.loops._running import cuda_graphs
 
@@ -165,6 +167,86 @@ def test_inputs_and_outputs_with_other_rows(device):
 def test_other_rows_take_no_launch_for_each_step(device):
     arguments = masked_arguments(300, device)
     assert 0 < count_launches(lambda: masked(*arguments, True)[0].sum().backward(), device) < 100
+
+
+def with_scalars(x, w, compile):
+    def step(carry, x):
+        t, time, h, total = carry
+        h = torch.tanh(x + (h @ w) * (time * t).cos())
+        return (t + 1, time + w[0, 0], h, total * 0.9 + h.sum()), h
+
+    zero = x.new_zeros(())
+    return scan(step, (zero.long(), zero, x[0], zero), x / 100, compile=compile)
+
+
+@on(CUDA, EMULATED)
+def test_a_counter_and_a_total_in_the_carry_leave_the_rows_apart(device, programs):
+    x, w = leaf(5, 70, 8, device=device), weights(8, 8, device)
+    assert_like_plain(rolled, with_scalars, x, w, **TOLERANCES)
+    for program in programs:
+        kernels = [i for i in walk(program.body) if isinstance(i, Kernel)]
+        recurrences = [
+            kernel
+            for kernel in kernels
+            for loop in walk(kernel.body)
+            if isinstance(loop, Loop) and any(isinstance(i, Matmul) for i in loop.body)
+        ]
+        assert [cuda_launch.find_launch(emulated_gpu.H100, k.body).rows for k in recurrences] == [
+            70
+        ]
+
+
+@on(CUDA, EMULATED)
+def test_a_state_with_few_but_wide_rows_is_one_kernel(device):
+    def loop(x, compile):
+        return scan(lambda h, x: (h.tanh() * x[..., None] + 1, None), start, x, compile=compile)[0]
+
+    start, x = torch.randn(2, 600, 16, device=device), torch.randn(30, 2, 600, device=device)
+    assert_like_plain(rolled, loop, x, **TOLERANCES)
+    assert count_launches(lambda: loop(x, True), device) < 10
+
+
+@on(CUDA, EMULATED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["one kernel", "cuBLAS"])
+def test_a_while_loop_waits_once_for_a_chunk_of_steps(device, dtype, programs):
+    def loop(h, w, limit, compile):
+        def body(carry):
+            t, h, seen = carry
+            return t + 1, (h @ w).tanh(), seen.write(t, h)
+
+        init = limit * 0, h, TensorArray(size=int(limit), contiguous=True)
+        return while_loop(lambda carry: carry[0] < limit, body, init, compile=compile)
+
+    h, w = leaf(3, 12, device=device).to(dtype), weights(12, 12, device).to(dtype)
+    for steps in (1, 8, 11):  # One step more would write out of range.
+        assert_like_plain(rolled, loop, h, w, torch.tensor(steps, device=device), **TOLERANCES)
+    (waiting,) = (i for i in walk(programs[0].body) if isinstance(i, While))
+    (chunk,) = (i for i in walk(waiting.body) if isinstance(i, Loop))
+    assert chunk.total >= 8 and ("mm" in left_to_aten(programs[:1])) == (dtype is torch.float64)
+
+
+def test_an_out_overload_is_as_pointwise_as_its_functional_form():
+    aten = torch.ops.aten
+    assert all(map(is_pointwise, [aten.where.self_out, aten.gelu.out, aten.max.out]))
+    assert not any(map(is_pointwise, [aten.max.dim, aten.max.default, aten.mm.out]))
+
+
+@pytest.mark.parametrize("broken", ["nvrtc.compile_source", "binding.device_kernel"])
+def test_a_gpu_whose_kernels_cannot_be_built_is_left_to_aten(monkeypatch, tmp_path, broken):
+    def fail(*_):
+        raise RuntimeError("out of order")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: emulated_gpu.H100)
+    monkeypatch.setattr(nvrtc, "version", lambda: (0,))
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: b"")
+    monkeypatch.setattr(f"torch_tensorarray._native.{broken}", fail)
+    monkeypatch.setitem(targets.FINDERS, "cpu", functools.cache(cuda.find.__wrapped__))
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="call ATen for every operator.*out of order") as seen:
+        assert_like_plain(rolled, rnn, leaf(3, 2, 4, device="cpu"), weights(4, 4, "cpu"))
+    assert sum("out of order" in str(warning.message) for warning in seen) == 1
+    torch.compiler.reset()
 
 
 def by_parents(x, w, parents, compile):

@@ -130,6 +130,21 @@ def test_a_refused_buffer_stays_the_callers(change, kind, phrase):
     assert calls == []
 
 
+@pytest.mark.cuda
+def test_record_stream_keeps_allocated_memory_from_being_reused():
+    tensor = allocate_tensor(torch.float32, [2**22], "cuda").tensor.fill_(1)
+    copy, side = torch.empty_like(tensor), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**9)
+        copy.copy_(tensor)
+    tensor.record_stream(side)
+    del tensor
+    others = [torch.full_like(copy, 2) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert copy.eq(1).all() and all(other.eq(2).all() for other in others)
+
+
 @pytest.mark.slow
 def test_exit_with_deallocators_pending_and_firing():
     source = """

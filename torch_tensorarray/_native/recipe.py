@@ -22,6 +22,8 @@ CORE_LIBRARY = "libtensorarray.so"
 BINDING = "_C.so"
 PRELUDE = "prelude"  # The folder of what generated code includes. It is no part of the library.
 
+# Torch names its architectures only where it sees a GPU. 8.0 also runs on 8.6 and 8.9.
+_WITHOUT_A_GPU = ["sm_75", "sm_80", "sm_90"]
 COMPILE_FLAGS = [
     "-O2",
     "-g0",
@@ -61,7 +63,7 @@ def default_architectures(toolkit: Path) -> str:
     """Torch's own, as far as the toolkit knows them. The last one's PTX serves any newer GPU."""
     command = [toolkit / "bin" / "nvcc", "--list-gpu-code"]
     known = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    used = set(re.findall(r"code=sm_(\d+)", torch.__config__.show()))
+    used = set(re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list() or _WITHOUT_A_GPU)))
     numbers = sorted(int(number) for number in used if f"sm_{number}" in known)
     return ";".join(f"{number // 10}.{number % 10}" for number in numbers) + "+PTX"
 
