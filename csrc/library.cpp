@@ -31,7 +31,8 @@ void register_class(torch::Library& library) {
             arg("clear_after_read") = true, arg("element_shape") = arg::none(),
             arg("identical_element_shapes") = false, arg("name") = "", arg("device") = arg::none(),
             arg("overwrite") = false, arg("contiguous") = false})
-      .def("write", &TensorArray::write, "", {arg("index"), arg("value")})
+      .def("write", &TensorArray::write_if, "",
+           {arg("index"), arg("value"), arg("mask") = arg::none()})
       .def("read", &TensorArray::read, "", {arg("index")})
       .def("scatter", &TensorArray::scatter, "", {arg("indices"), arg("value")})
       .def("gather", &TensorArray::gather, "", {arg("indices")})
@@ -42,7 +43,7 @@ void register_class(torch::Library& library) {
       .def("size", &TensorArray::size)
       .def("close", &TensorArray::close)
       .def("length", &TensorArray::length)
-      .def("append", &TensorArray::append, "", {arg("value")})
+      .def("append", &TensorArray::append_if, "", {arg("value"), arg("mask") = arg::none()})
       .def("get", &TensorArray::get, "", {arg("index")})
       .def("set", &TensorArray::set, "", {arg("index"), arg("value")})
       .def("slice", &TensorArray::slice, "", {arg("start"), arg("stop")})
@@ -205,6 +206,17 @@ void register_step_operators(torch::Library& library) {
       });
   define("_append(Any(a!) array, Handle handle, Tensor(b -> *) value, Any(c! -> *) writes) -> ()",
          [](Object, const Handle& handle, const Tensor& value, Object) { handle->append(value); });
+  define(
+      "_write_if(Any(a!) array, Handle handle, Any index, Tensor(b -> *) value, Any mask, "
+      "Any(c! -> *) writes) -> ()",
+      [](Object, const Handle& handle, const IValue& index, const Tensor& value, const IValue& mask,
+         Object) { handle->write_if(index, value, mask); });
+  define(
+      "_append_if(Any(a!) array, Handle handle, Tensor(b -> *) value, Any mask, Any(c! -> *) "
+      "writes) -> ()",
+      [](Object, const Handle& handle, const Tensor& value, const IValue& mask, Object) {
+        handle->append_if(value, mask);
+      });
   define("_read(Any(a!) array, Handle handle, Any index, Any(b! -> *) reads) -> Tensor(*)",
          [](Object, const Handle& handle, const IValue& index, Object) {
            return handle->read(index);

@@ -70,6 +70,7 @@ PLACES = [
     "torch._dynamo.source:ConstantSource",
     "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "torch.fx.experimental.symbolic_shapes:constrain_range",
     "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
     "torch.fx.experimental.symbolic_shapes:guard_scalar",
     "torch.fx.experimental.symbolic_shapes:has_static_value",
@@ -391,3 +392,10 @@ def stance_for_tracing() -> Any:
     if delays or now.backend or now.skip_guard_eval_unsafe:
         return torch.compiler.set_stance("default" if delays else now.stance)
     return contextlib.nullcontext()
+
+
+def new_unbacked_size(fake: torch.Tensor) -> Any:
+    """A size that only the data decides, even where the tracer was told to allow none."""
+    size = member(fake, "fake_mode").shape_env.create_unbacked_symint()
+    _find("constrain_range")(size, min=0)
+    return size

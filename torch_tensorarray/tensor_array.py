@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     Indices = Sequence[SupportsIndex] | np.ndarray | Tensor
     Bound = Index | None
     Key = Index | slice
+    Mask = bool | np.bool_ | Tensor | None
     Value = Tensor | complex | Sequence[Any] | np.ndarray
     Shape = Sequence[int | None]
     Device = torch.device | str | int
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     Handle = Any
 else:
     # What TorchScript sees. With Any it converts nothing, so the array judges an index itself.
-    Index = Indices = Bound = Key = Any
+    Index = Indices = Bound = Key = Mask = Any
     Value = Tensor
     Shape = list[int]
     Device = torch.device
@@ -149,12 +150,17 @@ class TensorArray:
         else:
             return self._core
 
-    def write(self, index: Index, value: Value) -> "TensorArray":
-        """Stores `value` at `index`, and returns this array."""
+    def write(self, index: Index, value: Value, mask: Mask = None) -> "TensorArray":
+        """Stores `value` at `index` unless `mask` is false, and returns this array."""
         if is_scripting():
-            torch.ops.tensorarray._write(self, self._handle, index, value, [True])
-        else:
+            if mask is None:
+                torch.ops.tensorarray._write(self, self._handle, index, value, [True])
+            else:
+                torch.ops.tensorarray._write_if(self, self._handle, index, value, mask, [True])
+        elif mask is None:
             self._backend().write(index, value)
+        else:
+            self._backend().write_if(index, value, mask)
         return self
 
     def read(self, index: Index) -> Tensor:
@@ -223,12 +229,17 @@ class TensorArray:
         """One past the highest written index."""
         return self._backend().length()
 
-    def append(self, value: Value) -> "TensorArray":
-        """Writes `value` at `len(self)`, and returns this array."""
+    def append(self, value: Value, mask: Mask = None) -> "TensorArray":
+        """Writes `value` at `len(self)` unless `mask` is false, and returns this array."""
         if is_scripting():
-            torch.ops.tensorarray._append(self, self._handle, value, [True])
-        else:
+            if mask is None:
+                torch.ops.tensorarray._append(self, self._handle, value, [True])
+            else:
+                torch.ops.tensorarray._append_if(self, self._handle, value, mask, [True])
+        elif mask is None:
             self._backend().append(value)
+        else:
+            self._backend().append_if(value, mask)
         return self
 
     def __getitem__(self, index: Key) -> Tensor:

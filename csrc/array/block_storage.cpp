@@ -272,11 +272,15 @@ at::Tensor BlockStorage::row_lengths(const Request& request) {
   return block_.lengths.clone();
 }
 
-at::Tensor BlockStorage::counted_back(const at::Tensor& index) const {
+at::Tensor BlockStorage::plus_length(const at::Tensor& index) const {
   if (!is_allocated() || block_.columns() == 0 || block_.lengths.device() != index.device()) {
     return index;  // Nothing is written.
   }
-  return at::where(index.lt(0), index.add(block_.lengths.max()), index);
+  return index.add(block_.lengths.max());
+}
+
+at::Tensor BlockStorage::counted_back(const at::Tensor& index) const {
+  return at::where(index.lt(0), plus_length(index), index);
 }
 
 int64_t BlockStorage::unlocated_length(const Call& call) const {
@@ -323,6 +327,18 @@ void BlockStorage::assign(const Call& call, const Block& contents) {
   };
   commit({copy(values), copy(contents.cells), copy(contents.lengths)});
   history_ = std::move(history);
+  has_unlocated_writes_ = true;
+}
+
+void BlockStorage::assign_leading(const Request& request, const Block& leading, int64_t size) {
+  check_plain(request.call, leading.values);
+  const Block block = prepared(request, size, /*per_row=*/leading.columns() != 1);
+  const int64_t count = leading.values.size(0);
+  const c10::NoGradGuard no_grad;
+  block.values.variable_data().narrow(0, 0, count).copy_(leading.values);  // Leaves its version.
+  block.cells.narrow(0, 0, count).copy_(leading.cells);
+  block.lengths.copy_(leading.lengths);
+  commit(block);
   has_unlocated_writes_ = true;
 }
 

@@ -44,6 +44,7 @@ class BlockStorage final : public Storage {
 
   // `index` with its negative entries counted back from len(ta), without waiting.
   at::Tensor counted_back(const at::Tensor& index) const;
+  at::Tensor plus_length(const at::Tensor& index) const;
 
   // Makes the block, or refits it to the spec, now rather than at the next call.
   void allocate(const Request& request);
@@ -56,6 +57,9 @@ class BlockStorage final : public Storage {
   Block contents(const Call& call, int64_t size) const;
   // Starts again from a copy of `contents`, through which gradients flow.
   void assign(const Call& call, const Block& contents);
+  // Copies in the first of `size` slots, of which none that was taken has another value. So views
+  // stay valid, and the elements keep their history.
+  void assign_leading(const Request& request, const Block& leading, int64_t size);
 
  private:
   // What block_ must become for a request. Assign it once nothing else can fail.

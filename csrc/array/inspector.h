@@ -32,6 +32,8 @@ class Inspector {
     }
     return storage.contents(call_, ledger().size());
   }
+  // Of an open array. Raises if its elements differ in shape.
+  std::optional<at::IntArrayRef> common_shape() const { return array_.common_shape(call_); }
   bool has_block() const { return !closed() && contiguous() && spec().knows_shape(); }
   bool knows_length() const {
     return !has_block() || !array_.block_storage(call_).has_unlocated_writes();

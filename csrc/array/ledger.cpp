@@ -97,6 +97,8 @@ void Ledger::fail(const Call& call, Access access, Fault fault, int64_t slot, in
     }
     C10_THROW_ERROR(IndexError, c10::str(where, " is out of range for size ", size_, remedy));
   }
+  TORCH_CHECK(fault != Fault::NeverWritten, where,
+              " was never written; write it first, or pass a full element_shape");
   TORCH_CHECK(fault != Fault::Cleared, where, " was cleared by an earlier read; read it with ta[i]",
               rewrite_ == Rewrite::Sum ? "" : ", or pass clear_after_read=False,",
               " to read it more than once");

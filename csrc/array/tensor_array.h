@@ -19,6 +19,7 @@ namespace tensorarray {
 class BlockStorage;
 class GradientTap;
 class SlotStorage;
+struct Block;
 struct Selection;
 
 struct Options {
@@ -82,7 +83,17 @@ class TensorArray final : public torch::CustomClassHolder {
   void write_rows(const c10::IValue& index, const at::Tensor& value,
                   const std::optional<at::Tensor>& mask);
   at::Tensor lengths();
-  // Takes the tensors of a Block, as a rolled loop has left them.
+
+  // In masked.cpp. A mask is a bool, or a bool tensor with one element. None is true.
+  void write_if(const c10::IValue& index, const at::Tensor& value, const c10::IValue& mask);
+  void append_if(const at::Tensor& value, const c10::IValue& mask);
+
+  // For rolled loops, in carried.cpp. They hold any array as the tensors of a Block.
+  //
+  // At most `count` slots from the start, without the effects of a read. Those that it leaves out
+  // below `count` are empty. While there is no element, the values are [slots, 0].
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> leading_slots(int64_t count);
+  // Takes such slots as a loop has left them. An array that can grow does so to hold them.
   void assign(const at::Tensor& values, const at::Tensor& cells, const at::Tensor& lengths);
 
   // TensorArrayGrad, in gradients.cpp.
@@ -156,6 +167,16 @@ class TensorArray final : public torch::CustomClassHolder {
   void write_unlocated(const Call& call, const Selection& selection, const at::Tensor& values,
                        ElementSpec spec);
   at::Tensor read_unlocated(const Call& call, Access access, const Selection& selection);
+
+  // Writes nothing, but checks the value and learns from it as a write would.
+  void skip_write(const Call& call, const at::Tensor& value);
+  // Returns whether the mask could stay on its GPU. Without an index, it appends.
+  bool write_if_on_device(const Call& call, const c10::IValue* index, const at::Tensor& value,
+                          const c10::IValue& mask);
+
+  // The shape that all elements have, if there are any. Raises if they differ.
+  std::optional<at::IntArrayRef> common_shape(const Call& call);
+  void assign_to_slots(const Block& block);
 
   static Handle parse_state(const c10::IValue& state, bool is_nested);
 

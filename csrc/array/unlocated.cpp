@@ -131,15 +131,4 @@ at::Tensor TensorArray::lengths() {
   return storage.row_lengths({call, Access::Read, spec_, ledger_});
 }
 
-void TensorArray::assign(const at::Tensor& values, const at::Tensor& cells,
-                         const at::Tensor& lengths) {
-  const Operation call(*this, "scan");
-  BlockStorage& storage = block_storage(call);
-  ElementSpec spec = admitted_rows(call, ledger_.size(), values);
-  spec.admit_shape(call, values.sizes().slice(1));
-  TORCH_INTERNAL_ASSERT(is_consistent({values, cells, lengths}));
-  storage.assign(call, {values, cells, lengths});
-  commit_write({}, std::move(spec));
-}
-
 }  // namespace tensorarray

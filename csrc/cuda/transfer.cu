@@ -21,10 +21,11 @@ __device__ void check_and_mark(const TransferPlan& plan, int64_t slot, int64_t c
   }
   const int32_t before = atomicExch(plan.cells + slot * plan.columns + column,
                                     static_cast<int32_t>(state_after(plan.access)));
-  const Fault fault = fault_of(plan.access, static_cast<SlotState>(before));
+  const Fault fault = plan.fault_at(static_cast<SlotState>(before));
   CUDA_KERNEL_ASSERT(fault != Fault::AlreadyWritten && "TensorArray: an index was already written");
   CUDA_KERNEL_ASSERT(fault != Fault::AlreadyRead && "TensorArray: an index was already read");
   CUDA_KERNEL_ASSERT(fault != Fault::Cleared && "TensorArray: an index was cleared");
+  CUDA_KERNEL_ASSERT(fault != Fault::NeverWritten && "TensorArray: an index was never written");
   if (plan.access == Access::Write) {
     atomicMax(reinterpret_cast<long long*>(plan.lengths + column), slot + 1LL);
   }

@@ -9,7 +9,7 @@ constexpr int64_t kMaxSlots = int64_t{1} << 26;
 // The life of a slot, shared by the host and the kernels. Saved arrays hold these numbers.
 enum class SlotState : uint8_t { Empty = 0, Written = 1, Read = 2, Cleared = 3 };
 
-enum class Fault : uint8_t { None, OutOfRange, AlreadyWritten, AlreadyRead, Cleared };
+enum class Fault : uint8_t { None, OutOfRange, AlreadyWritten, AlreadyRead, Cleared, NeverWritten };
 
 enum class Access : uint8_t { Write, Read, ReadAndClear };
 

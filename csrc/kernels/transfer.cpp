@@ -45,8 +45,7 @@ TransferFault check_and_mark(const TransferPlan& plan) {
       return true;
     }
     int32_t* cell = plan.in_range(slot) ? plan.cells + slot * plan.columns + column : nullptr;
-    const Fault fault =
-        cell ? fault_of(plan.access, static_cast<SlotState>(*cell)) : Fault::OutOfRange;
+    const Fault fault = cell ? plan.fault_at(static_cast<SlotState>(*cell)) : Fault::OutOfRange;
     if (fault != Fault::None) {
       found = {fault, slot, column};
       return false;
@@ -131,6 +130,7 @@ TransferPlan plan_for(const at::Tensor& values, int64_t columns, Access access,
   plan.item_stride = index.defined() ? index.stride(0) : 0;
   plan.column_stride = selection.is_per_row() ? index.stride(1) : 0;
   plan.mask = pointer<bool>(selection.mask);
+  plan.mask_stride = plan.mask && selection.mask.numel() > 1;
   plan.size = values.size(0);
   plan.items = selection.count;
   plan.columns = columns;
@@ -155,8 +155,9 @@ void add_on_cpu(const AddPlan& plan) {
 }  // namespace
 
 TransferFault transfer(const Block& block, int64_t size, Access access, const Selection& selection,
-                       const at::Tensor& dense, const at::Tensor& trail) {
+                       const at::Tensor& dense, const at::Tensor& trail, CellRules rules) {
   TransferPlan plan = plan_for(block.values, block.columns(), access, selection, dense);
+  plan.rules = rules;
   plan.size = size;
   plan.cells = pointer<int32_t>(block.cells);
   plan.lengths = pointer<int64_t>(block.lengths);
@@ -171,6 +172,12 @@ void take_along_trail(const at::Tensor& gradients, const at::Tensor& trail,
                       const at::Tensor& dense) {
   run(plan_for(gradients, trail.size(1), Access::Read, Selection::of(trail), dense),
       gradients.device());
+}
+
+void clear_along_trail(const at::Tensor& gradients, const at::Tensor& trail) {
+  const Selection selection = Selection::of(trail);
+  const at::Tensor zeros = gradients.new_zeros(selection.shape_in(gradients));
+  run(plan_for(gradients, trail.size(1), Access::Write, selection, zeros), gradients.device());
 }
 
 void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail,

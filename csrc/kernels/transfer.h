@@ -11,7 +11,7 @@ struct Selection {
   int64_t first = 0;
   int64_t count = 1;
   at::Tensor index;  // int64. [count] for whole slots, or [count, columns] for one slot per cell.
-  at::Tensor mask;   // bool, [columns]. Optional.
+  at::Tensor mask;   // bool, [columns] or [1] for all. Optional.
   // If not, the count is 1 and the values are a bare element. A squeeze would cost a backward node.
   bool is_stacked = true;
 
@@ -74,11 +74,12 @@ struct TransferFault {
 // On CPU a fault is returned, and nothing has changed. On CUDA this is one launch, and a fault is a
 // device-side assertion.
 TransferFault transfer(const Block& block, int64_t size, Access access, const Selection& selection,
-                       const at::Tensor& dense, const at::Tensor& trail = {});
+                       const at::Tensor& dense, const at::Tensor& trail = {}, CellRules rules = {});
 
-// The two directions of a gradient block, for the [items, columns] trail of a transfer.
+// What happens to a gradient block, for the [items, columns] trail of a transfer.
 void take_along_trail(const at::Tensor& gradients, const at::Tensor& trail,
                       const at::Tensor& dense);
+void clear_along_trail(const at::Tensor& gradients, const at::Tensor& trail);
 void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense);
 
 // `value` as plain contiguous memory.

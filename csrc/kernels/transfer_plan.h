@@ -8,10 +8,17 @@
 
 namespace tensorarray {
 
+// Where the default storage differs from a contiguous array, when a rolled loop carries it.
+struct CellRules {
+  bool overwrites = false;
+  bool has_zeros = true;  // Whether an empty cell can be read.
+};
+
 // A block is [size, columns, cell_bytes]: each slot is one cell, or one cell for each row. A
 // transfer moves `items` slots' worth of cells between the block and `dense`.
 struct TransferPlan {
   Access access;
+  CellRules rules;
   char* block;
   char* dense;       // [items, columns, cell_bytes]. Null to check and mark without copying.
   int32_t* cells;    // [size, columns] of SlotState. Null for a block that keeps no states.
@@ -23,6 +30,7 @@ struct TransferPlan {
   int64_t item_stride;
   int64_t column_stride;
   const bool* mask;  // [columns], or null.
+  int64_t mask_stride;
 
   int64_t size;
   int64_t items;
@@ -36,7 +44,15 @@ struct TransferPlan {
   // A masked cell is not checked, not written, and reads as zeros. Without states, the index is
   // the trail of an earlier transfer.
   constexpr bool is_masked(int64_t slot, int64_t column) const {
-    return (mask && !mask[column]) || (!cells && slot < 0);
+    return (mask && !mask[column * mask_stride]) || (!cells && slot < 0);
+  }
+
+  constexpr Fault fault_at(SlotState state) const {
+    if (access == Access::Write) {
+      return rules.overwrites ? Fault::None : fault_of(access, state);
+    }
+    const bool is_missing = state == SlotState::Empty && !rules.has_zeros;
+    return is_missing ? Fault::NeverWritten : fault_of(access, state);
   }
 
   constexpr bool in_range(int64_t slot) const { return 0 <= slot && slot < size; }

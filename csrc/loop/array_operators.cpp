@@ -18,8 +18,8 @@ void check_fits(const at::Tensor& values, const at::Tensor& index, const at::Ten
 
 void transfer_cells(const at::Tensor& values, const at::Tensor& cells, const at::Tensor& lengths,
                     const at::Tensor& index, const std::optional<at::Tensor>& mask,
-                    const at::Tensor& dense, int64_t access, std::string_view operation,
-                    const std::string& name) {
+                    const at::Tensor& dense, int64_t access, bool overwrites, bool has_zeros,
+                    std::string_view operation, const std::string& name) {
   check_fits(values, index, dense);
   const Block block{values, cells, lengths};
   TORCH_INTERNAL_ASSERT(is_consistent(block));
@@ -30,13 +30,19 @@ void transfer_cells(const at::Tensor& values, const at::Tensor& cells, const at:
   const int64_t size = values.size(0);
   raise_if_faulty(
       {call, static_cast<Access>(access), {}, Ledger(size, Growth::Fixed, Rewrite::Refuse)},
-      selection, transfer(block, size, static_cast<Access>(access), selection, dense));
+      selection,
+      transfer(block, size, static_cast<Access>(access), selection, dense, {},
+               {overwrites, has_zeros}));
 }
 
 // The forward pass has checked these trails.
-void take_gradient(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense) {
+void take_gradient(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense,
+                   bool overwrites) {
   check_fits(gradients, trail, dense);
   take_along_trail(gradients, trail, dense);
+  if (overwrites) {
+    clear_along_trail(gradients, trail);
+  }
 }
 
 void add_gradient(const at::Tensor& gradients, const at::Tensor& trail, const at::Tensor& dense) {
@@ -50,10 +56,12 @@ void add_gradient(const at::Tensor& gradients, const at::Tensor& trail, const at
 TORCH_LIBRARY_FRAGMENT(_tensorarray_internal, library) {
   library.def(
       "transfer_cells(Tensor(a!) values, Tensor(b!) cells, Tensor(c!) lengths, Tensor index, "
-      "Tensor? mask, Tensor(d!) dense, int access, str operation, str name) -> ()",
+      "Tensor? mask, Tensor(d!) dense, int access, bool overwrites, bool has_zeros, "
+      "str operation, str name) -> ()",
       &transfer_cells);
-  library.def("take_gradient(Tensor gradients, Tensor trail, Tensor(a!) dense) -> ()",
-              &take_gradient);
+  library.def(
+      "take_gradient(Tensor(a!) gradients, Tensor trail, Tensor(b!) dense, bool overwrites) -> ()",
+      &take_gradient);
   library.def("add_gradient(Tensor(a!) gradients, Tensor trail, Tensor dense) -> ()",
               &add_gradient);
 }

@@ -17,7 +17,8 @@ class SlidingTensor {
   bool move(const Frame& frame) {
     const Place& place = frame.places[view_.buffer];
     const bool is_new =
-        !place.tensor.is_same(buffer_) || !tensor_.sizes().equals(frame.values_of(view_.sizes));
+        !place.tensor.is_same(buffer_) || !tensor_.sizes().equals(frame.values_of(view_.sizes)) ||
+        (!view_.is_as_given && !tensor_.strides().equals(frame.values_of(view_.strides)));
     if (is_new) {
       buffer_ = place.tensor;
       tensor_ = frame.tensor_of(view_);
@@ -36,6 +37,17 @@ class SlidingTensor {
   at::Tensor tensor_;
 };
 
+void set_number(c10::IValue& argument, std::optional<size_t> item, int64_t value) {
+  if (item) {
+    argument = argument.toList().copy();  // Other runs share the first list.
+    argument.toList().set(*item, value);
+  } else if (argument.isTensor()) {
+    argument = at::native::wrapped_scalar_tensor(value);
+  } else {
+    argument = value;
+  }
+}
+
 c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
   const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
   TORCH_CHECK(op && op->schema() == schema, "TensorArray.scan: invalid state: the loop calls ",
@@ -46,20 +58,8 @@ c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
 }  // namespace
 
 struct BoundCall {
-  BoundCall(const OperatorCall& call, const Frame& frame)
-      : op(find_operator(call.schema)), arguments(call.arguments) {
-    for (const auto& [size, position, item] : call.numbers) {
-      c10::IValue& argument = arguments[position];
-      const int64_t value = frame.value_of(size);
-      if (item) {
-        argument = argument.toList().copy();
-        argument.toList().set(*item, value);
-      } else if (argument.isTensor()) {
-        argument = at::native::wrapped_scalar_tensor(value);
-      } else {
-        argument = value;
-      }
-    }
+  explicit BoundCall(const OperatorCall& call)
+      : op(find_operator(call.schema)), arguments(call.arguments), numbers(call.numbers.size()) {
     for (const OperatorCall::Input& input : call.inputs) {
       inputs.emplace_back(input.view);
       if (input.item) {
@@ -73,6 +73,7 @@ struct BoundCall {
 
   c10::OperatorHandle op;
   std::vector<c10::IValue> arguments;
+  std::vector<std::optional<int64_t>> numbers;  // Those that `arguments` has now.
   std::vector<SlidingTensor> inputs;
   std::vector<std::optional<SlidingTensor>> results;
   std::vector<c10::IValue> stack;
@@ -80,9 +81,16 @@ struct BoundCall {
 
 void OperatorCall::run(Frame& frame) const {
   if (!frame.calls[number]) {
-    frame.calls[number] = std::make_shared<BoundCall>(*this, frame);
+    frame.calls[number] = std::make_shared<BoundCall>(*this);
   }
   BoundCall& bound = *frame.calls[number];
+  for (size_t k = 0; k < numbers.size(); ++k) {
+    const auto& [size, position, item] = numbers[k];
+    if (const int64_t value = frame.value_of(size);
+        std::exchange(bound.numbers[k], value) != value) {
+      set_number(bound.arguments[position], item, value);
+    }
+  }
   for (size_t k = 0; k < inputs.size(); ++k) {
     if (bound.inputs[k].move(frame)) {
       c10::IValue& argument = bound.arguments[inputs[k].argument];

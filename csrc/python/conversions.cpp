@@ -90,6 +90,15 @@ std::optional<at::Tensor> to_mask(const char* operation, TensorArray& array, py:
       .cast<at::Tensor>();
 }
 
+c10::IValue to_flag(py::handle object) {
+  if (THPVariable_Check(object.ptr())) {
+    return THPVariable_Unpack(object.ptr());
+  }
+  const bool is_bool = PyBool_Check(object.ptr()) ||
+                       py::isinstance(object, py::module_::import("numpy").attr("bool_"));
+  return is_bool ? c10::IValue(object.cast<bool>()) : c10::IValue("no flag");
+}
+
 int64_t to_dim(const Call& call, py::handle object) {
   return parse_integer(call, "dim", to_integer(object));
 }

@@ -15,6 +15,8 @@ at::Tensor to_value(const char* operation, TensorArray& array, py::handle object
 void set_value_converter(py::function converter);
 
 std::optional<at::Tensor> to_mask(const char* operation, TensorArray& array, py::handle object);
+// A bool or a tensor as it is. Anything else becomes a string, for the array to refuse.
+c10::IValue to_flag(py::handle object);
 int64_t to_dim(const Call& call, py::handle object);
 std::string to_text(const Call& call, const char* what, py::handle object);
 std::optional<at::ScalarType> to_dtype(const Call& call, py::handle object);

@@ -140,6 +140,14 @@ void append(TensorArray& array, py::handle value) {
   array.append(to_value("append", array, value));
 }
 
+void write_if(TensorArray& array, py::handle index, py::handle value, py::handle mask) {
+  array.write_if(to_integers(index), to_value("write", array, value), to_flag(mask));
+}
+
+void append_if(TensorArray& array, py::handle value, py::handle mask) {
+  array.append_if(to_value("append", array, value), to_flag(mask));
+}
+
 at::Tensor get(TensorArray& array, py::handle index) {
   return array.get(to_integers(index));
 }
@@ -187,6 +195,10 @@ at::Tensor read_rows(TensorArray& array, py::handle index) {
 void write_rows(TensorArray& array, py::handle index, py::handle value, py::handle mask) {
   array.write_rows(to_integers(index), to_value("write_rows", array, value),
                    to_mask("write_rows", array, mask));
+}
+
+auto leading_slots(TensorArray& array, py::handle count) {
+  return array.leading_slots(count.cast<int64_t>());
 }
 
 void assign(TensorArray& array, py::handle values, py::handle cells, py::handle lengths) {
@@ -240,6 +252,8 @@ PyMethodDef methods[] = {
     method<close>("close"),
     method<member<&TensorArray::length>>("length"),
     method<append>("append"),
+    method<write_if>("write_if"),
+    method<append_if>("append_if"),
     method<get>("get"),
     method<set>("set"),
     method<slice>("slice"),
@@ -247,6 +261,7 @@ PyMethodDef methods[] = {
     method<read_rows>("read_rows"),
     method<write_rows>("write_rows"),
     method<member<&TensorArray::lengths>>("lengths"),
+    method<leading_slots>("leading_slots"),
     method<assign>("assign"),
     method<grad>("grad"),
     method<grad_with_shape>("grad_with_shape"),

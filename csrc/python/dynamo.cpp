@@ -72,6 +72,20 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> describe_block(Ten
   return std::nullopt;
 }
 
+// The shape of all elements, None if there is none, or else "unequal".
+py::object describe_elements(TensorArray& array) {
+  std::optional<std::vector<int64_t>> lengths;
+  try {
+    const Inspector seen(array);
+    if (const auto shape = seen.closed() ? std::nullopt : seen.common_shape()) {
+      lengths = shape->vec();
+    }
+  } catch (const c10::ValueError&) {
+    return py::str("unequal");
+  }
+  return lengths ? py::object(py::tuple(py::cast(*lengths))) : py::none();
+}
+
 PyObject* view_attribute(PyObject* self, PyObject* attribute) {
   HANDLE_TH_ERRORS
   TensorArray& array = *reinterpret_cast<View*>(self)->array;
@@ -85,6 +99,8 @@ PyObject* view_attribute(PyObject* self, PyObject* attribute) {
     const auto count = name == "size" ? &Ledger::size : &Ledger::length;
     const int64_t number = (Inspector(array).ledger().*count)();
     tensors[attribute] = result = py::cast(marker_tensor(number));
+  } else if (name == "elements") {
+    result = describe_elements(array);
   } else if (name == "block") {
     tensors[attribute] = result = py::cast(describe_block(array));
   } else if (name == "token") {

@@ -74,6 +74,20 @@ def mask(call: str, value: Any) -> Tensor:
     return value
 
 
+def flag(call: str, value: Any) -> Any:
+    """A bool, or a 0-d bool tensor."""
+    if isinstance(value, (np.bool_, np.ndarray)) and value.ndim == 0:
+        value = torch.as_tensor(value)
+    if isinstance(value, Tensor) and value.dtype == torch.bool and value.numel() == 1:
+        return value.reshape(()).clone()
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise TypeError(
+            f"{call}invalid argument: mask must be a bool, or a bool tensor with one element; "
+            "write_rows takes one for each row"
+        )
+    return bool(value)
+
+
 def known(call: str, what: str, value: Any) -> Any:
     """`value`, which decides a shape, and so cannot be left to run time."""
     if not isinstance(value, Tensor):

@@ -88,6 +88,21 @@ class BlockStore:
         self.cells = self.cells.index_fill(0, indices, WRITTEN)
         self.lengths = torch.maximum(self.lengths, indices.max() + 1)
 
+    def write_if(
+        self, call: str, index: Tensor, value: Tensor, mask: Tensor, overwrite: bool
+    ) -> None:
+        check_equal_shapes(call, self.values.shape[1:], value.shape)
+        if self.values.shape[0] == 0:
+            return tracer.require(~mask, f"{call}every index is out of range for size 0")
+        index = self.in_range(call, torch.where(mask, index, 0))
+        states = self.cells.index_select(0, index)
+        if not overwrite:
+            require_writable(call, torch.where(mask, states, EMPTY))
+        rows = torch.where(mask, value, self.values.index_select(0, index))
+        self.values = self.values.index_copy(0, index, rows)
+        self.cells = self.cells.index_copy(0, index, torch.where(mask, WRITTEN, states))
+        self.lengths = torch.maximum(self.lengths, torch.where(mask, index + 1, 0))
+
     def read(self, call: str, indices: Tensor, clears: bool, knows_shape: bool) -> Tensor:
         indices = self.in_range(call, indices)
         states = self.cells.index_select(0, indices)

@@ -26,7 +26,13 @@ from .rules import Flags, TracedArray
 from .spec import Spec
 
 Entry = tuple[str, tuple[Any, ...]]
-_OPERATION_NAMES = {"get": "__getitem__", "set": "__setitem__", "length": "__len__"}
+_OPERATION_NAMES = {
+    "get": "__getitem__",
+    "set": "__setitem__",
+    "length": "__len__",
+    "write_if": "write",
+    "append_if": "append",
+}
 
 
 def public_name(operation: str) -> str:
@@ -194,6 +200,15 @@ class Recorder:
     def append(self, value: Any) -> None:
         self._change("append", self._value("append", value, True))
 
+    def write_if(self, index: Any, value: Any, mask: Any) -> None:
+        mask = arguments.flag(call_prefix("write", self.label), mask)
+        index = 0 if mask is False else self._index("write", index)
+        self._change("write_if", index, self._value("write", value, True), mask)
+
+    def append_if(self, value: Any, mask: Any) -> None:
+        mask = arguments.flag(call_prefix("append", self.label), mask)
+        self._change("append_if", self._value("append", value, True), mask)
+
     def scatter(self, indices: Any, value: Any) -> None:
         self._change("scatter", self._indices("scatter", indices), self._value("scatter", value))
 
@@ -222,12 +237,6 @@ class Recorder:
     def open_array(self) -> TracedArray:
         self.size()  # Raises if it is closed.
         return self.array
-
-    def obstacle_to_rolling(self) -> str | None:
-        flags = self.open_array().flags
-        if not flags.contiguous or flags.grows:
-            return "an array in the carry needs contiguous=True and a fixed size"
-        return "retain_grad does not see reads in a rolled loop" if self.serves_gradients else None
 
     def close(self) -> None:
         self._change("close")
@@ -367,5 +376,7 @@ def recorder_of(core: Any) -> Any:
                 "build a TensorArray inside the model, or use torch.compile or torch.jit.script"
             )
         core.view.token.dim()  # Dynamo guards that two tensors are distinct, but not objects.
+        if (arrays := tracer.recall("arrays_of_the_step")) is not None:
+            return arrays.of_the_closure(core)
         _attach(core, core)
     return core.recorder

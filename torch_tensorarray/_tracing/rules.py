@@ -93,8 +93,8 @@ class TracedArray:
     def check_fixed_size(self, call: str) -> None:
         if self.flags.grows:
             tracer.refuse(
-                f"{call}a graph cannot grow an array by a tensor index; give the array a "
-                "fixed size, or use an int"
+                f"{call}a graph cannot grow an array by a tensor index or mask; give the array "
+                "a fixed size, or use Python's numbers"
             )
 
     def store_elements(self, call: str, slots: Slots, elements: Any, spec: Spec) -> None:
@@ -193,6 +193,20 @@ class TracedArray:
     def write(self, call: str, index: Any, value: Tensor) -> None:
         self.store_elements(call, one_slot(index), [value], self.spec.with_type_of(call, value))
 
+    def write_if(self, call: str, index: Any, value: Tensor, mask: Any) -> None:
+        if mask is True:
+            return self.write(call, index, value)
+        spec = self.spec.with_type_of(call, value).with_shape(call, value.shape)
+        if mask is False:
+            self.spec = spec
+            return
+        self.check_tensor_index(call)
+        self.check_fixed_size(call)
+        block = self.as_block(call, spec, value).resized(self.slot_count, spec)
+        slot = as_tensor(one_slot(index), value.device).to(value.device)
+        block.write_if(call, slot, value, mask.to(value.device), self.flags.overwrite)
+        self.adopt(block, spec)
+
     def read(self, call: str, index: Any) -> Tensor:
         return self.load_one(call, index, self.flags.clears)
 
@@ -251,6 +265,9 @@ class TracedArray:
     def append(self, call: str, value: Tensor) -> None:
         self.write(call, self.current_length(), value)
 
+    def append_if(self, call: str, value: Tensor, mask: Any) -> None:
+        self.write_if(call, self.current_length(), value, mask)
+
     def get(self, call: str, index: Any) -> Tensor:
         return self.load_one(call, self.from_end(call, index), clears=False)
 
@@ -272,10 +289,7 @@ class TracedArray:
         return self.load_concatenated(call, self.length(call), clears=False)
 
     def block_by_rows(self, call: str, spec: Spec, *per_row: Tensor) -> BlockStore:
-        if not self.flags.contiguous:
-            raise ValueError(
-                f"{call}invalid argument: this needs an array made with contiguous=True"
-            )
+        check_is_contiguous(call, self.flags.contiguous)
         check_one_per_row(call, spec, *per_row)
         self.check_tensor_index(call)
         return self.as_block(call, spec).resized(self.slot_count, spec).per_row()
@@ -348,6 +362,11 @@ def raise_unequal(call: str, a: Tensor, b: Tensor) -> None:
     raise ValueError(
         f"{call}shape mismatch: cannot join elements of shapes {list(a.shape)} and {list(b.shape)}"
     )
+
+
+def check_is_contiguous(call: str, is_contiguous: bool) -> None:
+    if not is_contiguous:
+        raise ValueError(f"{call}invalid argument: this needs an array made with contiguous=True")
 
 
 def check_has_rows(call: str, value: Tensor) -> None:

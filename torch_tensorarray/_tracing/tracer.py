@@ -82,6 +82,34 @@ def assign(owner: Any, name: str, value: Any) -> None:
     comptime(_note_assignment)
 
 
+def _notes(context: Any) -> dict[str, Any]:
+    return vars(dynamo_frame(context).output).setdefault("tensorarray_notes", {})
+
+
+def _remember(context: Any) -> None:
+    name = dynamo_variable(context, "name").as_python_constant()
+    _notes(context)[name] = dynamo_variable(context, "value")
+
+
+def _recall(context: Any) -> None:
+    name = dynamo_variable(context, "name").as_python_constant()
+    if name in _notes(context):
+        dynamo_frame(context).symbolic_locals["value"] = _notes(context)[name]
+
+
+def remember(name: str, value: Any) -> None:
+    """Under Dynamo: keeps a value for the rest of the trace, where a global would be an effect."""
+    comptime(_remember)
+    del name, value  # Dynamo forgets a variable that no later line names.
+
+
+def recall(name: str) -> Any:
+    value = None
+    comptime(_recall)
+    del name
+    return value
+
+
 @torch.compiler.assume_constant_result
 def python_draws() -> int:
     """Under Dynamo: how often the frame has drawn from Python's `random`, or made a generator."""

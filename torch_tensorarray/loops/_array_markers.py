@@ -1,4 +1,4 @@
-"""Operators that mark where a step's graph uses an array of the carry. They never run.
+"""Operators that mark where a step's graph uses an array. They never run.
 
 The compiler replaces each with a transfer on the array's block, or on its gradient block. `flow` is
 an empty tensor that chains them, so that their order holds, and in backward is reversed. `index`
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._torch_private import new_unbacked_size
 
 WRITE, READ, READ_AND_CLEAR = range(3)  # Access, in csrc/kernels/slot_state.h.
 
@@ -48,27 +50,40 @@ def _read_backward(ctx: Any, gradient: Tensor, flow: Tensor) -> Any:
     _, index, _, dtype, _, number, *_ = ctx.inputs
     if dtype.is_floating_point or dtype.is_complex:
         flow = add_marker(flow, _trail(index), gradient, number)
-    return flow, *[None] * 7
+    return flow, *[None] * 8
 
 
 def _write_backward(ctx: Any, flow: Tensor) -> Any:
-    _, index, rows, mask, number, *_ = ctx.inputs
+    _, index, rows, mask, number, overwrites, *_ = ctx.inputs
     gradient = None
-    if rows.requires_grad:
+    if rows.requires_grad or overwrites:  # What it replaces must not get the gradient either.
         trail = _trail(index if mask is None else torch.where(mask, index, -1))
-        gradient, flow = take_marker(flow, trail, rows.shape[1:], rows.dtype, number)
-    return flow, None, gradient, *[None] * 4
+        gradient, flow = take_marker(flow, trail, rows.shape[1:], rows.dtype, number, overwrites)
+    return flow, None, gradient if rows.requires_grad else None, *[None] * 5
+
+
+def _slice_and_flow(
+    flow: Tensor, start: Any, count: Tensor, shape: list[int], dtype: torch.dtype, *_: Any
+) -> Any:
+    return count.new_empty((new_unbacked_size(flow), *shape), dtype=dtype), _new_flow(flow)
+
+
+def _slice_backward(ctx: Any, gradient: Tensor, flow: Tensor) -> Any:
+    _, start, _, _, dtype, number, *_ = ctx.inputs
+    if dtype.is_floating_point or dtype.is_complex:
+        flow = add_slice_marker(flow, start, gradient, number)
+    return flow, *[None] * 8
 
 
 read_marker = _marker(
     "read(Tensor flow, Tensor index, SymInt[] shape, ScalarType dtype, int access, int array, "
-    "str operation, str name) -> (Tensor, Tensor)",
+    "bool has_zeros, str operation, str name) -> (Tensor, Tensor)",
     _rows_and_flow,
     _read_backward,
 )
 write_marker = _marker(
-    "write(Tensor flow, Tensor index, Tensor rows, Tensor? mask, int array, str operation, "
-    "str name) -> Tensor",
+    "write(Tensor flow, Tensor index, Tensor rows, Tensor? mask, int array, bool overwrites, "
+    "str operation, str name) -> Tensor",
     _new_flow,
     _write_backward,
 )
@@ -82,8 +97,19 @@ lengths_marker = _marker(
 )
 add_marker = _marker("add(Tensor flow, Tensor trail, Tensor rows, int array) -> Tensor", _new_flow)
 take_marker = _marker(
-    "take(Tensor flow, Tensor trail, SymInt[] shape, ScalarType dtype, int array) "
+    "take(Tensor flow, Tensor trail, SymInt[] shape, ScalarType dtype, int array, bool overwrites) "
     "-> (Tensor, Tensor)",
     _rows_and_flow,
 )
-ALL = (read_marker, write_marker, lengths_marker, add_marker, take_marker)
+# `count` slots from `start`, or from the first. Both have been clamped to the array's length.
+slice_marker = _marker(
+    "slice(Tensor flow, Tensor? start, Tensor count, SymInt[] shape, ScalarType dtype, int array, "
+    "bool has_zeros, bool overwrites, str name) -> (Tensor, Tensor)",
+    _slice_and_flow,
+    _slice_backward,
+)
+add_slice_marker = _marker(
+    "add_slice(Tensor flow, Tensor? start, Tensor rows, int array) -> Tensor", _new_flow
+)
+SLICES = (slice_marker, add_slice_marker)
+ALL = (read_marker, write_marker, lengths_marker, add_marker, take_marker, *SLICES)

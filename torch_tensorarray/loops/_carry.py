@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from .._torch_private import tree_unflatten
 from .._tracing import carried, tracer
+from .._tracing.carried import Description
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
 from ._errors import CANNOT_ROLL
@@ -16,6 +17,7 @@ from ._trees import flatten, map_leaves
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 CHANGES_STRUCTURE = "the step changes the structure of the carry; return it as it came in"
+_NOT_ONE_BLOCK = "an array in the carry lacks contiguous=True or a fixed size"
 
 
 class Layout:
@@ -76,22 +78,38 @@ def _holds_a_constant(leaf: Any) -> str:
 
 
 def obstacle(init: Any) -> str | None:
-    """Why a rolled loop cannot take this carry, if it cannot."""
+    """Why a loop with this carry rolls only when it is told to, or not at all."""
     for leaf in flatten(init)[0]:
         if _kind(leaf) == "constant":
             return _holds_a_constant(leaf)
-        if isinstance(leaf, TensorArray) and (found := carried.obstacle(leaf._core)) is not None:
-            return found
+        if isinstance(leaf, TensorArray) and not carried.is_one_block(leaf._core):
+            return _NOT_ONE_BLOCK
     return None
 
 
-def check_arrays(arrays: list[TensorArray]) -> None:
-    for position, array in enumerate(arrays):
-        cause = carried.obstacle(array._core)
-        if cause is not None:
-            cannot_roll(cause)
-        if any(array._core is other._core for other in arrays[:position]):
-            cannot_roll("the carry holds one TensorArray twice")
+def check_array(array: Description) -> None:
+    if array.serves_gradients:
+        cannot_roll("retain_grad does not see reads in a rolled loop")
+    if not array.is_uniform:
+        cannot_roll("shape mismatch: the elements of a TensorArray differ in shape")
+
+
+def check_distinct(cores: Sequence[Any]) -> None:
+    for position, core in enumerate(cores):
+        if any([core is other for other in cores[:position]]):
+            cannot_roll("the loop has one TensorArray twice, in its carry or its closure")
+
+
+def described(arrays: list[TensorArray]) -> list[Description]:
+    """Refuses those that no loop can take."""
+    cores = [array._core for array in arrays]
+    if any([hasattr(type(core), "flow") for core in cores]):
+        cannot_roll("an inner loop carries an array of the outer loop; use it in the outer step")
+    check_distinct(cores)
+    descriptions = [carried.describe(core) for core in cores]
+    for description in descriptions:
+        check_array(description)
+    return descriptions
 
 
 @torch.compiler.assume_constant_result

@@ -1,5 +1,6 @@
 """The loops as one operator, whose step is traced once."""
 
+import sys
 from typing import Any
 
 import torch
@@ -8,24 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
 from .._torch_private import tree_unflatten
-from .._tracing import carried, tracer
-from .._tracing.block import EMPTY
-from ..tensor_array import TensorArray
-from . import _carry, _plain
-from ._capture import Loop, roll
+from .._tracing import tracer
+from . import _carry, _plain, _with_arrays
+from ._capture import Loop
 from ._errors import NO_TRANSFORMS
 from ._trees import flatten, map_leaves
-
-
-def _store(array: TensorArray, before: list[Tensor], after: list[Tensor]) -> None:
-    (old_values, old_cells, _), (values, cells, lengths) = before, after
-    if torch.is_grad_enabled() or not old_values.requires_grad:
-        array._backend().assign(values, cells, lengths)
-        return
-    with torch.enable_grad():  # What was written before the loop keeps its history.
-        shape = (*old_cells.shape, *[1] * values.dim())[: values.dim()]
-        values = torch.where((old_cells != EMPTY).reshape(shape), old_values, values)
-        array._backend().assign(values, cells, lengths)
 
 
 def _run(
@@ -52,21 +40,16 @@ def _run(
     carries, arrays = carry_layout.take_apart(init)
     inputs = x_layout.take_apart(xs)[0]
     _carry.check_no_subclass([*carries, *inputs])
-    _carry.check_arrays(arrays)
-    descriptions = [carried.describe(array._core) for array in arrays]
-    blocks = [carried.block_of(array._core) for array in arrays]
-    stops = body is not None
-    loop = Loop(
-        step, carry_layout, x_layout, descriptions, stops, True, body, may_change_carry, numbers
-    )
-    results = roll(loop, control, carries, inputs, blocks)
+    descriptions, stops = _carry.described(arrays), body is not None
+    # Such a loop may stop early, so it should not pay for slots that it never reaches.
+    is_sparing = stops and not (is_dynamo_compiling() or torch.is_grad_enabled())
+    options = body, may_change_carry, numbers, is_sparing
+    loop = Loop(step, carry_layout, x_layout, descriptions, stops, True, *options)
+    run = _with_arrays.in_a_graph if is_dynamo_compiling() else _with_arrays.eagerly
+    results = run(loop, control, carries, inputs, arrays)
     if results is None:
         return None
-    carries, ys, new_blocks = results
-    for array, before, after in zip(arrays, blocks, new_blocks):
-        if after is not None:
-            _store(array, before, after)
-    return carry_layout.put_together(carries, arrays), ys
+    return carry_layout.put_together(results.carries, arrays), results.ys
 
 
 def _joined(first: Any, rest: Any) -> Any:
@@ -101,20 +84,20 @@ def while_loop(
     cond: Any, body: Any, init: Any, max_steps: int | None, may_change_carry: bool = True
 ) -> Any:
     def step(carry: Any, _: None) -> tuple[Any, None]:
-        goes_on, taken, limit, state = carry
-        state, taken = body(state), taken + 1
-        goes_on = _carry.as_flag(_plain.condition(cond(state))).to(goes_on.device)
-        return (goes_on if limit is None else goes_on & (taken < limit), taken, limit, state), None
+        _, taken, left, state = carry
+        state = body(state)
+        left = (left - 1) * _carry.as_flag(_plain.condition(cond(state))).to(left.device)
+        return (left > 0, taken + 1, left, state), None
 
-    goes_on, limit = _carry.as_flag(_plain.condition(cond(init))), None
+    goes_on = _carry.as_flag(_plain.condition(cond(init)))
     taken = torch.zeros((), dtype=torch.int64, device=goes_on.device)
-    if max_steps is not None:
-        limit = torch.full((), max_steps, dtype=torch.int64, device=goes_on.device)
-        goes_on = goes_on & (taken < limit)
+    # How many more steps it may take. That outlasts the flag if the loop stops to grow an array.
+    left = goes_on * torch.full_like(taken, sys.maxsize if max_steps is None else max_steps)
+    goes_on = left > 0
     control = torch.empty(0, 0, dtype=torch.float32, device="cpu")
     # A graph cannot ask whether there is a first step.
     may_change_carry = may_change_carry and not is_dynamo_compiling()
-    results = _run(step, (goes_on, taken, limit, init), None, control, body, may_change_carry)
+    results = _run(step, (goes_on, taken, left, init), None, control, body, may_change_carry)
     if results is not None:
         return results[0][-1]
     if not goes_on:

@@ -5,7 +5,8 @@ which, and give that one step the results of the whole loop, so an outer trace c
 `Step` then cuts the step out from between them.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from ..._torch_private import (
     dynamo_bypassing_wrapper,
     member,
 )
-from ..._tracing.tracer import wants_one_graph
+from ..._tracing.tracer import recall, wants_one_graph
 from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
@@ -31,7 +32,7 @@ from .replay import example
 from .step import Step
 from .within import call_within
 
-__all__ = ["Loop", "example_outputs", "roll"]
+__all__ = ["Captured", "Loop", "Results", "capture", "example_outputs", "roll_in_graph"]
 
 Blocks = list[list[Tensor]]
 
@@ -56,7 +57,10 @@ def _traced(
             f"{CANNOT_ROLL}Dynamo is disabled here, as by export, a dispatch mode or set_stance"
         )
     comptime(note_callers_modes)
-    return dynamo_bypassing_wrapper(_as_operator, one_step, loop, control, carries, xs, blocks)
+    results, found = dynamo_bypassing_wrapper(
+        _as_operator, one_step, loop, control, carries, xs, blocks
+    )
+    return results, found, () if loop.origin is None else recall("arrays_of_the_closure")
 
 
 def _short_errors(frame: Any) -> Any:
@@ -87,42 +91,73 @@ def _plan_last_loop() -> str | None:
 
 def _capture_eagerly(
     loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
-) -> tuple[Step, Any, Any]:
+) -> tuple[Step, Any, Any, Any]:
     try:
         return eager.capture(_traced, loop, carries, xs)
     except RuntimeError as error:
         raise RuntimeError(failure.format(cause=explain(error))) from error
 
 
-def roll(
-    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
-) -> tuple[list[Tensor], Any, list[list[Tensor] | None]] | None:
-    """Runs the loop. Returns the carries, the `ys`, and the blocks that the step used.
+class Results(NamedTuple):
+    carries: list[Tensor]
+    ys: Any
+    blocks: list[Block | None]  # None for an array that the step does not use.
 
-    Returns None, and runs nothing, if the step changes its carry's type and the loop allows that.
+
+def _results(flat: Sequence[Tensor], found: Any, carry_count: int) -> Results:
+    y_positions, used = found
+    blocks = Block.all_in(flat[len(flat) - len(Block._fields) * len(used) :])
+    return Results(
+        list(flat[:carry_count]),
+        map_leaves(lambda at: flat[at], y_positions),
+        [block if flag else None for block, flag in zip(blocks, used)],
+    )
+
+
+def roll_in_graph(
+    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+) -> Results | None:
+    """None, with nothing run, if the step changes its carry's type and the loop allows that.
+
     `control` is [length, 0] for a scan, and says nothing for a loop that stops.
     """
-    if is_dynamo_compiling():
-        if wants_one_graph() and _is_outermost():
-            results, found = call_within(_short_errors, _traced, loop, control, carries, xs, blocks)
-        else:
-            results, found = _traced(loop, control, carries, xs, blocks)
-        if (obstacle := _plan_last_loop()) is not None:
-            cannot_roll(obstacle)
+    if wants_one_graph() and _is_outermost():
+        flat, found, _ = call_within(_short_errors, _traced, loop, control, carries, xs, blocks)
     else:
-        step, (closure, elements), found = _capture_eagerly(loop, carries, xs, _ROLLING_FAILED)
-        arrays = [Block(*block) for block in blocks]
-        results = step.run(Operands(control, carries, xs, closure, arrays, elements))
-    if found is None:
-        return None
-    y_positions, used = found
-    ys = map_leaves(lambda at: results[at], y_positions)
-    first = len(results) - sum(map(len, blocks))
-    new_blocks = [list(b) if flag else None for b, flag in zip(Block.all_in(results[first:]), used)]
-    return list(results[: len(carries)]), ys, new_blocks
+        flat, found, _ = _traced(loop, control, carries, xs, blocks)
+    if (obstacle := _plan_last_loop()) is not None:
+        cannot_roll(obstacle)
+    return None if found is None else _results(flat, found, len(carries))
+
+
+class Captured(NamedTuple):
+    """A step outside torch.compile, with its present closure."""
+
+    step: Step
+    surroundings: Any
+    found: Any
+    closure_arrays: Sequence[Any]  # Their cores. Their blocks follow those of the carry's arrays.
+
+    def run(
+        self,
+        control: Tensor,
+        carries: list[Tensor],
+        xs: list[Tensor],
+        blocks: list[Block],
+        counters: list[Tensor],
+    ) -> Results:
+        (closure, elements), given = self.surroundings, self.step.with_counters(carries, counters)
+        flat = self.step.run(Operands(control, given, xs, closure, blocks, elements))
+        return _results(flat, self.found, len(carries))
+
+
+def capture(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> Captured | None:
+    """None as for `roll_in_graph`."""
+    captured = Captured(*_capture_eagerly(loop, carries, xs, _ROLLING_FAILED))
+    return None if captured.found is None else captured
 
 
 def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
     """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
-    step, (closure, _), (y_positions, _) = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
+    step, (closure, _), (y_positions, _), _ = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
     return map_leaves(step.example_output, y_positions), closure

@@ -92,18 +92,18 @@ class _Traces:
             compile_as_frame_again(self.function)
             return self.compiled(*arguments)
 
-    def find(self, loop: Loop, *arguments: Any) -> tuple[Step, Any, Any]:
+    def find(self, loop: Loop, *arguments: Any) -> Any:
         try:
             results = call_if_compiled(self.function, loop, *arguments)
         except NotTraced:
             results = None
-        _, outputs = results or self._trace(loop, *arguments)
+        _, *outputs = results or self._trace(loop, *arguments)
         step, surroundings = _found.pop()
         if step not in self.steps:
             self.steps.add(step)
             note_trace(loop, (guard_failures.pop(self.function.__code__, None) or [None])[0])
             _drop_old_traces()
-        return step, surroundings, outputs
+        return step, surroundings, *outputs
 
 
 _traces: dict[tuple[Any, ...], _Traces] = {}  # In order of last use.
@@ -124,8 +124,8 @@ def _blank(tensor: Tensor, shape: Any, first_dim: int) -> Tensor:
 
 def capture(
     function: Callable[..., Any], loop: Loop, carries: list[Tensor], xs: list[Tensor]
-) -> tuple[Step, Any, Any]:
-    """The step, its present surroundings, and what `one_step` says of its outputs.
+) -> Any:
+    """The step, its present surroundings, and all but the first of the results of `function`.
 
     Dynamo sees `function` on blank tensors of one step, so that it guards on nothing that varies
     between calls of one loop: the length, strides, aliasing, or which inputs need gradients.

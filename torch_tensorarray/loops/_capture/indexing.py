@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
+from ..._tracing import tracer
 from .numbers import call_with_numbers, numpy_operand
+from .prefixes import attention, has_a_steps_size
 from .recurrent import as_cells, is_recurrent
 from .views import link_edited_rows, pick, put
 from .windows import as_counter, window_length
@@ -121,6 +123,9 @@ class StepMode(TorchFunctionMode):
             function = _require_gradient
         if is_recurrent(function) and not kwargs:
             return as_cells(function, *args)
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            if any([has_a_steps_size(given) for given in (*args, *(kwargs or {}).values())]):
+                function = attention
         if function is Tensor.unflatten:  # Dynamo cannot follow its Python.
             function = torch.unflatten
         if len(args) == 2:
@@ -130,7 +135,7 @@ class StepMode(TorchFunctionMode):
             args = args[0], *branches, *args[3:]
         if function is Tensor.register_hook:
             self.hooked.append(args[0])
-        if self.has_numbers and not kwargs:
+        if not kwargs and (self.has_numbers or tracer.recall("has_numbers")):
             return call_with_numbers(function, args)
         return function(*args, **(kwargs or {}))
 

@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._tracing import carried, tracer
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
 from .. import _carry, _plain
 from .._compiler.ir.interface import Block
 from .._compiler.ir.values import Type
 from .._errors import too_large
+from .._trees import flatten
 from . import numbers
 from .calling import call_step
 from .carried_array import CarriedArray
+from .prefixes import has_a_steps_size
 
 
 class Loop:
@@ -31,6 +34,7 @@ class Loop:
         users_step: Any = None,
         may_change_carry: bool = False,
         numbers: tuple[int, ...] = (),
+        is_sparing: bool = False,
     ) -> None:
         # What a new closure of the user's step has in common with the last one.
         users_step = step if users_step is None else users_step
@@ -43,6 +47,12 @@ class Loop:
         self.checks_carry = checks_carry
         self.may_change_carry = may_change_carry  # Then the caller takes the first step itself.
         self.numbers = numbers  # The places of the carries that were Python numbers.
+        self.is_sparing = is_sparing
+
+    def takes_part_of(self, array: Description) -> bool:
+        """Whether it is given only the first slots of that array, and more when it needs them."""
+        is_on_a_gpu = array.device is not None and array.device.type != "cpu"
+        return array.grows or (self.is_sparing and not is_on_a_gpu)
 
 
 # The bodies of the markers only ever run on fake tensors.
@@ -62,13 +72,17 @@ def _following(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
 
 
 @torch.compiler.allow_in_graph
-def enter(carries: list[Tensor], xs: list[Tensor], array_count: int) -> list[Tensor]:
-    """One step's carries, inputs, and a flow for each array."""
-    flows = [
-        _unknown(torch.empty(0, dtype=torch.float32, device="cpu"), [0]) for _ in range(array_count)
-    ]
+def enter(carries: list[Tensor], xs: list[Tensor]) -> list[Tensor]:
+    """One step's carries and inputs."""
     entered = [*(_unknown(c, c.shape) for c in carries), *(_unknown(x, x.shape[1:]) for x in xs)]
-    return [*_following(entered, [*carries, *xs]), *flows]
+    return _following(entered, [*carries, *xs])
+
+
+@torch.compiler.allow_in_graph
+def enter_array(number: int, counters: int, device: torch.device) -> list[Tensor]:
+    """An array's flow, and its counters, which the loop adds to its carries."""
+    flow = _unknown(torch.empty(0, dtype=torch.float32, device="cpu"), [0])
+    return [flow, *(torch.empty((), dtype=torch.int64, device=device) for _ in range(counters))]
 
 
 @torch.compiler.allow_in_graph
@@ -99,6 +113,32 @@ def leave(
     return _following(results, [*carries, *ys, *flows, *blocks])
 
 
+class _Arrays:
+    """The backends of a step's arrays: those of the carry, and then those that it meets."""
+
+    def __init__(self, loop: Loop, device: Any) -> None:
+        self.loop, self.device = loop, device
+        self.backends: list[CarriedArray] = []
+        self.closure: list[Any] = []  # The real cores behind the last backends.
+
+    def add(self, description: Description) -> CarriedArray:
+        number, counters = len(self.backends), 3 if self.loop.takes_part_of(description) else 1
+        device = self.device if description.device is None else description.device
+        entered = enter_array(number, counters, device)
+        self.backends.append(CarriedArray(number, description, entered, self.loop.checks_carry))
+        return self.backends[-1]
+
+    def of_the_closure(self, core: Any) -> CarriedArray:
+        for known, backend in zip(self.closure, self.backends[len(self.loop.descriptions) :]):
+            if known is core:
+                return backend
+        description = carried.describe_real(core)
+        if self.loop.checks_carry:
+            _carry.check_array(description)
+        self.closure.append(core)
+        return self.add(description)
+
+
 def one_step(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: list[list[Tensor]]
 ) -> Any:
@@ -106,22 +146,30 @@ def one_step(
 
     None stands for the last two if the step has changed the type of its carry.
     """
-    entered = enter(carries, xs, len(blocks))
-    carries, xs, flows = (
-        entered[: len(carries)],
-        entered[len(carries) :][: len(xs)],
-        entered[len(carries) + len(xs) :],
-    )
-    arrays = []
-    for number, (description, flow) in enumerate(zip(loop.descriptions, flows)):
+    entered = enter(carries, xs)
+    carries, xs = entered[: len(carries)], entered[len(carries) :]
+    users = entered[3:] if loop.stops else entered
+    step_arrays, arrays = _Arrays(loop, [*users, control][0].device), []
+    for description in loop.descriptions:
         arrays.append(object.__new__(TensorArray))
-        arrays[-1]._core = CarriedArray(number, description, flow, loop.checks_carry)
+        arrays[-1]._core = step_arrays.add(description)
+    if loop.origin is not None:  # An outer graph would need their blocks before the step.
+        tracer.remember("arrays_of_the_step", step_arrays)
 
     carries = numbers.marked(carries, loop.numbers)
     carry, x = loop.carry_layout.put_together(carries, arrays), loop.x_layout.put_together(xs)
     new_carry, y = _plain.step_result(
         call_step(loop.step, carry, x, has_numbers=bool(loop.numbers))
     )
+    if loop.origin is not None:
+        tracer.remember("arrays_of_the_closure", tuple(step_arrays.closure))
+    if step_arrays.backends and any(
+        [has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]]
+    ):
+        _carry.cannot_roll(
+            "the step returns a tensor whose size varies from step to step, as that of ta[:t] "
+            "does; reduce over that size, or write to a TensorArray"
+        )
     if loop.checks_carry:
         change: str | None = _carry.CHANGES_STRUCTURE
         if loop.carry_layout.fits(new_carry) and not loop.carry_layout.constants:
@@ -135,13 +183,17 @@ def one_step(
         _carry.check_same_arrays(arrays, new_arrays)
         carries = new_carries
 
+    cores = step_arrays.backends
+    for core in cores if loop.stops else []:
+        if (has_room := core.has_room()) is not None:  # Its caller makes room, and goes on.
+            carries = [carries[0] & has_room.to(carries[0].device), *carries[1:]]
+    carries = [*carries, *[counter for core in cores for counter in core.new_counters()]]
     leaves, y_structure = _plain.output_leaves(y)
     ys, positions = [], []  # type: ignore[var-annotated]
     for leaf in leaves:
         positions.append(None if leaf is None else len(carries) + len(ys))
         ys += [] if leaf is None else [leaf]
     _carry.check_no_subclass([*carries, *ys])
-    cores = [array._core for array in arrays]
     results = leave(
         carries,
         ys,

@@ -45,7 +45,7 @@ def _look_for_mark(context: Any) -> None:
     frame.symbolic_locals["is_marked"] = VariableTracker.build(frame, is_marked)
 
 
-def _as_number(value: Tensor) -> Tensor:
+def as_number(value: Tensor) -> Tensor:
     comptime(_mark)
     return value
 
@@ -92,7 +92,7 @@ def call_with_numbers(function: Any, args: Any) -> Any:
     tensors = [a for a in args if isinstance(a, Tensor) and not _is_number(a)]
     if not tensors:
         result = getattr(operator, name)(*_widened(name, operands))
-        return _as_number(result.clone() if name == "pos" else result)
+        return as_number(result.clone() if name == "pos" else result)
     if not _is_number(args[0]):
         return function(args[0], _weakened(args[1], args[0]))
     operands = [_weakened(a, tensors[0]) if _is_number(a) else a for a in operands]
@@ -100,7 +100,7 @@ def call_with_numbers(function: Any, args: Any) -> Any:
 
 
 def marked(carries: list[Tensor], places: tuple[int, ...]) -> list[Tensor]:
-    return [_as_number(carry) if n in places else carry for n, carry in enumerate(carries)]
+    return [as_number(carry) if n in places else carry for n, carry in enumerate(carries)]
 
 
 def in_their_dtypes(old: list[Tensor], new: list[Tensor], places: tuple[int, ...]) -> list[Tensor]:

@@ -195,8 +195,10 @@ class Plans:
     `examples` are one step's carries, inputs, closure and elements as Dynamo has traced them.
     """
 
-    def __init__(self, repeat: Repeat, examples: Sequence[Sequence[Any]]) -> None:
-        self.repeat = repeat
+    def __init__(
+        self, repeat: Repeat, examples: Sequence[Sequence[Any]], has_slices: bool = False
+    ) -> None:
+        self.repeat, self.has_slices = repeat, has_slices
         self.names = [list(map(_names_in, group)) for group in examples]
         self.edited: set[int] = set()  # Counted through the carries, and then the closure.
         self.edited_quietly: set[int] = set()  # Counted through a plan's carries.
@@ -256,7 +258,7 @@ class Plans:
         fixed: dict[int, float] = {}
         flat_step = functools.partial(self._flat_step, step, call, floats, fixed)
         try:
-            plan = make_plan(flat_step, call.signature, examples)
+            plan = make_plan(flat_step, call.signature, examples, self.has_slices)
         except EditsInputs as found:
             places = [n for n, item in enumerate(call.closure, call.carry_count) if item is None]
             places = [*range(len(call.carries)), *places]

@@ -24,7 +24,7 @@ from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
 from .floats import call_with_floats
 from .indexing import assign, gradient
-from .markers import enter, leave
+from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
 from .refusals import users_line
 from .unwinding import Unwinding
@@ -82,13 +82,13 @@ def _register_hook(tensor: Tensor, hook: Any, *closure: Any) -> Tensor:
 
 
 class Replay(Unwinding):
-    """With given tensors in place of `enter`. It notes what reaches `leave`.
+    """With given tensors in place of `enter` and each `enter_array`. It notes what reaches `leave`.
 
     `branch_plans` has to last until the step is lowered, since its graph has only their names.
     """
 
     def __init__(
-        self, graph: GraphModule, entered: list[Tensor], branch_plans: dict[Any, Plans]
+        self, graph: GraphModule, entered: list[list[Tensor]], branch_plans: dict[Any, Plans]
     ) -> None:
         super().__init__(graph)
         self.entered, self.branch_plans = entered, branch_plans
@@ -141,7 +141,9 @@ class Replay(Unwinding):
         if node.target is gradient:
             return _checked_gradients(gradient(*args, **kwargs), node)
         if node.target is enter:
-            return self.entered
+            return self.entered[0]
+        if node.target is enter_array:
+            return self.entered[1 + args[0]]
         if node.target is leave:
             self.left = args[:3]
         if node.target is leave or (

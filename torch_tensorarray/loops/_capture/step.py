@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._torch_private import free_unbacked_symbols, holds_a_python_float
-from .._compiler.ir.interface import Block, Repeat
+from .._array_markers import slice_marker
+from .._compiler.ir.interface import Block, Repeat, split
 from .._compiler.ir.values import Type
-from .markers import enter, leave
+from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
 from .replay import Replay, check_branches, example, type_like
 
@@ -35,6 +36,10 @@ class Step:
         (self.leave,) = graph.graph.find_nodes(op="call_function", target=leave)
         carries, ys, _, elements, _, _, self.stops = self.leave.args
         self.elements = list(map(example, elements))
+        self.entered_arrays = [
+            example(node) for node in graph.graph.find_nodes(op="call_function", target=enter_array)
+        ]
+        self.counters = [counter for _, *counters in self.entered_arrays for counter in counters]
         self.closure_positions = [
             position
             for position, node in enumerate(self.inputs)
@@ -56,11 +61,12 @@ class Step:
 
     @functools.cached_property
     def plans(self) -> Plans:
-        carries, xs = (len(group) for group in self.enter.args[:2])
+        carries = len(self.enter.args[0])
         entered = example(self.enter)
         closure = [self.examples[position] for position in self.closure_positions]
-        examples = entered[:carries], entered[carries:][:xs], closure, self.elements
-        return Plans(Repeat.WHILE if self.stops else Repeat.COUNT, examples)
+        examples = [*entered[:carries], *self.counters], entered[carries:], closure, self.elements
+        has_slices = bool(self.graph.graph.find_nodes(op="call_function", target=slice_marker))
+        return Plans(Repeat.WHILE if self.stops else Repeat.COUNT, examples, has_slices)
 
     def surroundings(self, given: Sequence[Any]) -> tuple[list[Any], list[Type]]:
         """From the values of the graph's inputs: the closure, and the type of each element."""
@@ -80,7 +86,13 @@ class Step:
         values = dict(zip(self.inputs, given))
         groups: Any = torch.fx.map_arg((*self.enter.args[:2], *self.leave.args[4:6]), values.get)
         (carries, xs, blocks, control), (closure, elements) = groups, self.surroundings(given)
-        return Operands(control, carries, xs, closure, Block.all_in(blocks), elements)
+        blocks = Block.all_in(blocks)
+        carries = self.with_counters(carries, [block.length() for block in blocks])
+        return Operands(control, carries, xs, closure, blocks, elements)
+
+    def with_counters(self, carries: Sequence[Tensor], counters: list[Tensor]) -> list[Tensor]:
+        moved = [counter.to(wanted.device) for counter, wanted in zip(counters, self.counters)]
+        return [*carries, *moved]
 
     def prepare(self, given: Sequence[Any]) -> None:
         """Raises if the loop cannot be rolled for these values of the graph's inputs."""
@@ -99,7 +111,10 @@ class Step:
         self, carries: list[Tensor], flows: list[Tensor], xs: list[Tensor], closure: list[Any]
     ) -> Any:
         given = dict(zip(self.closure_positions, closure))
-        replay = Replay(self.graph, [*carries, *xs, *flows], self.branch_plans)
+        counts = [len(self.enter.args[0]), *(len(entered) - 1 for entered in self.entered_arrays)]
+        own, *counters = split(carries, counts)
+        arrays = [[flow, *group] for flow, group in zip(flows, counters)]
+        replay = Replay(self.graph, [[*own, *xs], *arrays], self.branch_plans)
         replay.run(*map(given.get, range(len(self.inputs))))
         carries, ys, flows = replay.left
         return carries, flows, ys

@@ -101,13 +101,15 @@ class Plan:
         return self._programs[step]
 
 
-def make_plan(step: Any, signature: Signature, examples: Sequence[int] = ()) -> Plan:
+def make_plan(
+    step: Any, signature: Signature, examples: Sequence[int] = (), has_slices: bool = False
+) -> Plan:
     """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`.
 
     `examples` has a value for each of the signature's sizes. The plan says which others it takes.
     """
     with joint.outside_any_trace():
-        sizes = RunTimeSizes(dict(zip(signature.sizes, examples)))
+        sizes = RunTimeSizes(dict(zip(signature.sizes, examples)), has_slices)
         traced = joint.trace(step, signature, sizes)
     with _compiling():
         loop = lower_loop(traced)

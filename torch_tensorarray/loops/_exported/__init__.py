@@ -40,12 +40,13 @@ class _FlatCarry:
         self.numbers = numbers  # The places of those that were Python numbers.
         self.layout = _carry.Layout(init, allows_numbers=True)
         self.arrays = self.layout.take_apart(init)[1]
-        _carry.check_arrays(self.arrays)
         self.options = []
-        for array in self.arrays:
+        for array, description in zip(self.arrays, _carry.described(self.arrays)):
+            if description.grows or not description.contiguous:
+                _carry.cannot_roll("to export it, give each array contiguous=True and a fixed size")
             if array.dtype is None or array.element_shape is None or -1 in array.element_shape:
                 _carry.cannot_roll("to export it, give each array a dtype and a full element_shape")
-            self.options.append((array.name, carried.describe(array._core).clears))
+            self.options.append((array.name, description.clears))
 
     def flatten(self, carry: Any) -> list[Tensor]:
         tensors, arrays = self.layout.take_apart(carry)

@@ -117,7 +117,7 @@ def _fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
             tracing(None),
             FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes.env),
             # Many of ATen's composite operators take symbols only in their Python form.
-            enable_python_dispatcher() if sizes.given else contextlib.nullcontext(),
+            enable_python_dispatcher() if sizes.env else contextlib.nullcontext(),
         ):
             yield
     except RuntimeError as error:

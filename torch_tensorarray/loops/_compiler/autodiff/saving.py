@@ -4,7 +4,7 @@ import torch
 
 from ..ir.instructions import AtenCall, Map
 from ..ir.operators import Cost, Op
-from ..ir.sizes import typical
+from ..ir.sizes import step_symbols_in, typical
 from ..ir.steps import Carry, ForwardStep, Saved, Span, Task, with_inputs
 from ..ir.values import Buffer
 
@@ -52,6 +52,19 @@ def _expands(task: Task, operands: set[Buffer]) -> bool:
     return all(typical(value.numel) >= smallest for value in task.writes)
 
 
+def _is_worth_saving_from_a_prefix(task: Task) -> bool:
+    """For a task with a size that varies from step to step.
+
+    A result of such a size would take quadratic memory. Of the others only sums are kept, since
+    any other may have to match its recomputed operand to the last bit.
+    """
+    views = [view for instruction in task.instructions for view in instruction.writes()]
+    is_sum = all(isinstance(i, Map) and i.combine in (None, Op.ADD) for i in task.instructions)
+    last = views[-1]
+    kept = [size for size, stride in zip(last.shape, last.strides) if stride != 0]
+    return is_sum and not step_symbols_in(*kept)
+
+
 def _histories(carries: list[Carry], varying_results: set[Buffer]) -> list[Saved]:
     """Each carry as one buffer, whose rows are its old value and the step's new one."""
     free = set(varying_results)
@@ -85,6 +98,8 @@ def choose_what_to_save(
     at_hand.update(*(task.writes for task in expansions))
 
     def is_repeated(task: Task) -> bool:
+        if task.step_symbols and not task.has_effect:
+            return not _is_worth_saving_from_a_prefix(task)
         if task.has_effect or not _repeats_exactly(task):
             return False
         return varying.isdisjoint(task.writes) or (
@@ -104,4 +119,6 @@ def choose_what_to_save(
     ]
     used.difference_update(history.following for history in saved)
     spans = {True: Span.EACH_STEP, False: Span.ONCE}
-    return tasks, saved + [Saved(value, spans[value in varying]) for value in made if value in used]
+    saved += [Saved(value, spans[value in varying]) for value in made if value in used]
+    # A cell is written once, so the last block still has every prefix that a step has read.
+    return tasks, saved + [Saved(b.values, Span.ONCE) for b in forward.blocks if b.values in used]

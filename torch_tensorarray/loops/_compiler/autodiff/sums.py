@@ -8,8 +8,10 @@ which can take all steps in one call.
 import torch
 from torch.fx import Node
 
+from ..ir.instructions import views_in
 from .graphs import descendants
 from .joint import Joint
+from .symbolic import traced
 
 aten = torch.ops.aten
 
@@ -54,6 +56,8 @@ def _is_linear(node: Node, varying: set[Node]) -> bool:
         if isinstance(n.meta["val"], torch.Tensor)
     ):
         return False
+    if any(view.step_symbols for n in inputs for view in views_in(traced(n))):
+        return False  # Terms of different sizes have no sum.
     # In half precision, a sum may overflow before it is scaled down, or cancel badly.
     if node.target not in _KEEP_MAGNITUDE and any(_is_half(n) for n in inputs):
         return False

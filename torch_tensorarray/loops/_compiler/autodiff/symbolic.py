@@ -22,14 +22,16 @@ from ...._torch_private import (
     Min,
     OpOverload,
     ShapeEnv,
+    free_unbacked_symbols,
     member,
     tree_leaves,
     tree_map,
 )
 from ..ir.interface import Signature
-from ..ir.sizes import Size, Symbol
+from ..ir.sizes import Size, Symbol, step_symbols_in
 from ..ir.values import Buffer, Type, View
 from .graphs import is_number
+from .step_sizes import StepSizes, refusal
 
 Condition = Callable[[Sequence[Any]], bool]  # Takes a value for each of a signature's sizes.
 
@@ -56,16 +58,28 @@ def _small_matrices(node: Node) -> list[Any]:
     if not _FACTORIZATIONS.match(member(node.target, "_opname")):
         return []
     sizes = node.all_input_nodes[0].meta["val"].shape[-2:]
-    return [n for n in sizes if isinstance(n, SymInt) and n.node.hint <= _LARGEST_FIXED_MATRIX]
+    return [
+        n for n in sizes if isinstance(n, SymInt) and (n.node.hint or 0) <= _LARGEST_FIXED_MATRIX
+    ]
+
+
+def _drop_checks_of_sizes(graph: Graph) -> None:
+    """`StepSizes` has them too, from the tracer's own notes."""
+    for node in graph.find_nodes(
+        op="call_function", target=member(torch.ops.aten, "_assert_scalar").default
+    ):
+        if any(free_unbacked_symbols(other.meta["val"]) for other in node.all_input_nodes):
+            graph.erase_node(node)
 
 
 class RunTimeSizes:
-    def __init__(self, examples: dict[str, int]) -> None:
+    def __init__(self, examples: dict[str, int], has_slices: bool = False) -> None:
         self.examples = examples
         self.given: dict[str, SymInt] = {}
         self.symbols: dict[sympy.Expr, Symbol] = {}
         self.env: Any = None
-        if examples:
+        self.of_steps: StepSizes | None = None
+        if examples or has_slices:
             self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         for number, (name, example) in enumerate(examples.items()):
             source = ConstantSource(f"size{number}")
@@ -76,6 +90,8 @@ class RunTimeSizes:
         return type._replace(shape=tuple(self.given.get(size, size) for size in type.shape))
 
     def _fix(self, expression: sympy.Expr) -> None:
+        if self._is_of_a_step(expression):
+            raise refusal(expression)
         for size in self.given.values():
             if size.node.expr in expression.free_symbols:
                 int(size)  # Asking for its value makes that a condition.
@@ -84,6 +100,15 @@ class RunTimeSizes:
         """With the winner of the example in place of each maximum and minimum."""
 
         def choose(extremum: Any) -> sympy.Expr:
+            if self._is_of_a_step(extremum):
+                # Torch keeps a stride above zero, which matters only where there is no element.
+                if (
+                    not isinstance(extremum, Max)
+                    or extremum.args[0] != 1
+                    or len(extremum.args) != 2
+                ):
+                    raise refusal(extremum)
+                return extremum.args[1]
             best, *others = extremum.args
             for other in others:
                 is_greater = self.env.evaluate_expr(sympy.Ge(best, other))
@@ -91,7 +116,11 @@ class RunTimeSizes:
             return best
 
         expression = sympy.sympify(size.node.expr)
-        return expression.replace(lambda part: isinstance(part, (Max, Min)), choose)
+        expression = expression.replace(lambda part: isinstance(part, (Max, Min)), choose)
+        return self.of_steps.in_earliest_terms(expression) if self.of_steps else expression
+
+    def _is_of_a_step(self, expression: sympy.Expr) -> bool:
+        return bool(self.of_steps and not expression.free_symbols.isdisjoint(self.of_steps.symbols))
 
     def _fix_what_the_ir_lacks(self, graph: Graph) -> None:
         values = tree_leaves([node.meta.get("val") for node in graph.nodes])
@@ -105,7 +134,7 @@ class RunTimeSizes:
                         self._fix(value.node.expr)
         # The compiler drops dimensions of size 1, and tensors without elements.
         for size in _distinct(size for tensor in tensors for size in tensor.shape):
-            if size < 2:
+            if not self._is_of_a_step(size.node.expr) and size < 2:
                 self._fix(size.node.expr)
         for size in _distinct(n for value in values for n in _numbers_in(value)):
             for part in sympy.preorder_traversal(self._expression(size)):
@@ -140,11 +169,23 @@ class RunTimeSizes:
             return math.prod([parts[0]] * parts[1])
         return sum(parts) if expression.is_Add else math.prod(parts)
 
+    def _as_required(self, expression: sympy.Expr) -> Size:
+        """Each slice goes by its own symbol here, or else an equation would check nothing."""
+        known = {s: self.env.replace(s) for s in expression.free_symbols - self.symbols.keys()}
+        expression = sympy.expand(expression.xreplace(known))
+        if not expression.is_polynomial() or not expression.free_symbols <= self.symbols.keys():
+            raise refusal(expression)
+        return self._size(expression)
+
     def settle(self, graph: Graph, signature: Signature) -> Signature:
         """Puts the IR's sizes in place of the graph's numbers, and of the signature's names."""
         if self.env is not None:
+            self.of_steps = StepSizes(graph, self.env)
+            _drop_checks_of_sizes(graph)
             self._fix_what_the_ir_lacks(graph)
             self._name_symbols()
+            self.symbols |= self.of_steps.symbols
+            self.of_steps.note_slices(self._as_required)
         known: dict[Any, Size] = {}
 
         def number(value: Any) -> Any:
@@ -175,6 +216,8 @@ class RunTimeSizes:
                 node.meta["traced"] = tree_map(convert, node.meta.get("val"))
                 if any(map(is_number, node.all_input_nodes)):
                     node.args, node.kwargs = map_arg((node.args, node.kwargs), inlined)  # type: ignore[misc]
+                    given = tree_leaves((node.args, node.kwargs))
+                    node.meta["has_step_symbols"] = bool(step_symbols_in(*given))
         for node in filter(is_number, reversed(graph.nodes)):
             graph.erase_node(node)
         return Signature._make([*map(types, signature[:4]), *signature[4:]])

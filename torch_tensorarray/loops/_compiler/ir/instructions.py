@@ -9,7 +9,7 @@ import torch
 
 from ...._torch_private import OpOverload, tree_leaves, tree_map_only
 from .operators import Op
-from .sizes import Formula, Size, Symbol
+from .sizes import Formula, Size, Symbol, step_symbols_in
 from .values import Buffer, Shape, View
 
 Change = Callable[[View], View]
@@ -28,6 +28,9 @@ class Instruction:
 
     def views(self) -> list[View]:
         return [*self.writes(), *self.reads()]
+
+    def step_symbols(self) -> set[Symbol]:
+        return set().union(*(view.step_symbols for view in self.views()))
 
 
 Body = list[Instruction]
@@ -83,6 +86,9 @@ class Map(Instruction):
     def writes(self) -> list[View]:
         return [self.result]
 
+    def step_symbols(self) -> set[Symbol]:
+        return super().step_symbols() | step_symbols_in(self.scale)
+
     def with_views(self, change: Change) -> "Map":
         return replace(self, result=change(self.result), operands=tuple(map(change, self.operands)))
 
@@ -100,6 +106,9 @@ class Nest(Instruction):
 
     def reads(self) -> list[View]:
         return [v for map in self.maps for v in map.operands if v.buffer not in self.in_registers]
+
+    def step_symbols(self) -> set[Symbol]:
+        return set().union(*(map.step_symbols() for map in self.maps))
 
     def writes(self) -> list[View]:
         return [map.result for map in self.maps if map.result.buffer not in self.in_registers]
@@ -176,6 +185,9 @@ class AtenCall(Instruction):
     def writes(self) -> list[View]:
         return [*self.edits, *filter(None, self.results)]
 
+    def step_symbols(self) -> set[Symbol]:
+        return super().step_symbols() | step_symbols_in(*tree_leaves((self.args, self.kwargs)))
+
     def with_views(self, change: Change) -> "AtenCall":
         parts: Any = tree_map_only(View, change, (self.args, self.kwargs, self.edits, self.results))
         return AtenCall(self.op, *parts, self.has_effect)  # type: ignore[call-arg]
@@ -223,6 +235,9 @@ class Region(Instruction):
 
     def bodies(self) -> list[Body]:
         return [self.body]
+
+    def step_symbols(self) -> set[Symbol]:
+        return set().union(*(i.step_symbols() for body in self.bodies() for i in body))
 
     def own_reads(self) -> list[View]:
         """What decides how the bodies run."""

@@ -47,6 +47,10 @@ class Block(NamedTuple):
         cells = Type((size, columns), torch.int32, element.device)
         return Block(element.stacked(size), cells, Type((columns,), torch.int64, element.device))
 
+    def length(self) -> torch.Tensor:
+        """`len(ta)`, for real tensors."""
+        return self.lengths.max() if self.lengths.shape[0] else self.lengths.sum()
+
     @staticmethod
     def all_in(flat: Sequence[Any]) -> list["Block"]:
         count = len(Block._fields)

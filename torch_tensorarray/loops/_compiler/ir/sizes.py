@@ -24,6 +24,10 @@ class Symbol:
     typical: int | None = None  # By default, its most.
     least: int = 0
     formula: Formula | None = None  # If it follows from other symbols.
+    # If each step gives it another value: the `View` that has it, and the most that it can be.
+    is_of_a_step: bool = False
+    source: Any = None
+    bound: "Size | None" = None
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -157,6 +161,24 @@ def most(size: Size) -> int:
             term *= symbol.most if term > 0 else symbol.least
         total += term
     return total
+
+
+def step_symbols_in(*sizes: Any) -> set[Symbol]:
+    polynomials = (size for size in sizes if isinstance(size, Polynomial))
+    return {symbol for size in polynomials for symbol in symbols_in(size) if symbol.is_of_a_step}
+
+
+def for_any_step(size: Size) -> Size:
+    """Enough for every value that the symbols of a step may take."""
+    if not step_symbols_in(size):
+        return size
+    growing = _sum_of(term for term in _all_terms(size) if term[1] > 0)
+    return evaluate(growing, {s: s.bound or s.size for s in symbols_in(size)})
+
+
+def most_in_a_typical_step(size: Size) -> int:
+    values = {s: s.typical if s.is_of_a_step else s.size for s in symbols_in(size)}
+    return most(evaluate(size, values))
 
 
 def least(size: Size) -> int:

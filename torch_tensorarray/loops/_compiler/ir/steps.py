@@ -28,8 +28,18 @@ class Task:
     def reads(self) -> list[Buffer]:
         """Also the arrays that it edits."""
         used = dict.fromkeys(view.buffer for i in self.instructions for view in i.views())
+        sources = [symbol.source.buffer for symbol in self.step_symbols]
         own = set(self.writes)
-        return [buffer for buffer in (*used, *self.follows) if buffer not in own]
+        return [buffer for buffer in (*used, *sources, *self.follows) if buffer not in own]
+
+    @cached_property
+    def step_symbols(self) -> list[Symbol]:
+        found = set().union(*(instruction.step_symbols() for instruction in self.instructions))
+        return sorted(found, key=lambda symbol: symbol.serial)
+
+    @property
+    def stays_in_the_step(self) -> bool:
+        return self.has_effect or bool(self.step_symbols)
 
 
 def with_inputs(tasks: Sequence[Task], is_chosen: Callable[[Task], bool]) -> list[Task]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .sizes import Polynomial, Size, Symbol, evaluate, quotient
+from .sizes import Polynomial, Size, Symbol, evaluate, for_any_step, quotient, step_symbols_in
 
 CPU = torch.device("cpu")
 # Of `Size`s. In a signature a name stands for a symbol, and while tracing one of torch's integers.
@@ -46,6 +46,11 @@ class Buffer:
     type: Type
     constant: Tensor | None = None
     has_any_strides: bool = False  # For a caller's tensor that only a `Window` reads.
+
+    def __post_init__(self) -> None:
+        """One whose size varies from step to step has room for the largest."""
+        if step_symbols_in(*self.type.shape):
+            self.type = self.type._replace(shape=tuple(map(for_any_step, self.type.shape)))
 
     @cached_property
     def numel(self) -> Any:
@@ -89,7 +94,8 @@ class View:
 
     @staticmethod
     def new(type: Type, constant: Tensor | None = None) -> "View":
-        return Buffer(type._replace(needs_grad=False), constant).view
+        buffer = Buffer(type._replace(needs_grad=False), constant)
+        return View(buffer, type.shape, dense_strides(type.shape))
 
     @staticmethod
     def filled(type: Type, number: Any) -> "View":
@@ -120,6 +126,10 @@ class View:
     def is_in_memory(self) -> bool:
         """For generated code, which needs none for a known number or a position."""
         return self.buffer is not POSITIONS and self.buffer.number is None
+
+    @cached_property
+    def step_symbols(self) -> set[Symbol]:
+        return step_symbols_in(*self.shape, *self.strides, self.offset)
 
     @cached_property
     def runs(self) -> tuple[tuple[Any, Any], ...]:

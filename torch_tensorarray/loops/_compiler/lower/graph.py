@@ -20,7 +20,7 @@ from ..ir.sizes import are_fixed
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
 from ..registry import find_plan
-from . import activations, arrays, copies, indexing, linalg, pointwise, reductions  # noqa: F401
+from . import activations, arrays, copies, indexing, linalg, pointwise, reductions, slices  # noqa: F401
 from . import views as view_rules
 from .aten import aten_call, takes_any_layout
 from .matmul import Matmuls, Product
@@ -147,6 +147,8 @@ class Lowering:
         if _is_view(node):
             with contextlib.suppress(NotCompiled):
                 return self._view(node)
+        if op in markers.SLICES:
+            return self._slice(node)
         out = tree_map(_new_result, traced(node))
         if op in markers.ALL:
             return self._array_access(node, out)
@@ -289,6 +291,16 @@ class Lowering:
             instructions, made = [call], []
         self._add(instructions, [*made, *views_in(out)], has_effect=True)
         return out
+
+    def _slice(self, node: Node) -> Any:
+        args = self.arguments(node)[0]
+        if node.target is markers.add_slice_marker:
+            self.tasks.append(slices.add_gradient(self.arrays[args[3]], *args[1:3]))
+            return _new_result(traced(node))
+        example, flow = traced(node)
+        rows, tasks = slices.read(self.arrays[args[5]], node.meta["slice"], example.shape[0], args)
+        self.tasks += tasks
+        return rows, _new_result(flow)
 
     def _inner_loop(self, node: Node, out: list[View]) -> list[View]:
         key, inputs, *rest = self.arguments(node)[0]

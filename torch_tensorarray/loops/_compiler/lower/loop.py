@@ -211,7 +211,8 @@ def lower_loop(joint: Joint) -> LoweredLoop:
     effects = [node for node in graph.nodes if must_run(node)]
     cotangents = [*joint.new_carry_gradients, *joint.y_gradients]
     derived = descendants(graph, cotangents)
-    varying = descendants(graph, [*joint.carries, *joint.xs, *cotangents, *effects])
+    sized = [node for node in graph.nodes if node.meta.get("has_step_symbols")]
+    varying = descendants(graph, [*joint.carries, *joint.xs, *cotangents, *effects, *sized])
     lowering = Lowering(joint.module, varying, arrays)
     forward = _lower_forward(joint, count, lowering, [n for n in effects if n not in derived])
     states = _random_states(joint)

@@ -10,7 +10,7 @@ import torch
 from .. import targets
 from ..ir.instructions import Body, Matmul
 from ..ir.operators import REGISTER_DTYPES
-from ..ir.sizes import are_fixed, typical
+from ..ir.sizes import are_fixed, step_symbols_in, typical
 from ..ir.steps import Task
 from ..ir.values import View
 from .terms import Builder, NotCompiled, Term, copy_instruction, require
@@ -48,6 +48,8 @@ class Product(NamedTuple):
 
     def is_compiled(self) -> bool:
         shape = targets.ProductShape._make((*self.a.shape, self.b.shape[2]))
+        if step_symbols_in(*shape):  # Ours needs at least one term for each sum.
+            return False
         return targets.find(self.a.device).multiplies(shape, self.a.dtype, self.reuses_b)
 
     def with_long_rows(self) -> "Product":
@@ -75,7 +77,12 @@ class Matmuls:
         work = rows * depth * columns
         reads_b_once = rows < 4 and b.strides[2] != 1 and not product.reuses_b
         is_thin = depth == 1 or columns == 1 or reads_b_once or not a.dtype.is_floating_point
-        require(work <= _MOST_FOR_ELEMENTWISE or (is_thin and batch * work <= _MOST_IN_ONE_NEST))
+        if step_symbols_in(*a.shape, *b.shape):  # Nothing could be hoisted, and a GPU would wait.
+            require(1 in (*a.shape[1:], b.shape[2]))
+        else:
+            require(
+                work <= _MOST_FOR_ELEMENTWISE or (is_thin and batch * work <= _MOST_IN_ONE_NEST)
+            )
         builder = Builder(result.device)
         total = (Term(a.unsqueeze(3), builder) * Term(b.unsqueeze(1), builder)).sum([2])
         total = total.reshape(result.shape)

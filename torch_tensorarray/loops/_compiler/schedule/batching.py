@@ -78,5 +78,7 @@ def _for_all_steps(instruction: Instruction, count: Size, varies: Varies) -> Ins
 
 def for_all_steps(task: Task, count: Size, varies: Varies) -> Body | None:
     """None if the task has to go step by step."""
+    if task.stays_in_the_step:
+        return None
     instructions = [_for_all_steps(instruction, count, varies) for instruction in task.instructions]
-    return None if task.has_effect or None in instructions else instructions  # type: ignore[return-value]
+    return None if None in instructions else instructions  # type: ignore[return-value]

@@ -28,7 +28,7 @@ def _follow_from(tasks: list[Task], known: set[Buffer], kept: set[Buffer]) -> se
     """Those that need only `known`, and have no effect, and write none of `kept`."""
     found, known = set(), set(known)
     for task in tasks:
-        if not task.has_effect and kept.isdisjoint(task.writes):
+        if not task.stays_in_the_step and kept.isdisjoint(task.writes):
             if all(value in known or value.is_constant for value in task.reads):
                 found.add(task)
                 known.update(task.writes)
@@ -53,13 +53,15 @@ def _recurrences(tasks: list[Task], carries: list[Carry]) -> list[list[Carry] | 
         for carry in carries
         if carry.old.numel == 1 and targets.find(carry.old.type.device).separates_scalars
     ]
-    if all(carry.old.numel == 1 for carry in carries) and not any(t.has_effect for t in tasks):
+    if all(carry.old.numel == 1 for carry in carries) and not any(
+        t.stays_in_the_step for t in tasks
+    ):
         return [None]
 
     def reads_of(group: list[Carry], with_effects: bool) -> tuple[set[Buffer], bool]:
         needed = _needed_by(tasks, group, with_effects)
         reads = {carry.new.buffer for carry in group}.union(*(task.reads for task in needed))
-        return reads, any(task.has_effect for task in needed)
+        return reads, any(task.stays_in_the_step for task in needed)
 
     def is_self_contained(carry: Carry, group: list[Carry]) -> bool:
         reads, has_effect = reads_of([carry], with_effects=False)
@@ -81,7 +83,8 @@ def _largest_group(group: list[Carry], fits: Callable[[Carry, list[Carry]], bool
 def _needed_by(tasks: list[Task], carries: list[Carry], with_effects: bool) -> list[Task]:
     news = {carry.new.buffer for carry in carries}
     return with_inputs(
-        tasks, lambda task: (with_effects and task.has_effect) or not news.isdisjoint(task.writes)
+        tasks,
+        lambda task: (with_effects and task.stays_in_the_step) or not news.isdisjoint(task.writes),
     )
 
 

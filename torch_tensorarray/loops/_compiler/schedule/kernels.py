@@ -3,6 +3,7 @@
 A region of nothing else is part of such a run. So if the whole step is, the loop goes inside.
 """
 
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -58,11 +59,28 @@ def _on_the_host(instruction: Instruction) -> Instruction:
     return _by_aten(instruction) if isinstance(instruction, Matmul) else instruction
 
 
+def _without_waiting(let: Let) -> Body:
+    """Each kernel reads the symbol itself. Only the others make the host wait for it."""
+
+    def needs_the_host(instruction: Instruction) -> bool:
+        return not isinstance(instruction, Kernel) and let.symbol in instruction.step_symbols()
+
+    def in_kernel(i: Instruction) -> Instruction:
+        is_user = isinstance(i, Kernel) and let.symbol in i.step_symbols()
+        return i.with_bodies(lambda body: [replace(let, body=body)]) if is_user else i  # type: ignore[attr-defined]
+
+    if any(map(needs_the_host, let.body)):
+        return [let]
+    return list(map(in_kernel, let.body))
+
+
 def into_kernels(body: Body) -> Body:
     result: Body = []
     for device, run in groupby(body, _device_to_generate_for):
         if device is None:
-            result += map(_on_the_host, run)
+            for instruction in map(_on_the_host, run):
+                is_of_a_step = isinstance(instruction, Let) and instruction.symbol.is_of_a_step
+                result += _without_waiting(instruction) if is_of_a_step else [instruction]  # type: ignore[arg-type]
         else:
             result += [Kernel(part, device) for part in targets.find(device).split(list(run))]
     return result

@@ -64,9 +64,8 @@ def _forward(
     blocks = flatten_blocks(outputs.blocks)
     body = [*_copies(states, inputs.carries), *_copies(blocks, flatten_blocks(inputs.blocks))]
     homes = _homes(step.xs, inputs.xs, has_rows=True) | _homes(step.captured, inputs.captured)
-    homes |= _homes(flatten_blocks(step.blocks), blocks) | _homes_of_saved(
-        saved or [], outputs.kept
-    )
+    homes |= _homes_of_saved(saved or [], outputs.kept)
+    homes |= _homes(flatten_blocks(step.blocks), blocks)
     steps = Steps(
         step.tasks, list(zip(step.carries, states)), homes, {*flatten_blocks(step.blocks)}
     )
@@ -82,6 +81,9 @@ def _forward(
         body.append(Branch(until_stopped(steps), states[0], []))
     else:
         body += _if(extent[0], counted(steps, extent[1])[0], [])
+    last_values = {own.values: given.values for own, given in zip(step.blocks, outputs.blocks)}
+    for (value, _, _), kept in zip(saved or [], outputs.kept):
+        body += _copies([kept], [last_values[value]]) if value in last_values else []
     return [*body, *_copies(outputs.carries, states)]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .. import targets
-from ..ir.instructions import Body, Loop, Map, While, Window
+from ..ir.instructions import Body, Let, Loop, Map, While, Window
 from ..ir.sizes import Size, Symbol, are_fixed, evaluate, least, most, typical
 from ..ir.steps import Carry, Task
 from ..ir.values import Buffer, View
@@ -60,7 +60,17 @@ def at_home(view: View, homes: dict[Buffer, Home], step: Size = 0) -> View:
 
 
 def _placed(body: Body, homes: dict[Buffer, Home], step: Size) -> Body:
-    return [i.with_views(lambda view: at_home(view, homes, step)) for i in body]
+    """Each symbol of a step is read just before its first use, and holds for the rest."""
+    result: Body = []
+    rest, defined = result, set[Symbol]()
+    for instruction in body:
+        for symbol in sorted(instruction.step_symbols() - defined, key=lambda s: s.serial):
+            let = Let([], symbol, at_home(symbol.source, homes, step), [])
+            rest.append(let)
+            rest = let.body
+            defined.add(symbol)
+        rest.append(instruction.with_views(lambda view: at_home(view, homes, step)))
+    return result
 
 
 def _copy_task(source: View) -> tuple[Task, View]:

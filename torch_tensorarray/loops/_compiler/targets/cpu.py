@@ -8,7 +8,7 @@ import torch
 from ...._native import binding, recipe
 from ..ir.instructions import Body, Fault, HostCode, Instruction, Kernel, Linalg, Map, Matmul
 from ..ir.operators import REGISTER_DTYPES, Cost, Op
-from ..ir.sizes import are_fixed, most, typical
+from ..ir.sizes import are_fixed, most_in_a_typical_step, typical
 from ..ir.values import Buffer
 from . import toolchain
 from .cpu_source import MOST_LOCAL_BYTES, CpuWriter, tile_vectors
@@ -31,10 +31,12 @@ _FEW_ELEMENTS, _MANY_ROWS = 8, 128
 
 def _is_short_enough(map: Map) -> bool:
     reduced = map.reduced_dims()
-    length = most(math.prod(map.shape[dim] for dim in reduced))
+    length = most_in_a_typical_step(math.prod(map.shape[dim] for dim in reduced))
     if map.combine is not Op.ADD or map.result.dtype is not torch.float32:
         return length <= _LONGEST_REDUCTION
-    rows = [most(map.shape[dim]) for dim in reduced if map.operands[0].strides[dim] == 1]
+    rows = [
+        most_in_a_typical_step(map.shape[d]) for d in reduced if map.operands[0].strides[d] == 1
+    ]
     return length <= _LONGEST_FLOAT_SUM * min(max(rows, default=1), 16)
 
 

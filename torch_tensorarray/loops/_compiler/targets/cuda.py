@@ -18,7 +18,7 @@ from ..ir.instructions import (
     Matmul,
 )
 from ..ir.operators import REGISTER_DTYPES, Op
-from ..ir.sizes import is_bounded, most, typical
+from ..ir.sizes import is_bounded, most_in_a_typical_step, typical
 from ..ir.values import Buffer, Type, View
 from .cache import cached
 from .cuda_launch import Launch, find_launch
@@ -55,7 +55,7 @@ class Cuda(Target):
             return False
         length = math.prod(shape[dim] for dim in instruction.reduced_dims())
         is_small = is_bounded(numel) and typical(numel) <= _MOST_ELEMENTS
-        return is_small and most(length) <= _LONGEST_REDUCTION
+        return is_small and most_in_a_typical_step(length) <= _LONGEST_REDUCTION
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:
         batch, rows, depth, columns = shape

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...._native.nvrtc import Gpu
-from ..ir.instructions import Body, Branch, Instruction, Linalg, Matmul, Nest, Region, While, walk
+from ..ir.instructions import (
+    Body,
+    Branch,
+    Instruction,
+    Let,
+    Linalg,
+    Matmul,
+    Nest,
+    Region,
+    While,
+    walk,
+)
 from ..ir.sizes import are_fixed, constant_of, is_bounded, terms_of, typical
 from ..ir.values import Buffer, View
 
@@ -196,8 +207,9 @@ def _with_rows(
 def find_launch(gpu: Gpu, body: Body) -> Launch | None:
     """None if the body is too much for one launch."""
     match body:
-        case [Branch(inner, flag, [])] if flag.buffer not in {v.buffer for v in body[0].writes()}:
-            return find_launch(gpu, inner)  # All blocks take the same way.
+        case [Branch(inner, scalar, []) | Let(inner, _, scalar, [])]:
+            if all(view.buffer is not scalar.buffer for view in body[0].writes()):
+                return find_launch(gpu, inner)  # All blocks read the same.
     everything = list(walk(body))
     stages = [i for i in everything if not isinstance(i, Region)]
     views = [view for stage in stages for view in stage.views()]

@@ -1,0 +1,90 @@
+"""Turns the sizes of an array's slices, which torch traces as unbacked symbols, into the IR's.
+
+Torch notes what the step's operators take for granted of them. An equation lets a later slice go by
+the size of an earlier one, and each step checks all such requirements.
+"""
+
+from typing import Any, NamedTuple
+
+import sympy
+from torch.fx import Graph
+
+from ...._torch_private import member
+from ...._tracing.arguments import MAX_SLOTS
+from ... import _array_markers as markers
+from ..._errors import CANNOT_ROLL
+from ..ir.sizes import Size, Symbol
+
+_TYPICAL = 128
+_ANY = -(2**62)
+# For `difference = left - right`: its sign, the least that it may be, and whether it must be zero.
+_RELATIONS: dict[Any, tuple[int, int, bool | None]] = {
+    sympy.Eq: (1, _ANY, True),
+    sympy.Ne: (1, _ANY, False),
+    sympy.Ge: (1, 0, None),
+    sympy.Gt: (1, 1, None),
+    sympy.Le: (-1, 0, None),
+    sympy.Lt: (-1, 1, None),
+}
+
+
+class Slice(NamedTuple):
+    symbol: Symbol
+    requirements: list[tuple[Size, int, bool | None]]  # Each has a size in place of the sign.
+
+
+def new_symbol(name: str) -> Symbol:
+    return Symbol(name, MAX_SLOTS, _TYPICAL, is_of_a_step=True)
+
+
+def refusal(what: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{CANNOT_ROLL}the step computes with the length of a slice in a way that it cannot follow "
+        f"({what}); keep to sums and products of lengths, or use compile=False"
+    )
+
+
+class StepSizes:
+    def __init__(self, graph: Graph, env: Any) -> None:
+        nodes = graph.find_nodes(op="call_function", target=markers.slice_marker)
+        # Without the replacements that torch has made, which may put a later one for an earlier.
+        self.nodes = {member(node.meta["val"][0].shape[0].node, "_expr"): node for node in nodes}
+        self.symbols = {own: new_symbol("length") for own in self.nodes}
+        noted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+        self.relations = [
+            relation
+            for check in noted
+            for relation in sympy.And.make_args(check)
+            if not relation.free_symbols.isdisjoint(self.nodes)
+        ]
+        self.equal_to: dict[sympy.Expr, sympy.Expr] = {}
+        for relation in self.relations:
+            if type(relation) not in _RELATIONS:
+                raise refusal(relation)
+            if isinstance(relation, sympy.Eq):
+                self._solve(self.in_earliest_terms(relation.lhs - relation.rhs))
+
+    def _last_in(self, expression: sympy.Expr) -> Any:
+        return next((own for own in reversed(self.nodes) if own in expression.free_symbols), None)
+
+    def _solve(self, zero: sympy.Expr) -> None:
+        if (last := self._last_in(zero)) is not None:
+            solutions = sympy.solve(zero, last, check=False)
+            terms = sympy.Add.make_args(sympy.expand(solutions[0])) if len(solutions) == 1 else ()
+            if not terms or not all(sympy.denom(term) == 1 for term in terms):
+                raise refusal(sympy.Eq(zero, 0))
+            self.equal_to = {k: v.xreplace({last: solutions[0]}) for k, v in self.equal_to.items()}
+            self.equal_to[last] = solutions[0]
+
+    def in_earliest_terms(self, expression: sympy.Expr) -> sympy.Expr:
+        return sympy.expand(expression.xreplace(self.equal_to)) if self.nodes else expression
+
+    def note_slices(self, size_of: Any) -> None:
+        """Tells each marker its symbol, and what to check once that is known."""
+        slices = {own: Slice(symbol, []) for own, symbol in self.symbols.items()}
+        for relation in self.relations:
+            sign, least, is_zero = _RELATIONS[type(relation)]
+            size = size_of(sign * (relation.lhs - relation.rhs))
+            slices[self._last_in(relation)].requirements.append((size, least, is_zero))
+        for own, node in self.nodes.items():
+            node.meta["slice"] = slices[own]
