@@ -115,6 +115,7 @@ def _fill(size=3, **options):
         ({}, lambda ta, t: ta.append(ta[0]), "index 3 is out of range for size 3"),
         ({}, lambda ta, t: ta.write(2, ta[0], mask=t == 0)[: t + 1], "index 1 was never written"),
         ({}, lambda ta, t: (ta[:], ta.read(t * 0)), "index 0 was cleared"),
+        ({}, lambda ta, t: ta[:t], "not fully defined"),
         ({"dynamic_size": True}, lambda ta, t: ta.write(-t, ta[0], mask=t > 0), "out of range"),
         ({"dynamic_size": True}, lambda ta, t: ta.read(t * 3), "out of range for size 3"),
         ({"dynamic_size": True}, lambda ta, t: ta.write(2**26 + t, ta[0]), "too large"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, left_to_aten, rolled
+from loop_helpers import assert_like_plain, in_a_graph, left_to_aten, rolled
 
 from torch_tensorarray import TensorArray, scan, while_loop
 
@@ -82,8 +82,6 @@ def test_uses_of_a_slice(use, random):
 
 @pytest.mark.slow
 def test_a_slice_inside_compile(random):
-    from loop_helpers import in_a_graph
-
     assert_like_plain(in_a_graph, looking_back, by_torchs_attention, random(6, 3, 4), random(4, 4))
 
 
@@ -137,7 +135,7 @@ def test_dropout_on_a_prefix_has_one_mask_in_both_passes(device):
         (lambda ta, t, h, w: ta[:t].amax(0), "does not fit its use|non-zero size"),
         (lambda ta, t, h, w: ta[:][0] + ta[:t][0], "does not fit its use"),
         (lambda ta, t, h, w: ta[:][::2].sum(0), "cannot follow"),
-        (lambda ta, t, h, w: h if ta[:].shape[0] > 2 else -h, "cannot be rolled|cannot roll"),
+        (lambda ta, t, h, w: h if ta[:].shape[0] > 2 else -h, "cannot be rolled"),
     ],
 )
 def test_what_a_length_does_not_allow(use, phrase):
@@ -151,7 +149,7 @@ def test_slices_without_generated_code(random):
 
     def use(ta, t, h, w):
         ta.write(t, ta[-1] * 2)
-        return by_broadcasting(ta, t, h, w)
+        return by_broadcasting(ta, t + 1, h, w)
 
     def loop(x, w, compile):
         return looking_back(use, x, w, compile, dynamic_size=True, overwrite=True)

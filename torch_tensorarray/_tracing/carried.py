@@ -55,7 +55,7 @@ def _common_shape(array: TracedArray) -> Any:
     slots = range(array.slot_count) if array.flags.is_live else list(array.store.slots)
     values = [array.store.at(slot)[1] for slot in slots if not array.flags.contiguous]
     shapes = [tuple(value.shape) for value in values if value is not None]
-    if not all([same_shape(shape, shapes[0]) for shape in shapes]):
+    if not all(same_shape(shape, shapes[0]) for shape in shapes):
         return _UNEQUAL
     return shapes[0] if shapes else None
 

@@ -10,3 +10,6 @@ NEVER_WRITTEN = (
     "write it first, or pass a full element_shape"
 )
 EDITED = "was modified in place after it was written; write a clone"
+NO_ELEMENTS = (
+    "there are no elements, and the element shape is not fully defined; pass element_shape"
+)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import guard_scalar, has_static_value
-from . import tracer
+from . import faults, tracer
 from .arguments import MAX_SLOTS, Slots, check_not_too_large, known, wrap_dim
 from .block import BlockStore, check_equal_shapes
 from .slots import SlotStore
@@ -139,10 +139,7 @@ class TracedArray:
 
     def check_shape_of_nothing(self, call: str, first_needed: int) -> None:
         if not self.spec.knows_shape(first_needed):
-            raise RuntimeError(
-                f"{call}there are no elements, and the element shape is not fully defined; "
-                "pass element_shape"
-            )
+            raise RuntimeError(f"{call}{faults.NO_ELEMENTS}")
 
     def load_one(self, call: str, index: Any, clears: bool) -> Tensor:
         return self.load(call, one_slot(index), clears, lambda elements: elements[0])

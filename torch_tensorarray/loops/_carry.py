@@ -96,14 +96,14 @@ def check_array(array: Description) -> None:
 
 def check_distinct(cores: Sequence[Any]) -> None:
     for position, core in enumerate(cores):
-        if any([core is other for other in cores[:position]]):
+        if any(core is other for other in cores[:position]):
             cannot_roll("the loop has one TensorArray twice, in its carry or its closure")
 
 
 def described(arrays: list[TensorArray]) -> list[Description]:
     """Refuses those that no loop can take."""
     cores = [array._core for array in arrays]
-    if any([hasattr(type(core), "flow") for core in cores]):
+    if any(hasattr(type(core), "flow") for core in cores):
         cannot_roll("an inner loop carries an array of the outer loop; use it in the outer step")
     check_distinct(cores)
     descriptions = [carried.describe(core) for core in cores]

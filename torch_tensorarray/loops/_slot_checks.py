@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from .._tracing import faults
 from .._tracing.arguments import MAX_SLOTS, check_not_too_large
 
 # What an index has to stay within. The last is only how many slots the loop has been given.
 LENGTH, SIZE, ROOM = "length", "size", "room"
+NOT_EMPTY = "not empty"  # For a slice of an array that would not know the shape of an empty one.
 
 
 class OutOfRoom(Exception):
@@ -17,6 +19,8 @@ class OutOfRoom(Exception):
 
 
 def raise_fault(kind: str, call: str, array: int, slot: int, limit: int) -> None:
+    if kind == NOT_EMPTY:
+        raise RuntimeError(f"{call}{faults.NO_ELEMENTS}")
     check_not_too_large(call, "index", slot, MAX_SLOTS - 1)
     if kind == ROOM:
         raise OutOfRoom(array, slot + 1)

@@ -1,7 +1,7 @@
 """Runs a rolled loop on the blocks of its arrays, and stores those once it has succeeded.
 
 A growing array gets a block with room for the steps. A while_loop stops when a block is full, and
-goes on with one of twice the size. A slot that lies further out makes the loop start that part anew.
+goes on with one of twice the size. A slot that lies further out makes it start that part anew.
 """
 
 from typing import Any
@@ -46,7 +46,7 @@ def _store_in_graph(array: TensorArray, before: list[Tensor], after: Block) -> N
 def in_a_graph(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], arrays: list[TensorArray]
 ) -> Results | None:
-    if any([description.grows for description in loop.descriptions]):
+    if any(description.grows for description in loop.descriptions):
         _carry.cannot_roll(
             "a graph cannot hold an array that grows in a loop; give it a fixed size, or allow a "
             "graph break (fullgraph=False)"

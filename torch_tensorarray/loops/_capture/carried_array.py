@@ -18,7 +18,7 @@ from .._array_markers import (
     write_marker,
 )
 from .._errors import CANNOT_ROLL
-from .._slot_checks import LENGTH, ROOM, SIZE, checked
+from .._slot_checks import LENGTH, NOT_EMPTY, ROOM, SIZE, checked
 from .numbers import as_number
 from .windows import as_counter
 
@@ -276,6 +276,8 @@ class CarriedArray:
         if start is not None:
             start = self._bound(start, length)
             count = (count - start).clamp(min=0)
+        if not description.has_zeros:
+            count = self._require("slice", count > 0, count, length, NOT_EMPTY)
         element = list(example.shape), example.dtype
         options = description.has_zeros, description.overwrite, description.name
         with torch.enable_grad():

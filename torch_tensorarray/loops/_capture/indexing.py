@@ -124,7 +124,7 @@ class StepMode(TorchFunctionMode):
         if is_recurrent(function) and not kwargs:
             return as_cells(function, *args)
         if function is torch.nn.functional.scaled_dot_product_attention:
-            if any([has_a_steps_size(given) for given in (*args, *(kwargs or {}).values())]):
+            if any(has_a_steps_size(given) for given in (*args, *(kwargs or {}).values())):
                 function = attention
         if function is Tensor.unflatten:  # Dynamo cannot follow its Python.
             function = torch.unflatten

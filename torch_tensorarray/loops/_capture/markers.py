@@ -163,9 +163,7 @@ def one_step(
     )
     if loop.origin is not None:
         tracer.remember("arrays_of_the_closure", tuple(step_arrays.closure))
-    if step_arrays.backends and any(
-        [has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]]
-    ):
+    if step_arrays.backends and any(has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]):
         _carry.cannot_roll(
             "the step returns a tensor whose size varies from step to step, as that of ta[:t] "
             "does; reduce over that size, or write to a TensorArray"

@@ -263,6 +263,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
             needs = [False] * len(needs)
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
+        sizes.forget_earlier_slices()
         module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         remove_needless_ties(module, placeholders[len(placeholders) - len(cotangents) :])

@@ -7,7 +7,8 @@ the size of an earlier one, and each step checks all such requirements.
 from typing import Any, NamedTuple
 
 import sympy
-from torch.fx import Graph
+import torch
+from torch.fx import Graph, Node
 
 from ...._torch_private import member
 from ...._tracing.arguments import MAX_SLOTS
@@ -15,6 +16,7 @@ from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
 from ..ir.sizes import Size, Symbol
 
+_ASSERT = member(torch.ops.aten, "_assert_scalar").default
 _TYPICAL = 128
 _ANY = -(2**62)
 # For `difference = left - right`: its sign, the least that it may be, and whether it must be zero.
@@ -51,9 +53,16 @@ class StepSizes:
         self.nodes = {member(node.meta["val"][0].shape[0].node, "_expr"): node for node in nodes}
         self.symbols = {own: new_symbol("length") for own in self.nodes}
         noted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+        for node in graph.find_nodes(op="call_function", target=_ASSERT):
+            condition = node.args[0].meta["val"] if isinstance(node.args[0], Node) else None
+            if isinstance(condition, torch.SymBool):
+                expression = member(condition.node, "_expr")
+                if not expression.free_symbols.isdisjoint(self.nodes):
+                    noted.append(expression)
+                    graph.erase_node(node)
         self.relations = [
             relation
-            for check in noted
+            for check in dict.fromkeys(noted)
             for relation in sympy.And.make_args(check)
             if not relation.free_symbols.isdisjoint(self.nodes)
         ]

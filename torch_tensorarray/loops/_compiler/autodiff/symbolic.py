@@ -22,7 +22,6 @@ from ...._torch_private import (
     Min,
     OpOverload,
     ShapeEnv,
-    free_unbacked_symbols,
     member,
     tree_leaves,
     tree_map,
@@ -63,15 +62,6 @@ def _small_matrices(node: Node) -> list[Any]:
     ]
 
 
-def _drop_checks_of_sizes(graph: Graph) -> None:
-    """`StepSizes` has them too, from the tracer's own notes."""
-    for node in graph.find_nodes(
-        op="call_function", target=member(torch.ops.aten, "_assert_scalar").default
-    ):
-        if any(free_unbacked_symbols(other.meta["val"]) for other in node.all_input_nodes):
-            graph.erase_node(node)
-
-
 class RunTimeSizes:
     def __init__(self, examples: dict[str, int], has_slices: bool = False) -> None:
         self.examples = examples
@@ -88,6 +78,11 @@ class RunTimeSizes:
 
     def for_tracing(self, type: Type) -> Type:
         return type._replace(shape=tuple(self.given.get(size, size) for size in type.shape))
+
+    def forget_earlier_slices(self) -> None:
+        """Those of a trial run, which the tracer would miss in its graph."""
+        if self.env is not None:
+            self.env.pending_fresh_unbacked_symbols.clear()
 
     def _fix(self, expression: sympy.Expr) -> None:
         if self._is_of_a_step(expression):
@@ -181,7 +176,6 @@ class RunTimeSizes:
         """Puts the IR's sizes in place of the graph's numbers, and of the signature's names."""
         if self.env is not None:
             self.of_steps = StepSizes(graph, self.env)
-            _drop_checks_of_sizes(graph)
             self._fix_what_the_ir_lacks(graph)
             self._name_symbols()
             self.symbols |= self.of_steps.symbols

@@ -150,8 +150,9 @@ def generate(builder: Builder, access: Access) -> None:
 def _checked(builder: Builder, is_fine: Term, slots: Term, limit: Term, *facts: Any) -> Term:
     # A GPU can only assert, and a lack of room is no error.
     require(facts[0] != _slot_checks.ROOM or not builder.target.is_asynchronous)
+    is_a_slice = facts[0] == _slot_checks.NOT_EMPTY
     fault = Fault(
-        "TensorArray: an index is out of range",
+        f"TensorArray: {'a slice is empty' if is_a_slice else 'an index is out of range'}",
         lambda _, slot, limit: _slot_checks.raise_fault(*facts, slot, limit),
     )
     return builder.check(is_fine, fault, slots, limit)

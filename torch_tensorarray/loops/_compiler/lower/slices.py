@@ -23,8 +23,8 @@ from .terms import Builder, NotCompiled, Term, copy_instruction, where
 aten = torch.ops.aten
 _NO_SLOT = 2**31 - 1
 _MISFIT = (
-    f"{CANNOT_ROLL}shape mismatch: in one step, a slice of a TensorArray has a length that does not "
-    "fit its use"
+    f"{CANNOT_ROLL}shape mismatch: in one step, a slice of a TensorArray has a length that "
+    "does not fit its use"
 )
 
 
