@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +69,37 @@ def test_beam_search():
     assert_loss_falls(output)
     words = output.splitlines()[-1].split()[1:]
     assert words[0] == "the" and len(set(words)) == 5 and len({len(word) for word in words}) > 1
+
+
+def test_generate_learns():
+    output = run_example("generate.py", "7", "--steps", 60, "--plain")
+    assert_loss_falls(output)
+    assert "7=7." in output
+
+
+@pytest.mark.parametrize("rolled", [False, True], ids=["plain", "rolled"])
+def test_generate_gives_gpt2s_logits_gradients_and_tokens(rolled):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "n_embd": 8, "n_head": 2, "n_layer": 1}
+    config = transformers.GPT2Config(
+        initializer_range=0.5, bos_token_id=0, eos_token_id=None, **sizes
+    )
+    gpt2 = transformers.GPT2LMHeadModel(config).eval()
+    model = runpy.run_path(str(EXAMPLES / "generate.py"))["from_gpt2"](gpt2)
+
+    tokens = torch.randint(1, 50, (2, 5))
+    logits, wanted = model(tokens.t(), rolled).transpose(0, 1), gpt2(tokens).logits
+    (logits.square().mean() + wanted.square().mean()).backward()
+    torch.testing.assert_close(logits, wanted, rtol=1e-4, atol=1e-4)
+    gradients = model.positions.weight.grad, gpt2.transformer.wpe.weight.grad
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+    greedy = gpt2.generate(tokens[:1], max_new_tokens=12, do_sample=False)[0, 5:].tolist()
+    end = max(greedy[:-1], key=greedy.index)
+    until_end = greedy[: greedy.index(end) + 1]
+    assert len(until_end) > 3
+    assert model.generate(tokens[0].tolist(), end, 12, rolled) == until_end
 
 
 @pytest.mark.parametrize("name", ["build_and_run.py", "export_and_run.py"])
