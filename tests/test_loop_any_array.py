@@ -23,7 +23,7 @@ def test_append_len_and_negative_indices(random, contiguous):
 
 @pytest.mark.parametrize("stride", [1, 7])
 def test_a_while_loop_grows_its_array(random, contiguous, stride, monkeypatch):
-    monkeypatch.setattr("torch_tensorarray.loops._with_arrays._LEAST_BYTES", 0)
+    monkeypatch.setattr("torch_tensorarray.loops._running.growing._LEAST_BYTES", 0)
 
     def loop(h, w, compile):
         def body(carry):

@@ -22,6 +22,7 @@ from ..._tracing.tracer import recall, wants_one_graph
 from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
+from .._running.growing import Part
 from .._trees import map_leaves
 from . import eager
 from .indexing import note_callers_modes
@@ -145,9 +146,10 @@ class Captured(NamedTuple):
         xs: list[Tensor],
         blocks: list[Block],
         counters: list[Tensor],
+        parts: list[Part],
     ) -> Results:
         (closure, elements), given = self.surroundings, self.step.with_counters(carries, counters)
-        flat = self.step.run(Operands(control, given, xs, closure, blocks, elements))
+        flat = self.step.run(Operands(control, given, xs, closure, blocks, elements, parts))
         return _results(flat, self.found, len(carries))
 
 

@@ -24,6 +24,7 @@ from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL, NO_TRANSFORMS
 from .._running import run_loop
+from .._running.growing import Part
 from . import edits
 from .floats import Float
 from .retracing import note_fixed_sizes, note_plan
@@ -42,6 +43,7 @@ class Operands(NamedTuple):
     closure: Sequence[Any]
     blocks: Sequence[Block] = ()
     elements: Sequence[Type] = ()
+    parts: Sequence[Part] = ()
 
 
 def _names_in(example: Any) -> Any:
@@ -162,7 +164,7 @@ class _Call:
             else:  # An outer graph keeps a float symbolic only in arithmetic.
                 captured.append(torch.ones((), dtype=torch.float64, device=self.device) * number)
         captured += [torch.empty(n, 0, dtype=torch.bool, device=CPU) for n in self.sizes.values()]
-        control, _, xs, _, blocks, _ = self.operands
+        control, _, xs, _, blocks, *_ = self.operands
         return Inputs(control, self.carries, xs, captured, blocks)
 
 
@@ -235,7 +237,7 @@ class Plans:
     def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:
         """Returns the carries, the `ys` and the blocks."""
         plan, call = self.find(step, operands)
-        results = run_loop(plan, call.inputs())
+        results = run_loop(plan, call.inputs(), operands.parts)
         if not self.edited:
             return results
         results = list(results)

@@ -12,7 +12,7 @@ from .._compiler import Plan, find_plan
 from .._compiler.ir.interface import Block, Inputs, split
 from .._compiler.ir.steps import LoweredLoop
 from .._compiler.ir.values import Type
-from . import outer_graphs, passes
+from . import growing, outer_graphs, passes
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
@@ -42,7 +42,7 @@ def _as_planned(element: Type, block: Block) -> Block:
     return Block(*(tensor.to(element.device) for tensor in (values, cells, lengths)))
 
 
-def run_loop(plan: Plan, inputs: Inputs) -> Sequence[Tensor]:
+def run_loop(plan: Plan, inputs: Inputs, parts: Sequence[growing.Part] = ()) -> Sequence[Tensor]:
     """Returns the carries, the `ys` and the blocks."""
     loop = plan.loop
     if loop.backward is None and not inputs.blocks and not binding.has_dispatch_mode():
@@ -53,7 +53,7 @@ def run_loop(plan: Plan, inputs: Inputs) -> Sequence[Tensor]:
             symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
             elements = [element.with_values(symbols) for element in plan.signature.elements]
             inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
-        outputs = _Loop.apply(plan, *inputs.flat())
+        outputs = _Loop.apply(plan, parts, *inputs.flat())
     return outputs[: len(outputs) - len(loop.outputs.kept)]
 
 
@@ -117,11 +117,16 @@ class _Loop(torch.autograd.Function):
     """Only a tracer or another mode needs to see the operators. Calling one takes a while."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: Plan, parts: Any, *inputs: Any) -> tuple[Tensor, ...]:
         loop, is_watched = plan.loop, binding.has_dispatch_mode()
-        outputs = (
-            _forward_as_operator(plan, inputs) if is_watched else passes.run(plan, None, inputs)
-        )
+        if parts:
+            ctx.shapes = [tensor.shape for tensor in inputs]
+            grown = growing.run(plan, Inputs.of(plan.signature, inputs), parts)
+            inputs, outputs = (tensors.flat() for tensors in grown)  # type: ignore[assignment]
+        elif is_watched:
+            outputs = _forward_as_operator(plan, inputs)
+        else:
+            outputs = passes.run(plan, None, inputs)
         ctx.mark_non_differentiable(
             *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
         )
@@ -157,7 +162,11 @@ class _Loop(torch.autograd.Function):
             results = iter(_loop_backward(plan.key, inputs, kept, gradients))
         else:
             results = iter(passes.run(plan, step, [*inputs, *kept, *gradients]))
-        return None, *[next(results) if flag else None for flag in step.has_gradient]
+        spread = [next(results) if flag else None for flag in step.has_gradient]
+        for position, shape in enumerate(getattr(ctx, "shapes", ())):
+            if (gradient := spread[position]) is not None and gradient.shape != shape:
+                spread[position] = growing.resized(gradient, shape[0])
+        return None, None, *spread
 
 
 never_compile_as_frame(_Loop.backward)

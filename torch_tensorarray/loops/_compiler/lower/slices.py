@@ -14,7 +14,7 @@ from ..._errors import CANNOT_ROLL
 from ..autodiff.step_sizes import Slice, new_symbol
 from ..ir.instructions import AtenCall, Fault
 from ..ir.operators import Op
-from ..ir.sizes import Size, typical
+from ..ir.sizes import Size
 from ..ir.steps import Task
 from ..ir.values import View
 from . import arrays
@@ -120,9 +120,6 @@ def read(
 
 def add_gradient(array: arrays.Array, start: View | None, rows: View) -> Task:
     place = array.gradients.view.narrow(0, _first_slot(start, array), rows.shape[0])
-    # In the order in which the rows were made, so that one nest can make them and add them.
-    order = sorted(range(len(rows.shape)), key=lambda dim: -typical(rows.strides[dim]))
-    place, rows = place.permute(order), rows.permute(order)
     builder = Builder(place.device)
     with contextlib.suppress(NotCompiled):
         builder.assign(place, Term(place, builder) + Term(rows, builder))

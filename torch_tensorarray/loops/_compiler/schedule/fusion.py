@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from .. import targets
 from ..ir.instructions import Body, Instruction, Map, Nest, Region
+from ..ir.operators import Op
+from ..ir.sizes import step_symbols_in
 from ..ir.values import Shape
 from .hazards import dependencies
 
@@ -34,6 +36,17 @@ def _reshaped(map: Map, shape: Shape) -> Map | None:
 def _squeezed(map: Map) -> Map:
     dims = [dim for dim, size in enumerate(map.shape) if size != 1]
     return map if len(dims) == len(map.shape) else map.with_views(lambda view: view.permute(dims))
+
+
+def _with_length_first(instruction: Instruction) -> Instruction:
+    """A slice's length comes first in its block. In that order, the maps that use it can fuse."""
+    if not isinstance(instruction, Map) or not step_symbols_in(*instruction.shape):
+        return instruction
+    if instruction.op is Op.SCATTER:  # Of two writes to one place, the last must win.
+        return instruction
+    shape = instruction.shape
+    dims = sorted(range(len(shape)), key=lambda dim: not step_symbols_in(shape[dim]))
+    return instruction.with_views(lambda view: view.permute(dims))
 
 
 def _join(group: _Group, map: Map, is_related: bool) -> bool:
@@ -96,7 +109,7 @@ def _sink(
 
 
 def fuse(body: Body) -> Body:
-    body = [i.with_bodies(fuse) if isinstance(i, Region) else i for i in body]
+    body = [i.with_bodies(fuse) if isinstance(i, Region) else _with_length_first(i) for i in body]
     earlier = dependencies(body)
     groups = _as_early_as_possible(body, earlier)
     _sink(body, earlier, groups)

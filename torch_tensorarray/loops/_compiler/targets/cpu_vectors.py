@@ -1,11 +1,12 @@
 """Chooses the order of a nest's loops on the CPU, and which of them goes by vectors."""
 
 import math
+from collections.abc import Container
 
 from ..ir.instructions import Map, Nest
 from ..ir.operators import Cost, Op
 from ..ir.sizes import are_fixed, quotient, typical
-from ..ir.values import View
+from ..ir.values import Buffer, View
 from .statements import Traversal, widest_register
 
 _FEWEST_LANES = 4
@@ -15,10 +16,12 @@ _STRIDED_LANE, _MASKED_ACCESS, _COMBINING_LANES = 2, 2, 8
 _MOST_BYTES_TO_REREAD = 2**15
 
 
-def _allows_vectors_along(map: Map, dim: int) -> bool:
+def _allows_vectors_along(map: Map, dim: int, in_registers: Container[Buffer] = ()) -> bool:
     if map.op in (Op.CHECK, Op.QUOTIENT, Op.MODULO):
         return False
-    if not are_fixed(*(view.strides[dim] for view in map.views())):
+    if not are_fixed(
+        *(view.strides[dim] for view in map.views() if view.buffer not in in_registers)
+    ):
         return False
     if map.indirect is None:
         return True
@@ -75,7 +78,7 @@ def choose_traversal(nest: Nest, vector_bytes: int) -> Traversal:
     choices += [
         _along(nest, dim, most_lanes)
         for dim in reversed(range(len(nest.shape)))
-        if all(_allows_vectors_along(map, dim) for map in nest.maps)
+        if all(_allows_vectors_along(map, dim, nest.in_registers) for map in nest.maps)
         # A few scalars stay in registers. A vector of them would wait for memory.
         if typical(nest.shape[dim]) >= _FEWEST_LANES
         or typical(math.prod(nest.shape)) > _FEWEST_LANES**2
