@@ -43,6 +43,39 @@ def test_append_and_index_like_a_list(mode, device, contiguous):
     assert_same(mode(with_array), with_list, x, contiguous)
 
 
+def test_a_false_mask_writes_nothing_and_checks_no_index(mode, device, contiguous):
+    def with_array(x: Tensor, masks: Tensor, contiguous: bool):
+        ta = TensorArray(size=4, identical_element_shapes=True, contiguous=contiguous)
+        ta.write(99, x[0], False).append(x[1] * x[0], mask=True).write(0, x[2], masks[0])
+        ta.append(x[2].sin(), masks[1:2]).append(x[3], masks[2]).write(-1, x[3], masks[0])
+        return ta.write(masks.sum() + 2, x[3], masks[1]).stack()
+
+    def with_list(x, *_):
+        return torch.stack([x[1] * x[0], x[2].sin(), x[0] * 0, x[3]])
+
+    x = torch.randn(4, 3, device=device, requires_grad=True)
+    masks = torch.tensor([False, True, False], device=device)
+    assert_same(mode(with_array), with_list, x, masks, contiguous)
+
+
+@pytest.mark.parametrize("mask", [torch.tensor(1), torch.tensor([True, True])])
+def test_a_mask_is_one_bool(mode, mask):
+    def append(mask: Tensor):
+        return TensorArray(size=1).append(torch.ones(2), mask).stack()
+
+    with raises("invalid argument: mask"):
+        mode(append)(mask)
+
+
+def test_a_masked_write_checks_its_value_and_takes_numpys_bools():
+    ta = TensorArray(dynamic_size=True).append([1], np.False_).append([2], np.True_)
+    with raises("dtype mismatch"):
+        ta.append(torch.ones(1), False)
+    with raises("invalid argument: mask"):
+        ta.append([3], 1)
+    assert ta.stack().tolist() == [[2]]
+
+
 @pytest.mark.parametrize("bounds", [(0, 4), (1, 3), (-3, -1), (-9, 9), (2, 2**63 - 1)])
 def test_slices_clamp_and_do_not_clear(mode, device, contiguous, bounds):
     def twice(x: Tensor, start: int, stop: int, contiguous: bool):

@@ -1,8 +1,8 @@
 """The examples, cut short."""
 
+import importlib
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -78,7 +78,7 @@ def test_generate_learns():
 
 
 @pytest.mark.parametrize("rolled", [False, True], ids=["plain", "rolled"])
-def test_generate_gives_gpt2s_logits_gradients_and_tokens(rolled):
+def test_generate_gives_gpt2s_logits_gradients_and_tokens(rolled, monkeypatch):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "n_embd": 8, "n_head": 2, "n_layer": 1}
@@ -86,7 +86,8 @@ def test_generate_gives_gpt2s_logits_gradients_and_tokens(rolled):
         initializer_range=0.5, bos_token_id=0, eos_token_id=None, **sizes
     )
     gpt2 = transformers.GPT2LMHeadModel(config).eval()
-    model = runpy.run_path(str(EXAMPLES / "generate.py"))["from_gpt2"](gpt2)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    model = importlib.import_module("generate").from_gpt2(gpt2)
 
     tokens = torch.randint(1, 50, (2, 5))
     logits, wanted = model(tokens.t(), rolled).transpose(0, 1), gpt2(tokens).logits

@@ -26,7 +26,7 @@ outside = TensorArray(size=3, contiguous=True)
         (lambda h, x: (h, counter.add_(1)), "side effect"),
         (lambda h, x: (h.add_(x).sin(), None), "side effect"),
         (lambda h, x: (h, x.mul_(2).sum()), "side effect"),
-        (lambda h, x: (h, outside.write(0, x) and None), "side effect"),
+        (lambda h, x: (h, outside.write(0, x).close()), "before or after"),
         (lambda h, x: (h if x.sum() > 0 else -h, None), "branch"),
         (lambda h, x: (h * x.sum().item(), None), "depends on data"),
         (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
@@ -50,9 +50,8 @@ def test_a_step_that_cannot_be_rolled(step, cause):
 @pytest.mark.parametrize(
     ("init", "step", "cause"),
     [
-        (TensorArray(size=3), lambda ta, x: (ta, None), "contiguous=True"),
         ((outside, outside), lambda c, x: (c, None), "twice"),
-        (outside, lambda ta, x: (ta.append(x), None), "carry a counter"),
+        (outside, lambda ta, x: scan(lambda c, _: (c, None), ta, length=1, compile=True), "inner"),
         (outside, lambda ta, x: (ta, ta.close()), "before or after"),
         ("0", lambda n, x: (n, None), "make it a tensor"),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torchscript
 from conformance.replay import define
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -22,7 +23,7 @@ from modes import raises
 from test_saving import by_pickle, loaded_from, used_array
 from torch.testing import assert_close
 
-from torch_tensorarray import TensorArray
+from torch_tensorarray import TensorArray, scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*backward will not fill")
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -100,6 +101,12 @@ CALLS = {
     "ta.write(i, x[0])": lambda m, i, x, **_: m.put(whole([i]), x[0]),
     "ta[i] = x[0]": lambda m, i, x, **_: m.put(whole([m.from_end(i)]), x[0]),
     "ta.append(x[0])": lambda m, x, **_: m.put(whole([max(m.lengths())]), x[0]),
+    "ta.write(i, x[0], mask[0])": lambda m, i, x, mask, **_: (
+        m.put(whole([i]), x[0]) if mask[0] else None
+    ),
+    "ta.append(x[0], mask[0])": lambda m, x, mask, **_: (
+        m.put(whole([max(m.lengths())]), x[0]) if mask[0] else None
+    ),
     "ta.scatter(slots, x)": lambda m, slots, x, **_: m.put(whole(slots), x.flatten()),
     "ta.unstack(x.t(), 1)": lambda m, x, **_: m.put(whole(range(len(x))), x.flatten()),
     "ta.split(x.flatten(), [2] * len(x))": lambda m, x, **_: split_in_model(m, x),
@@ -141,6 +148,21 @@ FUNCTIONS = {
     for call in CALLS
 }
 indices = st.integers(-2, 6)
+# The steps of rolled loops. Each has several calls, since each has to be compiled.
+STEPS = [
+    ("ta.append(x[0], mask[0])", "ta.write(i, x[0], mask[0])", "out = ta.slice(i, rows[0])"),
+    ("ta.append(x[0], mask[0])", "out = ta[i]"),
+    ("ta[i] = x[0]", "out = ta.read(i)"),
+    ("ta.scatter(slots, x)", "out = ta.gather(slots)"),
+]
+STEP_FUNCTIONS = {
+    calls: define(
+        "def program(ta, inputs):\n    i, slots, rows, mask, x = inputs\n    "
+        + "\n    ".join(calls)
+        + "\n    return ta, (out * out).view(-1, 2).sum(0) + len(ta)\n"
+    )
+    for calls in STEPS
+}
 
 
 def one_per_row(strategy):
@@ -228,6 +250,48 @@ def test_against_the_model():
     run_state_machine_as_test(
         Machine, settings=settings(SEEDED, max_examples=150, stateful_step_count=40)
     )
+
+
+def two(strategy):
+    return st.lists(strategy, min_size=2, max_size=2)
+
+
+class LoopMachine(Machine):
+    """Between the other calls, a rolled loop takes two steps. One that fails changes nothing."""
+
+    @rule(
+        calls=st.sampled_from(STEPS),
+        i=two(indices),
+        slots=two(two(indices)),
+        rows=two(one_per_row(indices)),
+        mask=two(one_per_row(st.booleans())),
+    )
+    def loop(self, calls, **arguments):
+        if self.model.closed or self.array._core.view.options[4][6]:  # It retains gradients.
+            return
+        x, trial, wanted = torch.randn(2, 2, ROWS, requires_grad=True), self.model.copy(), []
+        xs = *(torch.tensor(arguments[name]) for name in ("i", "slots", "rows", "mask")), x
+        run = functools.partial(scan, STEP_FUNCTIONS[calls], self.array, xs, compile=True)
+        try:
+            for t in range(2):
+                step = {"x": x[t], **{name: values[t] for name, values in arguments.items()}}
+                *_, out = [CALLS[call](trial, **step) for call in calls]
+                wanted.append((out * out).view(-1, 2).sum(0) + max(trial.lengths()))
+        except Refused:  # A step with several faults may report any of them.
+            with raises("(out of range|already|cleared)"):
+                run()
+            return
+        got, wanted, self.model = run()[1], torch.stack(wanted), trial
+        assert_close(got, wanted)
+        self.inputs.append(x)
+        self.results.append((got - got.detach(), wanted - wanted.detach()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [4, pytest.param(120, marks=pytest.mark.exhaustive)])
+def test_rolled_loops_against_the_model(examples):
+    options = {"max_examples": examples, "stateful_step_count": 25, "phases": [Phase.generate]}
+    run_state_machine_as_test(LoopMachine, settings=settings(SEEDED, **options))
 
 
 def use_if_loaded(load):
