@@ -8,7 +8,7 @@ import statistics
 
 import numpy as np
 import torch
-from applications import APPLICATIONS
+from applications import APPLICATIONS, FOR_A_GPU
 from measure import check_agreement, median_seconds, report, seconds, setup
 
 import torch_tensorarray
@@ -80,23 +80,28 @@ def in_jax(application, device):
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--only", nargs="+", choices=APPLICATIONS, default=list(APPLICATIONS))
+    everything = FOR_A_GPU | APPLICATIONS
+    parser.add_argument("--only", nargs="+", choices=everything)
     args = setup(__doc__, parser)
     if args.device.type == "cpu":  # The one way to give both frameworks the same cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     has_jax, ratios = importlib.util.find_spec("jax") is not None, []
     print("| Loop | List, ms | Rolled, ms | JAX, ms | Rolled / JAX |\n|---|---|---|---|---|")
-    for name in args.only:
-        runs = {"rolled": in_torch(APPLICATIONS[name], args.device, compile=True)}
+    for name in args.only or (APPLICATIONS if args.device.type == "cpu" else everything):
+        runs = {"rolled": in_torch(everything[name], args.device, compile=True)}
         if has_jax:
-            runs["JAX"] = in_jax(APPLICATIONS[name], args.device)
+            runs["JAX"] = in_jax(everything[name], args.device)
         check_agreement(runs, tolerance=2e-3)
         times = median_seconds(runs, rounds=11, warmups=1)
         # One call, since it takes up to half a minute.
-        row = [seconds(in_torch(APPLICATIONS[name], args.device, compile=False)), *times.values()]
+        row = [seconds(in_torch(everything[name], args.device, compile=False)), *times.values()]
         ratios += [times["rolled"] / times["JAX"]] if has_jax else []
         cells = [f"{row[0] * 1e3:,.0f}", *(f"{time * 1e3:.1f}" for time in row[1:])]
         print("|", " | ".join([name, *cells, *(f"{r:.2f}" for r in ratios[-1:])]), "|", flush=True)
+        if name in FOR_A_GPU and args.device.type == "cuda":
+            report(f"{name}, speed-up over the list", row[0] / times["rolled"], at_least=20)
+            if has_jax:
+                report(f"{name}, time / JAX", ratios[-1], at_most=1)
     if has_jax and args.device.type == "cpu":
         print()
         report("Time / JAX, geometric mean", statistics.geometric_mean(ratios), at_most=0.6)

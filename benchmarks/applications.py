@@ -3,6 +3,7 @@
 Each takes `m`, one framework's functions and a source of random arrays, and returns a `Problem`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ def biquad(m):
 
 
 @application
-def lorenz(m):
+def lorenz(m, steps=10_000, batch=None):
     """An ODE in three variables, with a counter in the carry."""
 
     def objective(constants, origin):
@@ -82,9 +83,10 @@ def lorenz(m):
             tick, point = carry
             return (tick + 1, runge_kutta(slope, point, 2e-4)), point
 
-        return mean_square(m.scan(advance, (m.given(0, "int64"), origin), None, 10_000)[1])
+        return mean_square(m.scan(advance, (m.given(0, "int64"), origin), None, steps)[1])
 
-    return Problem(objective, [m.given([10, 28, 8 / 3])], [m.given([1, 1, 1])])
+    origin = m.given([1, 1, 1]) if batch is None else m.normal(3, batch)
+    return Problem(objective, [m.given([10, 28, 8 / 3])], [origin])
 
 
 @application
@@ -229,8 +231,8 @@ def lstm_float64(m):
 
 
 @application
-def mamba(m):
-    """A selective scan, whose state is [4, 256, 16]."""
+def mamba(m, steps=256, batch=4, width=256):
+    """A selective scan, whose state is [batch, width, 16]."""
 
     def objective(log_rates, *sequences):
         def select(state, inputs):
@@ -243,7 +245,7 @@ def mamba(m):
         start = 0 * sequences[0][0, ..., None] * log_rates
         return mean_square(m.scan(select, start, sequences)[1])
 
-    shapes = [(256, 16), (256, 4, 256), (256, 4, 256), (256, 4, 16), (256, 4, 16)]
+    shapes = [(width, 16), *[(steps, batch, width)] * 2, *[(steps, batch, 16)] * 2]
     return Problem(objective, [m.normal(*shape, dtype="float32") for shape in shapes])
 
 
@@ -287,3 +289,10 @@ def attention_decoder(m):
     parameters = [m.weights(*shape, dtype="float32") for shape in shapes]
     encoded = m.normal(16, 40, 64, dtype="float32")
     return Problem(objective, [*parameters, encoded], [m.symbols(100, 100, 16)])
+
+
+# Two of them at sizes that fill a GPU.
+FOR_A_GPU = {
+    "selective_scan": functools.partial(mamba, steps=1000, batch=8, width=768),
+    "batch_of_odes": functools.partial(lorenz, steps=1000, batch=4096),
+}

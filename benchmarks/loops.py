@@ -1,4 +1,4 @@
-"""Rolled loops beside their peers: forward and backward in float32, as a table and a plot."""
+"""Rolled loops beside their peers: forward and backward, as a table and a plot."""
 
 import argparse
 import importlib.util
@@ -10,6 +10,7 @@ from measure import check_agreement, median_seconds, peak_bytes, report, setup
 from peers import OTHER_FRAMEWORKS, PEERS
 from workloads import WORKLOADS
 
+IN_BFLOAT16 = ("lstm", 64, 1024)
 # (workload, batch, hidden): the speed-ups wanted over the eager list and over JAX.
 CASES = {
     "cpu": {
@@ -23,11 +24,12 @@ CASES = {
         ("rnn", 64, 256): (1.3, 1),
     },
     "cuda": {
-        ("rnn", 64, 256): (8, 1.25),
+        ("rnn", 64, 256): (15, 1),
         ("lstm", 64, 256): (20, 1),
-        ("gru", 64, 256): (None, None),
+        ("gru", 64, 256): (20, 1),
         ("elementwise", 64, 256): (None, None),
         ("random-access", 64, 256): (7, 1),
+        IN_BFLOAT16: (5, None),
     },
 }
 PLOTTED_LENGTHS = (100, 1000, 10000)
@@ -37,14 +39,18 @@ def measure(case, steps, device, peers):
     """Seconds and peak bytes for each peer that applies."""
     name, batch, hidden = case
     workload = WORKLOADS[name]
-    x = torch.randn(steps, batch, hidden, device=device, requires_grad=True)
+    dtype = torch.bfloat16 if case == IN_BFLOAT16 else torch.float32
+    peers = [peer for peer in peers if dtype is torch.float32 or peer not in OTHER_FRAMEWORKS]
+    x = torch.randn(steps, batch, hidden, device=device, dtype=dtype, requires_grad=True)
     parents = (torch.rand(steps, batch) * torch.arange(1, steps + 1)[:, None]).long().to(device)
     parameters = [
-        (torch.randn(shape, device=device) * 0.7 / hidden**0.5).requires_grad_()
+        (torch.randn(shape, device=device, dtype=dtype) * 0.7 / hidden**0.5).requires_grad_()
         for shape in workload.parameters(hidden)
     ]
     runs = {peer: run for peer in peers if (run := PEERS[peer](workload, x, parents, parameters))}
-    check_agreement(runs)
+    # The list sums its weights' gradients in bfloat16, which loses most of a long loop's terms.
+    checked = {p: run for p, run in runs.items() if dtype is torch.float32 or p != "eager list"}
+    check_agreement(checked, tolerance=1e-3 if dtype is torch.float32 else 0.1)
     times = median_seconds(runs, rounds=11 if x.numel() < 2**20 else 7, warmups=2)
     return times, {
         p: peak_bytes(run, device) for p, run in runs.items() if p not in OTHER_FRAMEWORKS
@@ -61,12 +67,10 @@ def check_targets(case, times, peaks, device):
             at_least=over_list,
         )
     if over_jax and "JAX" in times:
-        jax = (
-            times["JAX"]
-            if device.type == "cuda"
-            else min(times["JAX"], times.get("JAX unroll 8", 1e9))
-        )
+        jax = min(times["JAX"], times.get("JAX unroll 8", 1e9))
         report(f"{label}, speed-up over JAX", jax / times["rolled"], at_least=over_jax)
+    if case == IN_BFLOAT16 and "cuDNN" in times:
+        report(f"{label}, time / cuDNN", times["rolled"] / times["cuDNN"], at_most=1.5)
     most = 3 if WORKLOADS[case[0]].reads_earlier_rows else 2
     report(f"{label}, memory / list", peaks["rolled"] / peaks["eager list"], at_most=most)
 

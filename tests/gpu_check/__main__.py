@@ -20,6 +20,7 @@ BENCHMARKS = {
     "contiguous": ([], 2),
     "loops": (["--no-plot", "--peers", "JAX", "JAX unroll 8", "cuDNN"], 5),
     "against_jax": ([], 4),
+    "arrays_in_loops": ([], 2),
 }
 
 
