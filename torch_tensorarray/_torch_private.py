@@ -12,6 +12,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 
@@ -57,6 +58,7 @@ PLACES = [
     "torch._dynamo.variables.functions:LocalGeneratorObjectVariable",
     "torch._dynamo.variables.iter:IteratorVariable",
     "torch._dynamo.variables.misc:GetAttrVariable",
+    "torch._dynamo.variables.user_defined:UserDefinedObjectVariable",
     "torch._higher_order_ops.cond:cond_op",
     "torch._higher_order_ops.scan:scan_op",
     "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
@@ -271,6 +273,21 @@ def holds_a_python_float(example: Any) -> bool:
     number = getattr(example, "item_memo", None)
     is_known = isinstance(number, torch.SymFloat) and bool(_sources_of(number))
     return is_known and not comes_from_item(number)
+
+
+@contextlib.contextmanager
+def lengths_as_returned(kind: type) -> Iterator[None]:
+    """Under the compile lock: `len` of that class may be a tensor, which torch 2.15 refuses."""
+    owner = _find("UserDefinedObjectVariable")
+    usual = getattr(owner, "_length_impl", None)
+
+    def length(variable: Any, frame: Any) -> Any:
+        if variable.python_type() is kind:
+            return member(variable, "_vectorcall_method")(frame, "__len__", [], {})
+        return usual(variable, frame)  # type: ignore[misc]
+
+    with mock.patch.object(owner, "_length_impl", length) if usual else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

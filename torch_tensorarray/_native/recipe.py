@@ -61,7 +61,7 @@ def _chosen_architectures() -> str:
 
 def default_architectures(toolkit: Path) -> str:
     """Torch's own, as far as the toolkit knows them. The last one's PTX serves any newer GPU."""
-    command = [toolkit / "bin" / "nvcc", "--list-gpu-code"]
+    command = [str(toolkit / "bin" / "nvcc"), "--list-gpu-code"]
     known = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     used = set(re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list() or _WITHOUT_A_GPU)))
     numbers = sorted(int(number) for number in used if f"sm_{number}" in known)

@@ -10,8 +10,10 @@ from ..._torch_private import (
     attributes_in_the_current_graph,
     comptime,
     forget_fakes_that_gain_history,
+    lengths_as_returned,
 )
 from ..._tracing import tracer
+from ...tensor_array import TensorArray
 from .._carry import cannot_roll
 from .._trees import flatten
 from .assignments import undone_assignments
@@ -35,7 +37,11 @@ def _check_hooks(hooked: list[Tensor], carry: Any, result: Any) -> None:
 @contextlib.contextmanager
 def _tracing_a_step(frame: Any) -> Iterator[None]:
     forget_fakes_that_gain_history(frame.output)
-    with attributes_in_the_current_graph(frame.output), undone_assignments(frame):
+    with (
+        attributes_in_the_current_graph(frame.output),
+        lengths_as_returned(TensorArray),
+        undone_assignments(frame),
+    ):
         yield
 
 

@@ -66,6 +66,7 @@ def operator_call(access: Access) -> AtenCall:
     """Its views must be contiguous."""
     block, values, kind, index, mask, dense, names, *rules = access
     edits = [values.view if kind == markers.WRITE else dense]
+    arguments: list[Any]
     if block is None:
         op, arguments = internal.add_gradient, [values.view, index, dense]
         if kind != markers.WRITE:
@@ -147,12 +148,14 @@ def generate(builder: Builder, access: Access) -> None:
 
 
 @rule(_slot_checks.checked)
-def _checked(builder: Builder, is_fine: Term, slots: Term, limit: Term, *facts: Any) -> Term:
+def _checked(
+    builder: Builder, is_fine: Term, slots: Term, limit: Term, kind: str, call: str, array: int
+) -> Term:
     # A GPU can only assert, and a lack of room is no error.
-    require(facts[0] != _slot_checks.ROOM or not builder.target.is_asynchronous)
-    is_a_slice = facts[0] == _slot_checks.NOT_EMPTY
+    require(kind != _slot_checks.ROOM or not builder.target.is_asynchronous)
+    is_a_slice = kind == _slot_checks.NOT_EMPTY
     fault = Fault(
         f"TensorArray: {'a slice is empty' if is_a_slice else 'an index is out of range'}",
-        lambda _, slot, limit: _slot_checks.raise_fault(*facts, slot, limit),
+        lambda _, slot, limit: _slot_checks.raise_fault(kind, call, array, slot, limit),
     )
     return builder.check(is_fine, fault, slots, limit)

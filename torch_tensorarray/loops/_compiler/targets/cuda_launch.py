@@ -170,7 +170,7 @@ def _has_independent_rows(body: Body, stages: list[Instruction], rows: int, dept
         for view, scale in _accesses(stage):
             if view.buffer in written:
                 flat = view.reshape((math.prod(view.shape[:dims]), *view.shape[dims:]))
-                pitches[view.buffer].add(flat and _pitch(flat, scale, rows))
+                pitches[view.buffer].add(_pitch(flat, scale, rows) if flat else None)
     return all(len(found) == 1 and None not in found for found in pitches.values())
 
 
