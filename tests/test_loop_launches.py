@@ -1,4 +1,4 @@
-"""How rolled loops run on a GPU: generated kernels, and CUDA graphs."""
+"""How rolled loops run on a GPU: generated kernels, their launches, and the waits between."""
 
 import functools
 import textwrap
@@ -7,7 +7,7 @@ import emulated_gpu
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled, tree, tree_arguments
+from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled
 from modes import device_assertion
 from operator_cases import DTYPES, cases_for, check_cases
 from torch import nn
@@ -19,7 +19,6 @@ from torch_tensorarray.loops._compiler import targets
 from torch_tensorarray.loops._compiler.ir.instructions import Kernel, Loop, Matmul, While, walk
 from torch_tensorarray.loops._compiler.lower.aten import is_pointwise
 from torch_tensorarray.loops._compiler.targets import cuda, cuda_launch
-from torch_tensorarray.loops._running import cuda_graphs
 
 TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -367,41 +366,13 @@ def test_nvrtc_compiles_each_operator(dtype, programs):
         check_cases(cases_for(dtype), dtype, torch.device("cpu"), programs)
 
 
-def saves_a_shared_value(x, w, compile):
-    return scan(lambda h, x: (x + h * w.atan().sum(0), h), x[0], x, compile=compile)
-
-
-def test_staging_for_cuda_graphs_on_the_cpu(monkeypatch):
-    runners = {}
-
-    def run_staged(chunks, given, steps, sizes):
-        runner = runners.setdefault(chunks, cuda_graphs.StagedRunner(chunks, given))
-        runner.run(given, steps, sizes)
-
-    monkeypatch.setattr(cuda_graphs, "gains_from_a_graph", lambda loop: True)
-    monkeypatch.setattr(cuda_graphs, "run_chunks", run_staged)
-    monkeypatch.setattr(cuda_graphs, "STEPS_IN_A_GRAPH", 4)
-    torch.compiler.reset()
-    for _ in range(2):
-        arguments = tree_arguments(lambda *shape: (torch.randn(shape) / 2).requires_grad_(), 11)
-        assert_like_plain(rolled, lambda *a, compile: tree(*a, compile, name="staged"), *arguments)
-        assert_like_plain(rolled, saves_a_shared_value, *arguments[:2])
-    assert len(runners) == 4
-    torch.compiler.reset()
-
-
 @pytest.mark.cuda
-def test_a_long_loop_with_launches_for_each_step_replays_a_cuda_graph(monkeypatch):
-    def loop(x, w, compile):
-        def step(h, x):
-            h = torch.tanh(x + torch.special.i0e(h) @ w)  # ATen does the Bessel function.
-            return h, h
-
-        return scan(step, x[0], x, compile=compile)
-
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    for steps in (100, 200, 333):
-        x, w = leaf(steps, 4, 160, device="cuda"), weights(160, 160, "cuda")
-        assert_like_plain(rolled, loop, x, w, **TOLERANCES)
-    assert len(replays) == 2 * (5 + 10)
+def test_a_loop_that_calls_cublas_at_each_step_fits_in_a_users_graph():
+    x, w = (torch.randn(shape, device="cuda").double() / 8 for shape in [(100, 8, 64), (64, 64)])
+    graph = torch.cuda.CUDAGraph()
+    rnn(x, w, True)
+    with torch.cuda.graph(graph):
+        results = rnn(x, w, True)
+    x.add_(1)
+    graph.replay()
+    assert_close(results, rnn(x, w, False))

@@ -1,7 +1,7 @@
 """A target that generates CUDA as for an H100, and runs it on the CPU's tensors.
 
 That checks the kernels' arithmetic, indices and barriers. It says nothing of loading and launching,
-CUDA graphs, a real GPU's order of memory accesses, or speed.
+a real GPU's order of memory accesses, or speed.
 """
 
 import contextlib

@@ -19,7 +19,7 @@ _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
 def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
     """As torch.library.custom_op, whose handling of lists would cost as much as a short loop."""
-    # It runs Python, which may wait for the device or capture a graph of its own.
+    # It runs Python, and may wait for the device.
     name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe, *tags])
     never_compile_as_frame(function)
     _library.impl(name, function, "CompositeExplicitAutograd")

@@ -12,7 +12,6 @@ from .._compiler.ir.instructions import Program
 from .._compiler.ir.steps import BackwardStep, LoweredLoop
 from .._compiler.ir.values import Type
 from .._errors import too_large
-from .cuda_graphs import with_graphs
 from .loading import Executable
 
 _executables: "weakref.WeakKeyDictionary[Program, Executable]" = weakref.WeakKeyDictionary()
@@ -37,7 +36,7 @@ def run(plan: Plan, step: BackwardStep | None, operands: Sequence[Tensor | None]
     program = plan.program(step)
     executable = _executables.get(program)
     if executable is None:
-        executable = _executables[program] = Executable(with_graphs(program))
+        executable = _executables[program] = Executable(program)
     sizes = sizes_of(plan.loop, operands)
     results = allocate(plan.loop, plan.loop.result_types(step), sizes)
     binding.prepare_to_fill(results)
