@@ -29,21 +29,21 @@ def _span(tensor: Tensor) -> tuple[Any, Any, Any]:
     return owner, start + first * tensor.itemsize, start + (last + 1) * tensor.itemsize
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    (owner, start, end), (other_owner, other_start, other_end) = _span(a), _span(b)
-    if owner != other_owner or a.numel() == 0 or b.numel() == 0:
-        return False
-    return bool(start < other_end and other_start < end)
+def _may_overlap(a: tuple[Any, Any, Any], b: tuple[Any, Any, Any]) -> bool:
+    return a[0] == b[0] and bool(a[1] < b[2] and b[1] < a[2])
 
 
 def check_operands(edited: Sequence[Tensor], others: Sequence[Tensor]) -> None:
     """Nothing else would see the edits of a copy."""
-    for position, tensor in enumerate(edited):
-        if any(_may_overlap(tensor, other) for other in (*edited[:position], *others)):
+    spans = [_span(tensor) for tensor in others if tensor.numel() != 0]
+    for tensor in edited:
+        own = [_span(tensor)] if tensor.numel() != 0 else []
+        if any(_may_overlap(span, other) for span in own for other in spans):
             cause = (
                 "a tensor that shares memory with another one that it uses; take views in the step"
             )
             raise RuntimeError(_SIDE_EFFECT.format(cause))
+        spans += own
         if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride())):
             raise RuntimeError(_SIDE_EFFECT.format("an expanded tensor; clone that first"))
         base = view_base(tensor)

@@ -31,7 +31,7 @@ def _cause(summary: str) -> str:
     if "side effect" in summary.lower() or "mutat" in summary.lower():
         return (
             "the step has a side effect, which would happen once and not at every step; keep "
-            "what changes, TensorArrays included, in the carry"
+            "what changes in the carry, and use a TensorArray outside inner loops and branches"
         )
     if re.search(r"data.dependent (branching|jump)", first_part):
         return "the step has a branch that depends on data; use torch.where or torch.cond"
@@ -48,6 +48,10 @@ def users_line(stack: str) -> list[str]:
     frames = re.split(r'\n(?= *File ")', stack)
     users = [f for f in frames if f.strip() and not any(folder in f for folder in LIBRARIES)]
     return users[-1].splitlines()[:2] if users else []
+
+
+def refusal_text(cause: str, stack: str, way_out: str) -> str:
+    return "\n".join([CANNOT_ROLL + cause, *users_line(stack), way_out])
 
 
 def explain(error: Exception) -> str:
@@ -69,7 +73,7 @@ def short_errors(way_out: str, causes: dict[str, str]) -> Iterator[None]:
         if getattr(error, "real_stack", None):
             own = [cause for phrase, cause in causes.items() if phrase in str(error)]
             cause = own[0] if own else _cause(str(error))
-            line = users_line("".join(traceback.format_list(error.real_stack)))
-            error.msg = "\n".join([CANNOT_ROLL + cause, *line, way_out])
+            stack = "".join(traceback.format_list(error.real_stack))
+            error.msg = refusal_text(cause, stack, way_out)
             error.args, error.real_stack = (error.msg,), []
         raise

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ..._torch_private import dynamo_frame, get_data_attr, member, tree_leaves
 from ..._tracing import tracer
+from .._compiler.autodiff.functional import edits_a_list
 from .._errors import CANNOT_ROLL
 
 
@@ -126,7 +127,7 @@ def _link_edited_rows(graph: torch.fx.Graph) -> None:
         name = getattr(node.target, "__name__", "")
         if node.target is get_data_attr and any(map(_version, _examples([node]))):
             node.target, is_edited = torch.detach, True
-        elif name.startswith("_foreach_") and name.endswith("_"):
+        elif edits_a_list(name):
             _call_after(node, _count_edit, node.args[0])
             is_edited = True
     if not is_edited:

@@ -12,9 +12,9 @@ from ..._torch_private import (
     disable_proxy_modes_tracing,
     reenter_make_fx,
     scan_op,
-    schema_of,
     while_loop_op,
 )
+from .._compiler.autodiff.functional import named_arguments, written_parameters
 
 _aten = torch.ops.aten
 
@@ -91,9 +91,8 @@ def shares_memory(value: Any, others: Sequence[Any]) -> bool:
 def _written_by(call: Node) -> list[Node]:
     if not isinstance(call.target, OpOverload):
         return []
-    parameters = schema_of(call.target).arguments
-    given = dict(zip([parameter.name for parameter in parameters], call.args)) | call.kwargs
-    names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    given = named_arguments(call.target, call.args, call.kwargs)
+    names = written_parameters(call.target)
     if given.get("training") or given.get("use_input_stats"):  # The norms do not declare these.
         names += ["running_mean", "running_var"]
     written: list[Node] = []

@@ -5,20 +5,14 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Node
 
-from .._capture.refusals import explain, short_errors
-from .._errors import CANNOT_ROLL
+from .._capture.refusals import refusal_text, short_errors
+from .._compiler.autodiff.functional import edits_a_list
 
 _WAY_OUT = "With compile=False, export unrolls the loop, which allows more."
 _NO_DERIVATIVES = (
     "export cannot keep torch.autograd.grad or torch.func's transforms in a step; write the "
     "derivative out"
 )
-
-
-def _text(cause: str, stack: str) -> str:
-    """`cause` is ours after CANNOT_ROLL, or else Dynamo's. Of `stack`, the user's line stays."""
-    explained = explain(RuntimeError(f"{cause}\nfrom user code:\n{stack}"))
-    return f"{CANNOT_ROLL}{explained}\n{_WAY_OUT}"
 
 
 class ExportRefusal(RuntimeError):
@@ -35,7 +29,7 @@ class ExportRefusal(RuntimeError):
 def refuse(cause: str, node: Node) -> NoReturn:
     """Names the user's line of that node, or of the next one that has a line."""
     stacks = [n.stack_trace for n in node.graph.nodes if n >= node and n.stack_trace]
-    raise ExportRefusal(_text(CANNOT_ROLL + cause, stacks[0] if stacks else ""))
+    raise ExportRefusal(refusal_text(cause, stacks[0] if stacks else "", _WAY_OUT))
 
 
 def check_call(node: Node) -> None:
@@ -44,7 +38,7 @@ def check_call(node: Node) -> None:
     # Export loses track of these gradients, and stores fake tensors in their place.
     if name.endswith("_increment_nesting") or node.target is torch.autograd.grad:
         refuse(_NO_DERIVATIVES, node)
-    if name.startswith("_foreach_") and name.endswith("_"):
+    if edits_a_list(name):
         refuse("export cannot keep one edit of a list of tensors; edit them one by one", node)
 
 

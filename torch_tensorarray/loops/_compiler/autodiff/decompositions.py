@@ -1,6 +1,5 @@
 """Spells out the operators whose form in ATen would hide work or memory from the compiler."""
 
-import re
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._errors import CANNOT_ROLL
-from .functional import copy_quietly
+from .functional import copy_quietly, edits_a_list
 from .inner_gradients import note_gradient
 
 aten = torch.ops.aten
@@ -74,7 +73,7 @@ class SpelledOut(TorchFunctionMode):
         plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)
         if plain and args and args[0].dtype.itemsize >= 4:
             function = function if torch.is_autocast_enabled(args[0].device.type) else plain
-        if re.fullmatch(r"_foreach_\w+_", getattr(function, "__name__", "")):
+        if edits_a_list(getattr(function, "__name__", "")):
             torch.autograd.graph.increment_version(args[0])  # On fake tensors, they do not.
         return function(*args, **(kwargs or {}))
 

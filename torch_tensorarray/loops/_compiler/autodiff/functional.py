@@ -29,12 +29,23 @@ def take_quiet_edit(tensor: Tensor) -> bool:
     return vars(tensor.untyped_storage()).pop("is_edited_quietly", False)
 
 
+def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((p.name for p in schema_of(op).arguments), args)) | kwargs
+
+
+def written_parameters(op: OpOverload) -> list[str]:
+    return [p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write]
+
+
+def edits_a_list(name: str) -> bool:
+    """For the name of a function, such as `_foreach_add_`."""
+    return name.startswith("_foreach_") and name.endswith("_")
+
+
 def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return []
-    parameters = schema_of(op).arguments
-    given = dict(zip((p.name for p in parameters), args)) | kwargs
-    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    written = list(map(named_arguments(op, args, kwargs).get, written_parameters(op)))
     return [leaf for leaf in tree_leaves(written) if leaf is not None]
 
 
