@@ -102,6 +102,21 @@ def test_without_gradients_a_while_loop_takes_only_the_slots_that_it_reaches(con
     assert_like_plain(rolled, loop, torch.ones(1, requires_grad=True))
 
 
+def test_elements_without_rows_are_counted(contiguous):
+    ta = TensorArray(size=5, contiguous=contiguous)
+    scan(lambda ta, x: (ta.append(x), None), ta, torch.ones(3, 0, 4), compile=True)
+    assert len(ta) == 3 and ta[:].shape == (3, 0, 4)
+
+
+def test_after_a_loop_an_edit_of_one_element_leaves_the_others():
+    def loop(x, compile):
+        ta = TensorArray(size=3)
+        scan(lambda ta, x: (ta.append(x * x), None), ta, x, compile=compile)
+        return ta.read(0).mul_(2), ta.read(1)
+
+    assert_like_plain(rolled, loop, torch.randn(3, 2, requires_grad=True))
+
+
 def _fill(size=3, **options):
     return TensorArray(size=size, name="mine", **options).write(0, torch.ones(2))
 

@@ -50,7 +50,24 @@ def with_two_lengths_that_must_fit(ta, t, h, w):
     return (torch.cat([h[None], ta[:t]]) * ta[: t + 1]).sum(0)
 
 
+def without_a_batch(ta, t, h, w):
+    keys = ta[:][:, 0]
+    return (h @ keys.T).softmax(-1) @ keys + (keys @ h[0]).cumsum(0) @ keys
+
+
+def as_a_convolution(ta, t, h, w):
+    ta.append(h).append(h * h)
+    return (ta[-3:] * w[:3, None]).sum(0) + ta[t : t + 1].reshape(h.shape)
+
+
+def for_a_truth(ta, t, h, w):
+    return h * (ta[:t] > 0).any(0) + (ta[:t] > 0).all(0)
+
+
 USES = [
+    without_a_batch,
+    as_a_convolution,
+    for_a_truth,
     by_broadcasting,
     by_einsum,
     by_torchs_attention,
@@ -69,7 +86,7 @@ def looking_back(use, x, w, compile, **options):
         h = (use(ta, t, h, w) @ w).tanh()
         return (t + 1, h, ta), h
 
-    options = options or {"size": len(x), "contiguous": True}
+    options = options or {"size": 3 * len(x), "contiguous": True}
     init = torch.tensor(0, device=x.device), x[0], TensorArray(**options)
     (_, _, ta), ys = scan(step, init, x, compile=compile)
     return ys, ta
@@ -134,6 +151,12 @@ def test_dropout_on_a_prefix_has_one_mask_in_both_passes(device):
         (lambda ta, t, h, w: (ta[:] * ta[:3]).sum(0), "does not fit its use"),
         (lambda ta, t, h, w: ta[:t].amax(0), "does not fit its use|non-zero size"),
         (lambda ta, t, h, w: ta[:][0] + ta[:t][0], "does not fit its use"),
+        (lambda ta, t, h, w: ta[:t].max(0).values, "non-zero size"),
+        (lambda ta, t, h, w: ta[:][t + 1], "out of bounds"),
+        (lambda ta, t, h, w: (ta[-3:] * w[:3, None]).sum(0), "does not fit its use"),
+        (lambda ta, t, h, w: h * ta[:].squeeze().sum(0).mean(), "squeeze"),
+        (lambda ta, t, h, w: (ta[-4:] * w[: ta[-4:].shape[0], None]).sum(0), "cannot follow"),
+        (lambda ta, t, h, w: F.scaled_dot_product_attention(h, *[ta[:]] * 2, t), "bool or float"),
         (lambda ta, t, h, w: ta[:][::2].sum(0), "cannot follow"),
         (lambda ta, t, h, w: h if ta[:].shape[0] > 2 else -h, "cannot be rolled"),
     ],

@@ -71,6 +71,7 @@ PLACES = [
     "torch._dynamo.source:CallMethodItemSource",
     "torch._dynamo.source:ConstantSource",
     "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "torch.fx.experimental.symbolic_shapes:constrain_range",
     "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",

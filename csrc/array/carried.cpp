@@ -11,6 +11,17 @@
 #include "autograd/join.h"
 
 namespace tensorarray {
+namespace {
+
+// As in a plain loop, an edit of one must not count for the others, which it would among views.
+std::vector<at::Tensor> separate_rows(const at::Tensor& values) {
+  if (values.dim() == 1 || values.numel() == 0) {
+    return values.unbind(0);
+  }
+  return values.clone().flatten(0, 1).unsafe_split(values.size(1));
+}
+
+}  // namespace
 
 std::optional<at::IntArrayRef> TensorArray::common_shape(const Call& call) {
   if (spec_.knows_shape()) {
@@ -53,7 +64,7 @@ void TensorArray::assign_to_slots(const Block& block) {
   const at::Tensor states = block.cells.select(1, 0).cpu().contiguous();
   const int64_t length = block.lengths.max().item<int64_t>();
   const std::vector<at::Tensor> rows =
-      block.values.narrow(0, 0, std::min(length, block.values.size(0))).unbind(0);
+      separate_rows(block.values.narrow(0, 0, std::min(length, block.values.size(0))));
   for (int64_t slot = 0; slot < states.size(0); ++slot) {
     const auto state = static_cast<SlotState>(states.const_data_ptr<int32_t>()[slot]);
     if (state == SlotState::Empty) {

@@ -248,11 +248,16 @@ class CarriedArray:
         return self.stack(0).flatten(0, 1)
 
     def read_rows(self, index: Any) -> Tensor:
-        return self._read("read_rows", self._row_index("read_rows", index), False, True)
+        index = self._row_index("read_rows", index)
+        if index.numel() == 0:
+            return self.example_element()
+        return self._read("read_rows", index, False, True)
 
     def lengths(self) -> Tensor:
         self._check_has_rows("lengths")
         example = self.example_element()
+        if example.shape[0] == 0:
+            return example.new_zeros(0, dtype=torch.int64)
         with torch.enable_grad():
             lengths, self.flow = lengths_marker(
                 self.flow, example.shape[0], example.device, self.number

@@ -48,6 +48,12 @@ def attention(
 ) -> Tensor:
     """`scaled_dot_product_attention`, whose choice of a kernel would ask for the sizes."""
     dtype, is_autocast = query.dtype, torch.is_autocast_enabled(query.device.type)
+    if attn_mask is not None and not (
+        attn_mask.is_floating_point() or attn_mask.dtype == torch.bool
+    ):
+        raise RuntimeError("Expected attn_mask dtype to be bool or float")
+    if query.shape[-1] != key.shape[-1]:
+        raise RuntimeError("Expected query and key to have the same last size")
     if not is_autocast:
         if key.dtype != dtype or value.dtype != dtype:
             raise RuntimeError("Expected query, key, and value to have the same dtype")

@@ -38,6 +38,8 @@ def _as_planned(element: Type, block: Block) -> Block:
     types = Block.types(element, cells.shape[0])
     if values.dtype != element.dtype or values.shape[1:] != element.shape:
         values = values.new_zeros(types.values.shape, dtype=element.dtype)
+    if lengths.shape[0] == 0:  # Elements without rows have no states of their own.
+        cells, lengths = cells.new_zeros(types.cells.shape), lengths.new_zeros(1)
     cells, lengths = cells.expand(types.cells.shape), lengths.expand(types.lengths.shape)
     return Block(*(tensor.to(element.device) for tensor in (values, cells, lengths)))
 

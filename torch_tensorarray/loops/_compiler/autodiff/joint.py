@@ -14,6 +14,7 @@ from ...._torch_private import (
     DisableAutocast,
     DynamicOutputShapeException,
     FakeTensorMode,
+    GuardOnDataDependentSymNode,
     HigherOrderOperator,
     OpOverload,
     disable_current_modes,
@@ -35,6 +36,7 @@ from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
 from .functional import edited_tensors, functionalize, has_edits, has_own_edits, take_quiet_edit
 from .inner_gradients import Independence, check_steps, noting_gradients
+from .step_sizes import for_long_slices
 from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
 
@@ -96,6 +98,8 @@ def refusal_for(error: RuntimeError) -> str | None:
     """For an error of a fake tensor."""
     if isinstance(error, (DataDependentOutputException, DynamicOutputShapeException)):
         return _DEPENDS_ON_DATA.format(error.func)
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return _DEPENDS_ON_DATA.format("an operator needs the length of a slice")
     if "its data is not allocated yet" in str(error):  # An operator's C++ read a fake tensor.
         return _DEPENDS_ON_DATA.format("a tensor given for sizes")
     return None
@@ -235,7 +239,10 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         inputs = [t for t in (*carries, *xs, *captured) if t.requires_grad]
         outputs = [t for t, flag in zip([*new_carries, *ys], has_cotangent) if flag]
         pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
-        with DisableAutocast():
+        with (
+            DisableAutocast(),
+            for_long_slices(sizes.env) if sizes.env else contextlib.nullcontext(),
+        ):
             gradients: Any = [torch.zeros_like(t) for t in inputs]
             if pairs and inputs:
                 outputs, cotangents = map(list, zip(*pairs))

@@ -4,13 +4,22 @@ Torch notes what the step's operators take for granted of them. An equation lets
 the size of an earlier one, and each step checks all such requirements.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ...._torch_private import member
+from ...._torch_private import (
+    GuardOnDataDependentSymNode,
+    Max,
+    free_unbacked_symbols,
+    member,
+    tree_leaves,
+)
 from ...._tracing.arguments import MAX_SLOTS
 from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
@@ -42,8 +51,41 @@ def new_symbol(name: str) -> Symbol:
 def refusal(what: Any) -> RuntimeError:
     return RuntimeError(
         f"{CANNOT_ROLL}the step computes with the length of a slice in a way that it cannot follow "
-        f"({what}); keep to sums and products of lengths, or use compile=False"
+        f"({what}); slice the array itself, as in ta[1:t], or use compile=False"
     )
+
+
+def _refuse_squeezes(graph: Graph) -> None:
+    """The trace has kept such a dimension, which the plain loop drops in some steps."""
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) is torch.ops.aten.squeeze:
+            shape = node.all_input_nodes[0].meta["val"].shape
+            dims = tree_leaves(node.args[1:]) if node.args[1:] else range(len(shape))
+            if shape and any(free_unbacked_symbols(shape[dim]) for dim in dims):
+                raise refusal("squeeze drops it where it is 1")
+
+
+@contextlib.contextmanager
+def for_long_slices(env: Any) -> Iterator[None]:
+    """Around a backward pass. Its formulas ask for short cuts, which no length needs.
+
+    So a question that has one answer for every length from 2 on gets that answer.
+    """
+    usual = env.evaluate_expr
+
+    def evaluate(expression: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return usual(expression, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            known = env.replace(expression)
+            long = {s: sympy.Dummy(integer=True, positive=True) + 1 for s in known.free_symbols}
+            answer = known.replace(Max, sympy.Max).xreplace(long).expand()
+            if answer not in (sympy.true, sympy.false):
+                raise
+            return answer
+
+    with mock.patch.object(env, "evaluate_expr", evaluate):
+        yield
 
 
 class StepSizes:
@@ -53,13 +95,12 @@ class StepSizes:
         self.nodes = {member(node.meta["val"][0].shape[0].node, "_expr"): node for node in nodes}
         self.symbols = {own: new_symbol("length") for own in self.nodes}
         noted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
-        for node in graph.find_nodes(op="call_function", target=_ASSERT):
+        for node in graph.find_nodes(op="call_function", target=_ASSERT) if nodes else []:
             condition = node.args[0].meta["val"] if isinstance(node.args[0], Node) else None
-            if isinstance(condition, torch.SymBool):
-                expression = member(condition.node, "_expr")
-                if not expression.free_symbols.isdisjoint(self.nodes):
-                    noted.append(expression)
-                    graph.erase_node(node)
+            if isinstance(condition, torch.SymBool) and condition.node.hint is None:
+                noted.append(member(condition.node, "_expr"))
+                graph.erase_node(node)
+        _refuse_squeezes(graph)
         self.relations = [
             relation
             for check in dict.fromkeys(noted)
@@ -78,7 +119,7 @@ class StepSizes:
 
     def _solve(self, zero: sympy.Expr) -> None:
         if (last := self._last_in(zero)) is not None:
-            solutions = sympy.solve(zero, last, check=False)
+            solutions = sympy.solve(zero, last, check=False) if zero.is_polynomial() else []
             terms = sympy.Add.make_args(sympy.expand(solutions[0])) if len(solutions) == 1 else ()
             if not terms or not all(sympy.denom(term) == 1 for term in terms):
                 raise refusal(sympy.Eq(zero, 0))

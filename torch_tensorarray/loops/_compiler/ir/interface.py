@@ -43,7 +43,7 @@ class Block(NamedTuple):
 
     @staticmethod
     def types(element: Type, size: Size) -> "Block":
-        columns = element.shape[0] if element.shape else 1
+        columns = element.shape[0] if element.shape and element.shape[0] != 0 else 1
         cells = Type((size, columns), torch.int32, element.device)
         return Block(element.stacked(size), cells, Type((columns,), torch.int64, element.device))
 

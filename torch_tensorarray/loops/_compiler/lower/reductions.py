@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from ..ir.instructions import Fault
 from ..ir.operators import Op, identity
-from ..ir.sizes import least, most, quotient, typical
+from ..ir.sizes import least, most, quotient, step_symbols_in, typical
 from .terms import Builder, Term, exp, log, require, rule, sqrt, where
 
 aten = torch.ops.aten
+
+_OF_NOTHING = "a maximum or a minimum needs a reduction dimension of non-zero size"
 
 
 def _dims(x: Term, dims: Any) -> list[int]:
@@ -57,9 +60,19 @@ def _trace(builder: Builder, x: Term) -> Term:
     return _sum(builder, x.viewed(x.view.diagonal()))
 
 
+def _raise_of_nothing(*_: Any) -> None:
+    raise IndexError(_OF_NOTHING)
+
+
 def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
     def extremum(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
-        return _as_number(x).reduce(combine, _dims(x, dims))
+        best = _as_number(x).reduce(combine, _dims(x, dims))
+        for length in (
+            n for n, kept in zip(x.shape, best.shape) if kept == 1 and step_symbols_in(n)
+        ):
+            size = builder.number(length, torch.int64)
+            builder.check(size > 0, Fault(_OF_NOTHING, _raise_of_nothing), size)
+        return best
 
     def with_index(builder: Builder, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
         """Of equal elements the first wins, and NaN wins over all others."""
@@ -74,7 +87,7 @@ def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
 
     def of_truths(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
         require(dims != [])  # For these, that means no dimension.
-        return extremum(builder, x.to(torch.bool), dims)
+        return _as_number(x.to(torch.bool)).reduce(combine, _dims(x, dims)) > 0
 
     rule(getattr(aten, f"a{name}").default, getattr(aten, name).default)(extremum)
     rule(getattr(aten, name).dim)(with_index)

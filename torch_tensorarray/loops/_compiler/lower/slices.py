@@ -54,7 +54,7 @@ _library.impl("require_size", _require, "CompositeExplicitAutograd")
 
 
 def _first_slot(start: View | None, array: arrays.Array) -> Size:
-    if start is None:
+    if start is None or not start.is_in_memory:
         return 0
     symbol = new_symbol("start")
     symbol.source, symbol.bound = start, array.block.cells.type.shape[0]
@@ -81,21 +81,22 @@ def _sealing(access: arrays.Access, cells: View, first: Size, size: Size) -> Tas
         return Task([call], [], has_effect=True)
 
 
-def _requirement(device: torch.device, size: Size, least: int, is_zero: bool | None) -> Task:
-    builder = Builder(device)
+def _requirement(start: View, size: Size, least: int, is_zero: bool | None) -> tuple[View, Task]:
+    """Also returns `start` anew, so that no read of a slice that does not fit comes before it."""
+    builder = Builder(start.device)
     try:
         value = Term(View.of_size(size), builder)
         is_fine = value >= least
         if is_zero is not None:
             is_fine &= value.equals(0) if is_zero else value.differs(0)
-        fault = Fault(_MISFIT, lambda _, value: _require(value, least, is_zero))
-        builder.check(is_fine, fault, value)
-        return Task(builder.instructions, builder.made, has_effect=True)
+        fault = Fault(_MISFIT, lambda _, start, value: _require(value, least, is_zero))
+        start = builder.check(is_fine, fault, Term(start, builder), value).view
+        return start, Task(builder.instructions, builder.made, has_effect=True)
     except NotCompiled:
         call = AtenCall(
             arrays.internal.require_size.default, [size, least, is_zero], has_effect=True
         )
-        return Task([call], [], has_effect=True)
+        return start, Task([call], [], has_effect=True)
 
 
 def read(
@@ -105,13 +106,16 @@ def read(
     _, start, count, _, _, _, has_zeros, overwrites, name = args
     block, size = array.block, array.block.cells.type.shape[0]
     facts.symbol.source, facts.symbol.bound = count, size
+    tasks = []
+    for requirement in facts.requirements:
+        start, task = _requirement(start or View.filled(count.type, 0), *requirement)
+        tasks.append(task)
     first = _first_slot(start, array)
     rows = block.values.view.narrow(0, first, length)
     names = "slice", name
     access = arrays.Access(block, block.values, markers.READ, count.unsqueeze(0), None, rows, names)
     cells = block.cells.view.narrow(0, first, facts.symbol.size)
-    tasks = [_sealing(access._replace(has_zeros=has_zeros), cells, first, size)]
-    tasks += [_requirement(rows.device, *requirement) for requirement in facts.requirements]
+    tasks.append(_sealing(access._replace(has_zeros=has_zeros), cells, first, size))
     if not overwrites:
         return rows, tasks
     copy = View.new(rows.type)

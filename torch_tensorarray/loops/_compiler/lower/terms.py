@@ -109,6 +109,9 @@ class Builder:
         assert call is not None
 
         def raise_error(symbols: Any, value: int, position: int) -> None:
+            if call.step_symbols():  # Their values are gone, so there can be no such tensor.
+                raise (IndexError if "index" in text else RuntimeError)(f"{text}: {value}")
+
             def stand_in(given: View | Polynomial) -> Any:
                 if isinstance(given, Polynomial):
                     return evaluate(given, symbols)
