@@ -37,14 +37,18 @@ def with_functions(m, owner, names):
 COMMON = "abs amax argmax concatenate diag einsum exp linalg log roll stack tanh"
 
 
-def in_torch(application, device, compile):
+def torch_functions(device, compile):
     m = Arrays()
     with_functions(m, torch, f"{COMMON} logsumexp sigmoid softmax")
     m.softplus, m.split = torch.nn.functional.softplus, lambda x, parts: x.chunk(parts, -1)
     m.given = lambda values, dtype="float64": torch.tensor(np.array(values, dtype), device=device)
     m.scan = functools.partial(torch_tensorarray.scan, compile=compile)
     m.while_loop = functools.partial(torch_tensorarray.while_loop, compile=compile)
-    objective, parameters, data = application(m)
+    return m
+
+
+def in_torch(application, device, compile):
+    objective, parameters, data = application(torch_functions(device, compile))
     parameters = [parameter.requires_grad_() for parameter in parameters]
 
     def run():
@@ -54,7 +58,7 @@ def in_torch(application, device, compile):
     return run
 
 
-def in_jax(application, device):
+def jax_functions(device):
     os.environ.setdefault("JAX_PLATFORMS", device.type)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -66,7 +70,12 @@ def in_jax(application, device):
     with_functions(m, jax.lax, "scan while_loop")
     m.split = lambda x, parts: jax.numpy.split(x, parts, -1)
     m.given = lambda values, dtype="float64": jax.numpy.asarray(np.array(values, dtype))
-    objective, parameters, data = application(m)
+    return m
+
+
+def in_jax(application, device):
+    objective, parameters, data = application(jax_functions(device))
+    import jax
 
     @jax.jit
     def outcome(*arguments):

@@ -87,7 +87,19 @@ PLACES = [
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_dispatch_dump",
+    "torch._C:_functorch.get_unwrapped",
+    "torch._C:_functorch.is_batchedtensor",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "torch._C:_functorch.is_legacy_batchedtensor",
+    "torch._C:_vmapmode_decrement_nesting",
+    "torch._C:_vmapmode_increment_nesting",
+    "torch:_add_batch_dim",
+    "torch:_remove_batch_dim",
+    "torch._functorch:eager_transforms",
+    "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "torch._subclasses.fake_tensor:FakeTensorConverter",
+    "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "torch._C:_functorch.peek_interpreter_stack",
     "torch._dispatch.python:enable_python_dispatcher",
     "torch._dispatch.python:no_python_dispatcher",
@@ -106,6 +118,7 @@ PLACES = [
     "torch.fx.experimental.proxy_tensor:make_fx",
     "torch.overrides:_get_current_function_mode_stack",
     "torch.overrides:_pop_mode_temporarily",
+    "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._python_dispatch:_disable_current_modes",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
 ]
@@ -417,3 +430,47 @@ def new_unbacked_size(fake: torch.Tensor) -> Any:
     size = member(fake, "fake_mode").shape_env.create_unbacked_symint()
     _find("constrain_range")(size, min=0)
     return size
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Hides torch.func's transforms, and the older vmap of `is_grads_batched`."""
+    with contextlib.ExitStack() as stack:
+        if _find("peek_interpreter_stack")() is not None:
+            stack.enter_context(_find("temporarily_clear_interpreter_stack")())
+        for _ in range(older_vmap_level()):
+            _find("vmapmode_decrement_nesting")()
+            stack.callback(_find("vmapmode_increment_nesting"))
+        yield
+
+
+def older_vmap_level() -> int:
+    _find("vmapmode_increment_nesting")()
+    return _find("vmapmode_decrement_nesting")()
+
+
+@contextlib.contextmanager
+def blanks_for_wrapped_tensors() -> Iterator[None]:
+    """Under the compile lock: Dynamo sees a tensor of a transform as a plain one of its shape."""
+    owner = _find("FakeTensorConverter")
+    usual = member(owner, "from_real_tensor")
+
+    def convert(converter: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if _find("is_functorch_wrapped_tensor")(tensor):
+            with _find("unset_fake_temporarily")():
+                like = {"dtype": tensor.dtype, "device": tensor.device}
+                blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
+                tensor = blank.requires_grad_(tensor.requires_grad)
+        return usual(converter, mode, tensor, *args, **kwargs)
+
+    with mock.patch.object(owner, "from_real_tensor", convert):
+        yield
+
+
+@contextlib.contextmanager
+def within_any_dual_level() -> Iterator[None]:
+    """torch.func.jvp would open a level of its own, though there can be only one."""
+    module = _find("eager_transforms")
+    is_open = member(torch.autograd.forward_ad, "_current_level") >= 0
+    with mock.patch.object(module, "JVP_NESTING", member(module, "JVP_NESTING") + is_open):
+        yield

@@ -32,6 +32,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     compile: bool | None = None,
+    checkpoint: bool | int = False,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = step(carry, x)` for each `x` along the first dimension of `xs`.
 
@@ -42,8 +43,10 @@ def scan(
         length: The number of steps. Needed when `xs` has no tensors.
         reverse: Whether to go from the last step to the first. `ys[t]` still belongs to `xs[t]`.
         compile: True rolls the loop or raises: the step is traced once for all lengths, and runs
-            without Python. It then has first derivatives only. False is a plain Python loop. The
-            default is plain in eager mode, and rolled inside `torch.compile`.
+            without Python. False is a plain Python loop. The default is plain in eager mode, and
+            rolled inside `torch.compile`.
+        checkpoint: An int saves only the carry, once in so many steps, and backward takes the steps
+            between again. True chooses about the square root of the length.
 
     Returns:
         The last carry, and the `y`s stacked.
@@ -52,13 +55,13 @@ def scan(
         >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
         (tensor(6), tensor([0, 0, 1, 3]))
     """
-    length = _length(xs, length)
+    length, checkpoint = _length(xs, length), _checkpoint("scan", checkpoint)
     strategy = _strategy("scan", init, compile)
     if strategy is _plain and length == 0:
         from . import _empty
 
         return init, _empty.outputs(step, init, xs)
-    return strategy.scan(step, init, xs, length, reverse)
+    return strategy.scan(step, init, xs, length, reverse, checkpoint)
 
 
 def while_loop(
@@ -67,10 +70,11 @@ def while_loop(
     init: Any,
     max_steps: int | None = None,
     compile: bool | None = None,
+    checkpoint: bool | int = False,
 ) -> Any:
     """Runs `carry = body(carry)` while `cond(carry)`, at most `max_steps` times.
 
-    `init` and `compile` are as in `scan`. Gradients cover the steps that were taken.
+    The other arguments are as in `scan`. Gradients cover the steps that were taken.
 
     Example:
         >>> while_loop(lambda x: x < 100, lambda x: x * 3, torch.tensor(1))
@@ -83,7 +87,7 @@ def while_loop(
         if compile:
             raise ValueError(f"while_loop: max_steps {max_steps} is too large; pass None instead")
         max_steps = None  # No loop gets that far.
-    return strategy.while_loop(cond, body, init, max_steps)
+    return strategy.while_loop(cond, body, init, max_steps, _checkpoint("while_loop", checkpoint))
 
 
 def _count(call: str, what: str, value: Any) -> Any:
@@ -94,6 +98,14 @@ def _count(call: str, what: str, value: Any) -> Any:
     if value < 0:
         raise ValueError(f"{call}: invalid argument: {what} is negative: {value}")
     return value
+
+
+def _checkpoint(call: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    if (steps := _count(call, "checkpoint", value)) == 0:
+        raise ValueError(f"{call}: invalid argument: a checkpoint needs at least one step")
+    return min(operator.index(steps), _MOST_STEPS)
 
 
 def _length(xs: Any, length: Any) -> Any:

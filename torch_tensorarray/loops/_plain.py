@@ -1,11 +1,15 @@
 """The loops as ordinary Python, which defines what the other strategies must compute."""
 
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch_private import tree_unflatten
+from ..tensor_array import TensorArray
+from ._segments import segment_length, segment_lengths
 from ._trees import flatten
 
 
@@ -47,26 +51,69 @@ def _stacked(values: Any) -> Tensor | None:
     return torch.stack(values)
 
 
-def scan(step: Any, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+def _again_in_backward(segment: Any, carry: Any) -> Any:
+    if any(isinstance(leaf, TensorArray) for leaf in flatten(carry)[0]):
+        raise ValueError(
+            "invalid argument: a plain loop with a TensorArray in its carry takes no checkpoint, "
+            "since backward would use the array again; pass compile=True"
+        )
+    from torch.utils.checkpoint import checkpoint
+
+    leaves, structure = flatten(carry)  # A step may edit the containers that it is given.
+    return checkpoint(
+        lambda *leaves: segment(tree_unflatten(leaves, structure)), *leaves, use_reentrant=False
+    )
+
+
+def scan(
+    step: Any, carry: Any, xs: Any, length: int, reverse: bool, checkpoint: int = False
+) -> tuple[Any, Any]:
     leaves, x_structure = flatten(xs)
     rows = [None if x is None else x.unbind() for x in leaves]  # x[t] has a quadratic backward.
-    outputs, y_structure = [], None
-    for t in reversed(range(length)) if reverse else range(length):
-        x = tree_unflatten([None if row is None else row[t] for row in rows], x_structure)
-        carry, y = step_result(step(carry, x))
-        y_leaves, structure = output_leaves(y)
-        if y_structure is not None and structure != y_structure:
-            raise ValueError("scan: invalid argument: y must have the same structure at every step")
-        y_structure = structure
-        outputs.append(y_leaves)
-    assert y_structure is not None
+    order = range(length - 1, -1, -1) if reverse else range(length)
+
+    def take(times: range, carry: Any) -> tuple[Any, list[Any]]:
+        ys = []
+        for t in times:
+            x = tree_unflatten([None if row is None else row[t] for row in rows], x_structure)
+            carry, y = step_result(step(carry, x))
+            ys.append(output_leaves(y))
+        return carry, ys
+
+    if checkpoint:
+        ys, steps = [], segment_length(checkpoint, length)
+        for first in range(0, length, steps):
+            carry, more = _again_in_backward(
+                functools.partial(take, order[first : first + steps]), carry
+            )
+            ys += more
+    else:
+        carry, ys = take(order, carry)
+    outputs, y_structure = [leaves for leaves, _ in ys], ys[0][1]
+    if any(structure != y_structure for _, structure in ys):
+        raise ValueError("scan: invalid argument: y must have the same structure at every step")
     columns = zip(*(outputs[::-1] if reverse else outputs))
     return carry, tree_unflatten([_stacked(column) for column in columns], y_structure)
 
 
-def while_loop(cond: Any, body: Any, carry: Any, max_steps: int | None) -> Any:
-    steps = 0
-    while condition(cond(carry)) and (max_steps is None or steps < max_steps):
-        carry = body(carry)
-        steps += 1
+def while_loop(cond: Any, body: Any, carry: Any, max_steps: int | None, checkpoint: int) -> Any:
+    def take(most: int | None, carry: Any) -> tuple[Any, bool]:
+        """Also returns whether the condition still holds."""
+        steps = 0
+        while most is None or steps < most:
+            carry, steps = body(carry), steps + 1
+            if not condition(cond(carry)):
+                return carry, False
+        return carry, True
+
+    if not condition(cond(carry)):
+        return carry
+    if not checkpoint:
+        return take(max_steps, carry)[0]
+    left = math.inf if max_steps is None else max_steps
+    for steps in segment_lengths(checkpoint):
+        carry, goes_on = _again_in_backward(functools.partial(take, int(min(steps, left))), carry)
+        left -= steps
+        if not goes_on or left <= 0:
+            break
     return carry

@@ -12,12 +12,17 @@ from .._torch_private import tree_unflatten
 from .._tracing import tracer
 from . import _carry, _plain, _with_arrays
 from ._capture import Loop
-from ._errors import NO_TRANSFORMS
 from ._trees import flatten, map_leaves
 
 
 def _run(
-    step: Any, init: Any, xs: Any, control: Tensor, body: Any, may_change_carry: bool
+    step: Any,
+    init: Any,
+    xs: Any,
+    control: Tensor,
+    body: Any,
+    checkpoint: int,
+    may_change_carry: bool,
 ) -> tuple[Any, Any] | None:
     """With the `body` of a while_loop, `step` is what calls that and its condition.
 
@@ -28,7 +33,7 @@ def _run(
             "it is being traced; use torch.compile or torch.export, or compile=False"
         )
     if is_dynamo_compiling() and tracer.is_in_a_transform():
-        _carry.cannot_roll(NO_TRANSFORMS)
+        _carry.cannot_roll("a graph cannot hold it under torch.func; allow a graph break")
     carry_layout, x_layout = _carry.Layout(init, allows_numbers=True), _carry.Layout(xs)
     # A plain step would write to an array, which must stay as it was if the loop then fails.
     may_change_carry = may_change_carry and "array" not in carry_layout.kinds
@@ -43,7 +48,7 @@ def _run(
     descriptions, stops = _carry.described(arrays), body is not None
     # Such a loop may stop early, so it should not pay for slots that it never reaches.
     is_sparing = stops and not (is_dynamo_compiling() or torch.is_grad_enabled())
-    options = body, may_change_carry, numbers, is_sparing
+    options = body, may_change_carry, numbers, is_sparing, checkpoint
     loop = Loop(step, carry_layout, x_layout, descriptions, stops, True, *options)
     run = _with_arrays.in_a_graph if is_dynamo_compiling() else _with_arrays.eagerly
     results = run(loop, control, carries, inputs, arrays)
@@ -63,43 +68,57 @@ def _joined(first: Any, rest: Any) -> Any:
     return tree_unflatten(leaves, structure)
 
 
-def _scan(step: Any, init: Any, xs: Any, length: int, may_change_carry: bool) -> tuple[Any, Any]:
+def _scan(
+    step: Any, init: Any, xs: Any, length: int, checkpoint: int, may_change_carry: bool
+) -> tuple[Any, Any]:
     control = torch.empty(length, 0, dtype=torch.float32, device="cpu")
-    results = _run(step, init, xs, control, None, may_change_carry)
+    results = _run(step, init, xs, control, None, checkpoint, may_change_carry)
     if results is not None:
         return results
     if length == 0:
-        return _scan(step, init, xs, length, may_change_carry=False)
+        return _scan(step, init, xs, length, checkpoint, may_change_carry=False)
     carry, first_y = _plain.scan(step, init, map_leaves(lambda x: x[:1], xs), 1, reverse=False)
-    carry, ys = _scan(step, carry, map_leaves(lambda x: x[1:], xs), length - 1, False)
+    carry, ys = _scan(step, carry, map_leaves(lambda x: x[1:], xs), length - 1, checkpoint, False)
     return carry, _joined(first_y, ys)
 
 
-def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
-    carry, ys = _scan(step, init, _carry.flipped(xs) if reverse else xs, length, True)
+def scan(
+    step: Any, init: Any, xs: Any, length: int, reverse: bool, checkpoint: int = False
+) -> tuple[Any, Any]:
+    carry, ys = _scan(step, init, _carry.flipped(xs) if reverse else xs, length, checkpoint, True)
     return carry, _carry.flipped(ys) if reverse else ys
 
 
 def while_loop(
-    cond: Any, body: Any, init: Any, max_steps: int | None, may_change_carry: bool = True
+    cond: Any,
+    body: Any,
+    init: Any,
+    max_steps: int | None,
+    checkpoint: int,
+    may_change_carry: bool = True,
 ) -> Any:
     def step(carry: Any, _: None) -> tuple[Any, None]:
         _, taken, left, state = carry
         state = body(state)
-        left = (left - 1) * _carry.as_flag(_plain.condition(cond(state))).to(left.device)
+        goes_on = _carry.as_flag(_plain.condition(cond(state))).to(left.device)
+        left = torch.where(goes_on, left - 1, -1)
         return (left > 0, taken + 1, left, state), None
 
     goes_on = _carry.as_flag(_plain.condition(cond(init)))
     taken = torch.zeros((), dtype=torch.int64, device=goes_on.device)
-    # How many more steps it may take. That outlasts the flag if the loop stops to grow an array.
+    # How many more steps it may take, or -1 once its condition is false. That tells why it stopped.
     left = goes_on * torch.full_like(taken, sys.maxsize if max_steps is None else max_steps)
     goes_on = left > 0
     control = torch.empty(0, 0, dtype=torch.float32, device="cpu")
     # A graph cannot ask whether there is a first step.
     may_change_carry = may_change_carry and not is_dynamo_compiling()
-    results = _run(step, (goes_on, taken, left, init), None, control, body, may_change_carry)
+    results = _run(
+        step, (goes_on, taken, left, init), None, control, body, checkpoint, may_change_carry
+    )
     if results is not None:
         return results[0][-1]
     if not goes_on:
         return _carry.with_tensors_for_numbers(init)
-    return while_loop(cond, body, body(init), max_steps and max_steps - 1, may_change_carry=False)
+    return while_loop(
+        cond, body, body(init), max_steps and max_steps - 1, checkpoint, may_change_carry=False
+    )

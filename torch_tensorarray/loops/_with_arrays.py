@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import peek_interpreter_stack
 from .._tracing import carried
 from .._tracing.arguments import MAX_SLOTS
 from .._tracing.block import EMPTY
@@ -14,7 +15,9 @@ from ..tensor_array import TensorArray
 from . import _carry
 from ._capture import Loop, Results, capture, roll_in_graph
 from ._compiler.ir.interface import Block
+from ._errors import only_first_derivatives
 from ._running.growing import Part, resized
+from ._running.segments import Checkpoint
 
 _FIRST_ROOM = 32  # For a while_loop, in slots beyond the elements.
 
@@ -80,6 +83,8 @@ def eagerly(
         return None
     cores = [*(array._core for array in arrays), *captured.closure_arrays]
     _carry.check_distinct(cores)
+    if cores and peek_interpreter_stack() is not None:
+        raise RuntimeError(only_first_derivatives("uses a TensorArray"))
     descriptions = [*loop.descriptions, *map(carried.describe, captured.closure_arrays)]
     blocks, counters, parts = [], list[Tensor](), []
     for number, (core, array) in enumerate(zip(cores, descriptions)):
@@ -89,7 +94,8 @@ def eagerly(
             room, leading = len(carries) + len(counters), functools.partial(_leading, core)
             parts.append(Part(number, room, array.size, array.grows, leading))
             counters += [torch.full_like(length, n) for n in (len(blocks[-1].cells), array.size)]
-    results = captured.run(control, carries, xs, blocks, counters, parts)
+    checkpoint = Checkpoint(*loop.checkpoint_for(descriptions))
+    results = captured.run(control, carries, xs, blocks, counters, parts, checkpoint)
     for core, array, block in zip(cores, descriptions, results.blocks):
         if block is not None:
             size = max(array.size, int(block.length())) if array.grows else len(block.cells)

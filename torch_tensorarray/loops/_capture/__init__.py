@@ -17,12 +17,14 @@ from ..._torch_private import (
     comptime,
     dynamo_bypassing_wrapper,
     member,
+    outside_transforms,
 )
 from ..._tracing.tracer import recall, wants_one_graph
 from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
 from .._errors import CANNOT_ROLL
 from .._running.growing import Part
+from .._running.segments import Checkpoint
 from .._trees import map_leaves
 from . import eager
 from .indexing import note_callers_modes
@@ -94,7 +96,8 @@ def _capture_eagerly(
     loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
 ) -> tuple[Step, Any, Any, Any]:
     try:
-        return eager.capture(_traced, loop, carries, xs)
+        with outside_transforms():  # Dynamo cannot start under one.
+            return eager.capture(_traced, loop, carries, xs)
     except RuntimeError as error:
         raise RuntimeError(failure.format(cause=explain(error))) from error
 
@@ -147,9 +150,12 @@ class Captured(NamedTuple):
         blocks: list[Block],
         counters: list[Tensor],
         parts: list[Part],
+        checkpoint: Checkpoint,
     ) -> Results:
         (closure, elements), given = self.surroundings, self.step.with_counters(carries, counters)
-        flat = self.step.run(Operands(control, given, xs, closure, blocks, elements, parts))
+        flat = self.step.run(
+            Operands(control, given, xs, closure, blocks, elements, parts, checkpoint)
+        )
         return _results(flat, self.found, len(carries))
 
 

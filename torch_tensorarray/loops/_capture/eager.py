@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import (
+    blanks_for_wrapped_tensors,
     call_if_compiled,
     compile_as_frame_again,
     compile_lock,
@@ -82,6 +83,7 @@ class _Traces:
         with (
             dynamo_settings({**_SETTINGS, "specialize_float": self.fixed}),
             stance_for_tracing(),
+            blanks_for_wrapped_tensors(),
             shown_to_function_modes(torch.autograd.grad),
         ):
             if self.compiled is self.function:  # During an export, torch.compile leaves it so.

@@ -35,6 +35,7 @@ class Loop:
         may_change_carry: bool = False,
         numbers: tuple[int, ...] = (),
         is_sparing: bool = False,
+        checkpoint: int = False,
     ) -> None:
         # What a new closure of the user's step has in common with the last one.
         users_step = step if users_step is None else users_step
@@ -47,7 +48,10 @@ class Loop:
         self.checks_carry = checks_carry
         self.may_change_carry = may_change_carry  # Then the caller takes the first step itself.
         self.numbers = numbers  # The places of the carries that were Python numbers.
-        self.is_sparing = is_sparing
+        self.is_sparing, self.checkpoint = is_sparing, checkpoint
+
+    def checkpoint_for(self, arrays: list[Description]) -> tuple[int, bool]:
+        return self.checkpoint, any(array.overwrite for array in arrays)
 
     def takes_part_of(self, array: Description) -> bool:
         """Whether it is given only the first slots of that array, and more when it needs them."""
@@ -94,6 +98,7 @@ def leave(
     blocks: list[Tensor],
     control: Tensor,
     stops: bool | None,
+    checkpoint: tuple[int, bool] = (False, False),
 ) -> list[Tensor]:
     """The whole loop's carries, outputs and blocks. `elements` has an example for each array.
 
@@ -200,5 +205,7 @@ def one_step(
         [tensor for block in blocks for tensor in block],
         control,
         loop.stops,
+        # Outside a graph, the trace need not depend on it.
+        loop.checkpoint_for(loop.descriptions) if loop.origin is None else (False, False),
     )
     return results, (y_structure.unflatten(positions), [core.is_used for core in cores])

@@ -1,5 +1,7 @@
 """Finds the plan that fits a call of a traced step, or makes one, and runs it."""
 
+import contextlib
+import copy as copying
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,18 +15,19 @@ from ..._torch_private import (
     as_a_compilation,
     comes_from_item,
     has_static_value,
-    is_functorch_wrapped_tensor,
     is_traceable_wrapper_subclass,
     member,
 )
+from .. import _transforms
 from .._compiler import Plan, make_plan
 from .._compiler.autodiff.inner_gradients import check_call, note_copy
 from .._compiler.autodiff.joint import EDITS_UNSEEN, EditsInputs, layouts
 from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
 from .._compiler.ir.values import CPU, Type
-from .._errors import CANNOT_ROLL, NO_TRANSFORMS
+from .._errors import CANNOT_ROLL, only_first_derivatives
 from .._running import run_loop
 from .._running.growing import Part
+from .._running.segments import Checkpoint, in_segments
 from . import edits
 from .floats import Float
 from .retracing import note_fixed_sizes, note_plan
@@ -44,6 +47,7 @@ class Operands(NamedTuple):
     blocks: Sequence[Block] = ()
     elements: Sequence[Type] = ()
     parts: Sequence[Part] = ()
+    checkpoint: Checkpoint = Checkpoint()
 
 
 def _names_in(example: Any) -> Any:
@@ -81,8 +85,6 @@ def _check_plain(tensors: list[Tensor]) -> None:
             raise RuntimeError(
                 f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
             )
-        if is_functorch_wrapped_tensor(tensor) or binding.has_tangent(tensor):
-            raise RuntimeError(CANNOT_ROLL + NO_TRANSFORMS)
 
 
 class _Call:
@@ -156,6 +158,18 @@ class _Call:
         self.floats.append(number)
         return _RUN_TIME_FLOAT
 
+    def is_transformed(self) -> bool:
+        blocks = [block.values for block in self.operands.blocks]
+        tensors = [self.operands.control, *self.carries, *self.operands.xs, *self.captured, *blocks]
+        return _transforms.is_transformed(tensors)
+
+    def without_tensors(self) -> "_Call":
+        """For the plan's step, which outlives this call."""
+        bare: Any = copying.copy(self)
+        bare.operands, bare.floats, bare.sizes = None, [], dict.fromkeys(self.sizes)
+        bare.carries, bare.captured = [None] * len(self.carries), [None] * len(self.captured)
+        return bare
+
     def inputs(self) -> Inputs:
         captured = self.captured
         for number in self.floats:
@@ -191,6 +205,16 @@ def _cause(last: _Choice, key: Any, sizes: list[int], fixed_floats: dict[int, fl
     return "its sizes have changed, or which tensors need gradients"
 
 
+def _check_segments(plan: Plan, call: _Call) -> None:
+    if plan.signature.repeat is Repeat.WHILE and (not call.is_real or call.is_transformed()):
+        cause = "inside torch.compile, torch.func or another loop, a while_loop"
+    elif plan.loop.random_states and not call.is_real and not call.is_transformed():
+        cause = "inside torch.compile or another loop, a step that draws random numbers"
+    else:
+        return
+    raise RuntimeError(f"{CANNOT_ROLL}{cause} takes no checkpoint")
+
+
 class Plans:
     """Those of one step. `step(carries, flows, xs, closure)` is otherwise as for `make_plan`.
 
@@ -198,9 +222,14 @@ class Plans:
     """
 
     def __init__(
-        self, repeat: Repeat, examples: Sequence[Sequence[Any]], has_slices: bool = False
+        self,
+        repeat: Repeat,
+        examples: Sequence[Sequence[Any]],
+        has_slices: bool = False,
+        obstacle_to_transforms: str | None = None,
     ) -> None:
         self.repeat, self.has_slices = repeat, has_slices
+        self.obstacle_to_transforms = obstacle_to_transforms
         self.names = [list(map(_names_in, group)) for group in examples]
         self.edited: set[int] = set()  # Counted through the carries, and then the closure.
         self.edited_quietly: set[int] = set()  # Counted through a plan's carries.
@@ -226,6 +255,10 @@ class Plans:
             choice.plan.holds_for(sizes)
             for position in choice.fixed_floats:
                 _fixed(call.floats[position])
+        if isinstance(obstacle := choice.plan.recurrence, str) and call.is_transformed():
+            raise RuntimeError(obstacle)
+        if operands.checkpoint.steps and choice.plan.loop.backward is not None:
+            _check_segments(choice.plan, call)
         if self.edited:
             edited = self._edited(call)
             others = [c for n, c in enumerate(call.carries) if n not in edited]
@@ -237,7 +270,17 @@ class Plans:
     def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:
         """Returns the carries, the `ys` and the blocks."""
         plan, call = self.find(step, operands)
-        results = run_loop(plan, call.inputs(), operands.parts)
+        checkpoint, is_transformed = operands.checkpoint, call.is_transformed()
+
+        def run(inputs: Inputs, *options: Any) -> Sequence[Tensor]:
+            if is_transformed:
+                return _transforms.run(plan.recurrence, inputs)
+            return run_loop(plan, inputs, operands.parts, *options)
+
+        if is_transformed and not checkpoint.steps:
+            results = run(call.inputs())
+        else:
+            results = in_segments(plan, call.inputs(), checkpoint, run)
         if not self.edited:
             return results
         results = list(results)
@@ -247,6 +290,24 @@ class Plans:
                 edits.write_back(tensor, results[position], position in self.edited_quietly)
             results[position] = tensor
         return [*results[: call.carry_count], *results[len(call.carries) :]]
+
+    def _recurrence(self, flat_step: Any, plan: Plan) -> _transforms.Recurrence | str:
+        """The step as it runs now, whatever the modes are when a derivative is taken."""
+        signature = plan.signature
+        cause = "edits a tensor in place" if self.edited else self.obstacle_to_transforms
+        if cause := "uses a TensorArray" if signature.elements else cause:
+            return only_first_derivatives(cause)
+        types = {type.device.type for group in signature[:3] for type in group}
+        casts = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
+
+        def function(carries: Any, xs: Any, closure: Any) -> Any:
+            with torch.set_grad_enabled(signature.grad_mode), contextlib.ExitStack() as stack:
+                for device_type, dtype in casts.items():
+                    stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+                carries, _, ys = flat_step(carries, [], xs, closure)
+            return carries, ys
+
+        return _transforms.Recurrence(function, self.repeat, list(plan.loop.random_states))
 
     def _edited(self, call: _Call) -> dict[int, Tensor]:
         """By their places among the plan's carries."""
@@ -258,7 +319,7 @@ class Plans:
     ) -> _Choice | None:
         """None if it has learned something of the step that calls for another signature."""
         fixed: dict[int, float] = {}
-        flat_step = functools.partial(self._flat_step, step, call, floats, fixed)
+        flat_step = functools.partial(self._flat_step, step, call.without_tensors(), floats, fixed)
         try:
             plan = make_plan(flat_step, call.signature, examples, self.has_slices)
         except EditsInputs as found:
@@ -274,6 +335,7 @@ class Plans:
             note_fixed_sizes(error)
             self.names = [[None] * len(group) for group in self.names]
             return None
+        plan.recurrence = self._recurrence(flat_step, plan)
         self.count += 1
         if self.choices:
             note_plan(self.count, _cause(self.choices[0], key, examples, fixed))
@@ -318,7 +380,8 @@ class Plans:
         carries, flows, ys = step(carries, flows, xs, closure)
         if before != layouts(list(copies.values())):
             raise RuntimeError(EDITS_UNSEEN)
-        edits.check_results(copies, [*carries, *hidden], ys)
+        if copies:
+            edits.check_results(copies, [*carries, *hidden], ys)
         self.edited_quietly = {n for n, copy in copies.items() if member(copy, "_version") == 0}
         carries = [*carries, *hidden]
         for position, copy in copies.items():

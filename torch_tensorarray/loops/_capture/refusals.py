@@ -38,8 +38,8 @@ def _cause(summary: str) -> str:
     if re.search(r"data.dependent", summary.lower()):
         return (
             "the step has a number or a shape that depends on data, or an operator that needs "
-            "the length of a slice; keep it in a tensor of fixed shape, and use torch's functions on "
-            "it in place of Python's"
+            "the length of a slice; keep it in a tensor of fixed shape, and use torch's functions "
+            "on it in place of Python's"
         )
     return _in_dynamos_words(summary)[:_LONGEST_CAUSE]
 

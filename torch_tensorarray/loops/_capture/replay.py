@@ -26,6 +26,7 @@ from .floats import call_with_floats
 from .indexing import assign, gradient
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
+from .recomputed import recomputed
 from .refusals import users_line
 from .unwinding import Unwinding
 from .windows import is_only_a_bound
@@ -63,6 +64,19 @@ def check_branches(graph: GraphModule) -> None:
             if any(not isinstance(e, Tensor) or free_unbacked_symbols(e) for e in example(node)):
                 cause = "the branches of torch.cond must return tensors of the same shapes"
                 raise RuntimeError(CANNOT_ROLL + cause)
+
+
+def obstacle_to_transforms(graph: GraphModule) -> str | None:
+    """What the step does that Dynamo has traced for first derivatives alone."""
+    causes = {
+        "autograd_function_apply": "uses an autograd.Function",
+        "register_hook": "registers a hook",
+        gradient.__name__: "calls torch.autograd.grad",
+    }
+    regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
+    calls = [node for region in regions for node in region.nodes if node.op.startswith("call")]
+    names = (getattr(node.target, "__name__", node.target) for node in calls)
+    return next((causes[name] for name in names if name in causes), None)
 
 
 def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
@@ -151,7 +165,7 @@ class Replay(Unwinding):
         ):
             return None
         if node.target is tag_activation_checkpoint:
-            return self._call_region(*args)  # The plan decides what is saved.
+            return recomputed(functools.partial(self._call_region, args[0]), args[1:])
         if node.target is cond_op:
             return self._cond(node, *args)
         if node.target is dynamo_bypassing_wrapper:  # An inner loop takes floats as they are.

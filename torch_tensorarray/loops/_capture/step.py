@@ -12,9 +12,10 @@ from ..._torch_private import free_unbacked_symbols, holds_a_python_float
 from .._array_markers import slice_marker
 from .._compiler.ir.interface import Block, Repeat, split
 from .._compiler.ir.values import Type
+from .._running.segments import Checkpoint
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
-from .replay import Replay, check_branches, example, type_like
+from .replay import Replay, check_branches, example, obstacle_to_transforms, type_like
 
 
 def _is_a_float(input: Node) -> bool:
@@ -34,7 +35,7 @@ class Step:
         self.examples = list(map(example, self.inputs))
         (self.enter,) = graph.graph.find_nodes(op="call_function", target=enter)
         (self.leave,) = graph.graph.find_nodes(op="call_function", target=leave)
-        carries, ys, _, elements, _, _, self.stops = self.leave.args
+        carries, ys, _, elements, _, _, self.stops = self.leave.args[:7]
         self.elements = list(map(example, elements))
         self.entered_arrays = [
             example(node) for node in graph.graph.find_nodes(op="call_function", target=enter_array)
@@ -66,7 +67,12 @@ class Step:
         closure = [self.examples[position] for position in self.closure_positions]
         examples = [*entered[:carries], *self.counters], entered[carries:], closure, self.elements
         has_slices = bool(self.graph.graph.find_nodes(op="call_function", target=slice_marker))
-        return Plans(Repeat.WHILE if self.stops else Repeat.COUNT, examples, has_slices)
+        return Plans(
+            Repeat.WHILE if self.stops else Repeat.COUNT,
+            examples,
+            has_slices,
+            obstacle_to_transforms(self.graph),
+        )
 
     def surroundings(self, given: Sequence[Any]) -> tuple[list[Any], list[Type]]:
         """From the values of the graph's inputs: the closure, and the type of each element."""
@@ -88,7 +94,8 @@ class Step:
         (carries, xs, blocks, control), (closure, elements) = groups, self.surroundings(given)
         blocks = Block.all_in(blocks)
         carries = self.with_counters(carries, [block.length() for block in blocks])
-        return Operands(control, carries, xs, closure, blocks, elements)
+        checkpoint = Checkpoint(*torch.fx.map_arg(self.leave.args[7], values.get))  # type: ignore[misc, arg-type]
+        return Operands(control, carries, xs, closure, blocks, elements, (), checkpoint)
 
     def with_counters(self, carries: Sequence[Tensor], counters: list[Tensor]) -> list[Tensor]:
         moved = [counter.to(wanted.device) for counter, wanted in zip(counters, self.counters)]

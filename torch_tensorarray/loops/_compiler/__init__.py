@@ -75,6 +75,7 @@ class Plan:
         self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
         self._programs: dict[BackwardStep | None, Program] = {}
+        self.recurrence: Any = None  # Its step for `_transforms`, or else why it has none.
         self.key = register(self, description)
 
     def backward_step(self, gradients: Sequence[Any] | None = None) -> BackwardStep:

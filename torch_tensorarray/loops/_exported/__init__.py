@@ -164,7 +164,10 @@ def _with_first(y: Any, ys: Any) -> Any:
     )
 
 
-def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
+def scan(
+    step: Any, init: Any, xs: Any, length: int, reverse: bool, checkpoint: int
+) -> tuple[Any, Any]:
+    """A checkpoint changes no result, and an exported loop is for inference."""
     if statically_known_true(length == 0):
         _carry.cannot_roll("to export a scan, give it an example with at least one step")
     xs = _carry.flipped(xs) if reverse else xs
@@ -175,7 +178,7 @@ def scan(step: Any, init: Any, xs: Any, length: int, reverse: bool) -> tuple[Any
     return carry, _carry.flipped(ys) if reverse else ys
 
 
-def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None) -> Any:
+def while_loop(cond: Any, body: Any, init: Any, max_steps: int | None, checkpoint: int) -> Any:
     def flag(condition: Tensor | bool, taken: Tensor) -> Tensor:
         goes_on = _carry.as_flag(condition).cpu()
         return goes_on if max_steps is None else goes_on & (taken < max_steps)

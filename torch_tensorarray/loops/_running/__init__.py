@@ -1,5 +1,5 @@
 """Runs a planned loop as one differentiable operator."""
 
-from .operators import run_loop
+from .node import run_loop
 
 __all__ = ["run_loop"]

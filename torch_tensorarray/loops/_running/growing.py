@@ -14,11 +14,11 @@ from ..._tracing.arguments import MAX_SLOTS
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Outputs, Repeat
 from .._slot_checks import OutOfRoom
-from . import passes
+from . import generators, passes
 
 # A smaller block would fill in less time than the loop takes to stop and go on.
 _LEAST_BYTES = 2**22
-_GOES_ON, _TAKEN, _STEPS_LEFT = range(3)  # The first carries of a while_loop.
+GOES_ON, TAKEN, STEPS_LEFT = range(3)  # The first carries of a while_loop.
 _Tensors = TypeVar("_Tensors", Inputs, Outputs)
 
 
@@ -61,26 +61,21 @@ def _grown(inputs: Inputs, part: Part, least: int = 0) -> Inputs:
 
 def _run_until_it_fits(plan: Plan, inputs: Inputs, parts: Sequence[Part]) -> Outputs:
     """Each try draws the same random numbers, or else those that lead far out would be rarer."""
-    state_of = torch.ops._tensorarray_internal.random_state
-    states = {device: state_of(device) for device in plan.loop.random_states}
+    states = generators.present(plan.loop.random_states)
     while True:
         try:
             return plan.loop.outputs.like(passes.run(plan, None, inputs.flat()))
         except OutOfRoom as wanted:
             (part,) = (part for part in parts if part.number == wanted.array)
             inputs = _grown(inputs, part, wanted.slots)
-        for device, state in states.items():
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+        generators.restore(states)
 
 
 def _run_to_the_end(plan: Plan, inputs: Inputs, parts: Sequence[Part]) -> Outputs:
     first = outputs = _run_until_it_fits(plan, inputs, parts)
-    while plan.signature.repeat is Repeat.WHILE and outputs.carries[_STEPS_LEFT] > 0:
+    while plan.signature.repeat is Repeat.WHILE and outputs.carries[STEPS_LEFT] > 0:
         carries = list(outputs.carries)
-        carries[_GOES_ON] = ~carries[_GOES_ON]
+        carries[GOES_ON] = ~carries[GOES_ON]
         inputs = inputs._replace(carries=carries, blocks=outputs.blocks)
         for part in parts:
             block = inputs.blocks[part.number]
@@ -104,6 +99,6 @@ def run(plan: Plan, inputs: Inputs, parts: Sequence[Part]) -> tuple[Inputs, Outp
     if stops and outputs.kept:
         _, *states = outputs.kept[: 1 + len(loop.random_states)]
         results = [*outputs.carries, *(block.values for block in outputs.blocks)] if states else []
-        taken, *results = (tensor.clone() for tensor in (outputs.carries[_TAKEN], *results))
+        taken, *results = (tensor.clone() for tensor in (outputs.carries[TAKEN], *results))
         outputs = outputs._replace(kept=[taken, *states, *results])
     return inputs, outputs

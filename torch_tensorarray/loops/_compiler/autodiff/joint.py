@@ -24,6 +24,7 @@ from ...._torch_private import (
     member,
     no_function_modes,
     no_python_dispatcher,
+    outside_transforms,
     saved_tensors_hooks_set_tracing,
     schema_of,
     suspend_functionalization,
@@ -79,6 +80,7 @@ def outside_any_trace() -> Iterator[None]:
     Nor must the user's function modes, since Dynamo has already put their work into the step.
     """
     with (
+        outside_transforms(),
         no_function_modes(),
         suspend_functionalization(),
         disable_functional_mode(),
@@ -106,7 +108,7 @@ def refusal_for(error: RuntimeError) -> str | None:
 
 
 @contextlib.contextmanager
-def _fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
+def fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
     """Keeps the caller's autocast, and none of its hooks or cached casts."""
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -256,7 +258,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
             ]
         return new_carries, ys, gradients
 
-    with _fake_tracing(sizes):
+    with fake_tracing(sizes):
         xs, captured = _examples(x_types), _examples(captured_types)
         while True:  # A carry needs a gradient if it ever comes to depend on something that does.
             carries = _examples(carry_types)

@@ -116,6 +116,7 @@ class BackwardStep:
     # For each of the loop's flat inputs.
     has_gradient: list[bool]
     reads: list[bool]
+    is_reached: list[bool]  # For each carry: whether its gradient may be other than zero.
 
 
 @dataclass(eq=False)

@@ -28,6 +28,10 @@ class Type(NamedTuple):
         needs_grad = tensor.requires_grad and not torch.is_inference_mode_enabled()
         return Type(tuple(tensor.shape)[skip:], tensor.dtype, tensor.device, needs_grad)
 
+    @property
+    def nbytes(self) -> Any:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def stacked(self, rows: Size) -> "Type":
         return self._replace(shape=(rows, *self.shape))
 
@@ -58,7 +62,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> Any:
-        return self.numel * self.type.dtype.itemsize
+        return self.type.nbytes
 
     @property
     def is_constant(self) -> bool:

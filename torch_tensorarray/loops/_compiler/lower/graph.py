@@ -248,7 +248,8 @@ class Lowering:
         require(node.target in RULES)
         # As for `torch.mul(2, 3)`. A formula needs a tensor to stand on.
         tags = getattr(node.target, "tags", ())
-        require(bool(node.all_input_nodes) or torch.Tag.pointwise not in tags)
+        is_pointwise = torch.Tag.pointwise in tags or node.target is aten.clone.default
+        require(bool(node.all_input_nodes) or not is_pointwise)
         builder, args, kwargs = self.builder_for(node, out)
         terms = RULES[node.target](builder, *args, **kwargs)
 

@@ -122,13 +122,10 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
     ]
     has_gradient = Inputs(
         False,
-        [type.needs_grad and carry is not None for type, carry in zip(signature.carries, carries)],
+        [carry is not None for carry in carries],  # A later segment of the loop may need it.
         [view is not None for view in x_gradients],
         [view is not None for view in captured_gradients],
-        [
-            Block(element.needs_grad and buffer is not None, False, False)
-            for element, buffer in zip(signature.elements, gradient_blocks)
-        ],
+        [Block(buffer is not None, False, False) for buffer in gradient_blocks],
     )
     runs_again = signature.repeat is Repeat.WHILE
     reads = Inputs(
@@ -153,6 +150,7 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
         captured_gradients,
         has_gradient.flat(),
         reads.flat(),
+        [carry is not None and carry.new.buffer not in zero for carry in carries],
     )
 
 

@@ -1,0 +1,176 @@
+"""Higher derivatives, forward mode and torch.func over rolled loops."""
+
+import functools
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.testing import assert_close
+
+from torch_tensorarray import TensorArray, scan, while_loop
+
+
+def scanned(w, x, compile):
+    def step(carry, x):
+        t, h = carry
+        h = (h @ w + x * t).tanh()
+        return (t + 1, h), h * x
+
+    (_, h), ys = scan(step, (torch.tensor(1, device=x.device), x[0].cos()), x, compile=compile)
+    return ys.square().sum() + h[0]
+
+
+def stopped(w, x, compile):
+    """A step past its end would give NaN."""
+
+    def body(carry):
+        left, h = carry
+        return left - 1, (h @ w).sin() * left.sqrt() + x[1]
+
+    return (
+        while_loop(lambda c: c[0] > 0, body, (3 * x[0, 0], x[2]), compile=compile)[1].square().sum()
+    )
+
+
+def nested(w, x, compile):
+    def step(h, x):
+        h = scan(lambda h, row: ((h * row + x).sin(), None), h, w, compile=compile)[0]
+        return h, None
+
+    return scan(step, x[0], x, compile=compile)[0].square().sum()
+
+
+def penalty(f, w, x):
+    w, x = w.detach().requires_grad_(), x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(f(w, x), x, create_graph=True)
+    return slope, torch.autograd.grad(slope.square().sum(), [w, x])
+
+
+def by_dual_tensors(f, w, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(w, w.T.contiguous()), x)))
+
+
+TRANSFORMS = {
+    "penalty": penalty,
+    "dual tensors": by_dual_tensors,
+    "grad": lambda f, w, x: grad(f, (0, 1))(w, x),
+    "jvp": lambda f, w, x: jvp(lambda x: f(w, x), (x,), (x.cos(),)),
+    "hessian": lambda f, w, x: hessian(f)(w, x),
+    "jacfwd of jacfwd": lambda f, w, x: jacfwd(jacfwd(f))(w, x),
+    "jacrev of jacfwd": lambda f, w, x: jacrev(jacfwd(f))(w, x),
+    "jacrev of jacrev": lambda f, w, x: jacrev(jacrev(f))(w, x),
+}
+
+
+@pytest.fixture
+def operands(device):
+    x = torch.randn(3, 5, 2, dtype=torch.float64, device=device)
+    x[:, 0, 0] = torch.tensor([1.1, -0.4, 0.5])  # `stopped` takes four steps, none and two.
+    return torch.randn(3, 2, 2, dtype=torch.float64, device=device), x
+
+
+def forms(loop):
+    return [functools.partial(loop, compile=compile) for compile in (True, False)]
+
+
+@pytest.mark.parametrize("loop", [scanned, stopped, nested])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_derivatives(loop, name, operands):
+    assert_close(*(TRANSFORMS[name](f, operands[0][0], operands[1][0]) for f in forms(loop)))
+
+
+def one_by_one(f, *batches):
+    results = [f(*members) for members in zip(*batches)]
+    return torch.stack(results)
+
+
+@pytest.mark.parametrize("loop", [scanned, stopped, nested])
+def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
+    (rolled, plain), (w, x) = forms(loop), operands
+    assert_close(
+        vmap(grad(rolled), (None, 0))(w[0], x), one_by_one(lambda x: grad(plain)(w[0], x), x)
+    )
+    assert_close(vmap(rolled)(w, x), one_by_one(plain, w, x))
+    shared, x = w[0].requires_grad_(), x.requires_grad_()
+    got, wanted = vmap(rolled, (None, 0))(shared, x), one_by_one(lambda x: plain(shared, x), x)
+    assert_close(*(torch.autograd.grad(y.sum(), [shared, x]) for y in (got, wanted)))
+
+
+@pytest.mark.parametrize("loop", [scanned, stopped])
+def test_gradcheck(loop, operands):
+    inputs = [tensor[0].clone().requires_grad_() for tensor in operands]
+    batched = {"check_batched_grad": True}
+    options = {"check_forward_ad": True, "check_batched_forward_grad": True, **batched}
+    assert torch.autograd.gradcheck(forms(loop)[0], inputs, **options)
+    assert torch.autograd.gradgradcheck(forms(loop)[0], inputs, check_fwd_over_rev=True, **batched)
+
+
+def dropped(x):
+    return scan(lambda h, x: (h, F.dropout(x * x)), x[0], x, compile=True)[1]
+
+
+def test_every_rule_sees_the_random_numbers_of_the_loop(device):
+    x = torch.ones(6, 5, device=device)
+    ys, back = torch.func.vjp(dropped, x)
+    assert ys.eq(0).any() and back(x)[0].equal(2 * ys)
+    ys, tangent = jvp(dropped, (x,), (x,))
+    assert tangent.equal(2 * ys)
+    ys = dropped(x.requires_grad_())
+    (slope,) = torch.autograd.grad(ys.sum(), x, create_graph=True)
+    assert slope.equal(2 * ys) and torch.autograd.grad(slope.sum(), x)[0].equal(2 * ys)
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmaps_randomness(randomness, device):
+    def value_and_slope(x):
+        ys, back = torch.func.vjp(dropped, x)
+        return ys, back(torch.ones_like(ys))[0]
+
+    x = torch.ones(2, 6, 5, device=device)
+    ys, slopes = vmap(value_and_slope, randomness=randomness)(x)
+    assert slopes.equal(2 * ys) and ys[0].equal(ys[1]) == (randomness == "same")
+    unbatched = vmap(lambda k: k * dropped(x[0]), randomness=randomness)(x[:, 0, 0])
+    assert unbatched[0].equal(unbatched[1]) == (randomness == "same")
+    with pytest.raises(RuntimeError, match="randomness"):
+        vmap(dropped)(x)
+
+
+def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():
+    x = torch.ones(3, requires_grad=True)
+    shift = x.detach().clone()
+    y = scan(lambda h, x: ((h + x + shift[0]).sin(), None), x[0], x, compile=True)[0]
+    shift.add_(1)
+    torch.autograd.grad(y, x, retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        torch.autograd.grad(y, x, create_graph=True)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def with_an_array(w, x):
+    ta = TensorArray(size=len(x))
+    return scan(lambda ta, x: (ta.append(x @ w), None), ta, x, compile=True)[0].stack().sum()
+
+
+def with_a_function(w, x):
+    return scan(lambda h, x: (Doubled.apply(h @ w + x), None), x[0], x, compile=True)[0].sum()
+
+
+@pytest.mark.parametrize("name", ["penalty", "dual tensors", "grad", "jvp"])
+@pytest.mark.parametrize(
+    ("loop", "cause"), [(with_an_array, "TensorArray"), (with_a_function, "Function")]
+)
+def test_what_has_only_first_derivatives_is_refused_by_name(loop, cause, name):
+    with pytest.raises(RuntimeError, match=f"cannot be rolled.*{cause}"):
+        TRANSFORMS[name](loop, torch.ones(2, 2), torch.ones(3, 2))

@@ -1,0 +1,227 @@
+"""The loop as one node of autograd's graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._native import binding
+from ..._torch_private import member, never_compile_as_frame
+from .._compiler import Plan
+from .._compiler.ir.interface import Block, Inputs, Repeat, split
+from .._compiler.ir.steps import LoweredLoop
+from .._compiler.ir.values import Type
+from . import generators, growing, passes
+from .operators import forward_as_operator, loop_backward
+from .segments import Again
+
+
+def _as_planned(element: Type, block: Block) -> Block:
+    """With the elements' type, and a state for each row. Only an unwritten one has another."""
+    values, cells, lengths = block
+    types = Block.types(element, cells.shape[0])
+    if values.dtype != element.dtype or values.shape[1:] != element.shape:
+        values = values.new_zeros(types.values.shape, dtype=element.dtype)
+    if lengths.shape[0] == 0:  # Elements without rows have no states of their own.
+        cells, lengths = cells.new_zeros(types.cells.shape), lengths.new_zeros(1)
+    cells, lengths = cells.expand(types.cells.shape), lengths.expand(types.lengths.shape)
+    return Block(*(tensor.to(element.device) for tensor in (values, cells, lengths)))
+
+
+def run_loop(
+    plan: Plan,
+    inputs: Inputs,
+    parts: Sequence[growing.Part] = (),
+    again: Again | None = None,
+    omits_zeros: bool = False,
+) -> Sequence[Tensor]:
+    """Returns the carries, the `ys` and the blocks.
+
+    If it `omits_zeros`, a first carry that no gradient reaches gets none.
+    """
+    loop = plan.loop
+    if loop.backward is None and not inputs.blocks and not binding.has_dispatch_mode():
+        return passes.run(plan, None, inputs.flat())
+    # Under no_grad, a step may have turned gradients on.
+    with torch.set_grad_enabled(loop.backward is not None):
+        if inputs.blocks:
+            symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
+            elements = [element.with_values(symbols) for element in plan.signature.elements]
+            inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
+        outputs = _Loop.apply(plan, (parts, again, omits_zeros), *inputs.flat())
+    return outputs[: len(loop.output_types) - len(loop.outputs.kept)]
+
+
+def _with_array_gradients(loop: LoweredLoop, inputs: Any, flat: list[Any]) -> list[Any]:
+    """The steps read an array's gradient, so it has to be there."""
+    gradients, symbols = (
+        loop.outputs.like(flat),
+        dict(zip(loop.symbols, passes.sizes_of(loop, inputs))),
+    )
+    blocks = [
+        Block(types.values.empty(symbols).zero_(), None, None)
+        if block.values is None and types.values.needs_grad
+        else block
+        for block, types in zip(gradients.blocks, loop.outputs.blocks)
+    ]
+    return gradients._replace(blocks=blocks).flat()
+
+
+def _version_alone(tensor: Tensor) -> tuple[Tensor, int]:
+    """A tensor that shares its version counter and none of its memory, and the present version."""
+    shell = tensor.detach()
+    shell.data = tensor.new_empty(0)
+    return shell, member(shell, "_version")
+
+
+class _Loop(torch.autograd.Function):
+    """Only a tracer or another mode needs to see the operators. Calling one takes a while.
+
+    A second derivative needs every input, with its history. But saving an input that the plain loop
+    would not save would forbid its edits. So such an input is saved as one more result, its *echo*.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, options: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        parts, ctx.again, ctx.omits_zeros = options
+        loop, is_watched = plan.loop, binding.has_dispatch_mode()
+        has_rules = not (is_watched or loop.backward is None or isinstance(plan.recurrence, str))
+        ctx.states = (
+            generators.present(loop.random_states)
+            if (has_rules or ctx.again) and loop.random_states
+            else {}
+        )
+        if parts:
+            ctx.shapes = [tensor.shape for tensor in inputs]
+            grown = growing.run(plan, Inputs.of(plan.signature, inputs), parts)
+            inputs, outputs = (tensors.flat() for tensors in grown)  # type: ignore[assignment]
+        elif is_watched:
+            outputs = forward_as_operator(plan, inputs)
+        else:
+            outputs = passes.run(plan, None, inputs)
+        ctx.mark_non_differentiable(
+            *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
+        )
+        if loop.backward is None:
+            return tuple(outputs)
+        ctx.plan, ctx.echoed, ctx.versions = plan, [], []
+        ctx.set_materialize_grads(False)
+        kept = outputs[len(outputs) - len(loop.outputs.kept) :]
+        if ctx.again is not None:
+            _save_to_run_again(ctx, Inputs.of(plan.signature, inputs), kept)
+            return tuple(outputs)
+        saved, facts = [], zip(inputs, plan.backward_step().reads, loop.saved_by_autograd)
+        for position, (tensor, is_read, is_safe) in enumerate(facts):
+            if is_read:
+                # What the plain loop would not have saved is copied. Its owner is free to refill
+                # it, also in ways that autograd cannot see, as through NumPy.
+                saved.append(tensor if is_safe else tensor.clone())
+            elif has_rules and not tensor.is_inference():
+                saved.append(tensor.data)
+                ctx.versions.append(_version_alone(tensor))
+            else:
+                saved.append(tensor.clone() if has_rules else None)
+            if has_rules and saved[-1] is not tensor and tensor.requires_grad:
+                ctx.echoed.append(position)
+        ctx.save_for_backward(*saved, *kept)
+        return *outputs, *[saved[position] for position in ctx.echoed]
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        from .._transforms import is_transformed  # It runs loops itself.
+
+        gradients, of_echoes = split(given, [len(ctx.plan.loop.output_types)])
+        inputs, kept = split(ctx.saved_tensors, [len(ctx.plan.loop.input_types)])
+        if all(gradient is None for gradient in gradients) and (ctx.echoed or ctx.again):
+            results: list[Any] = [None] * len(inputs)
+        elif torch.is_grad_enabled() or is_transformed(gradients):
+            results = _by_the_general_rule(ctx, inputs, gradients)
+        else:
+            results = _by_the_plan(ctx, inputs, kept, gradients)
+        for position, gradient in zip(ctx.echoed, of_echoes):
+            if gradient is not None:
+                own = results[position]
+                results[position] = gradient if own is None else own + gradient
+        return None, None, *results
+
+
+def _save_to_run_again(ctx: Any, inputs: Inputs, kept: Sequence[Tensor]) -> None:
+    ctx.sizes = [len(block.cells) for block in inputs.blocks]
+    if ctx.again.recall_blocks is not None:
+        inputs = inputs._replace(blocks=[Block(None, None, b.lengths) for b in inputs.blocks])
+    # The backward pass of a while_loop runs it again by itself, and keeps next to nothing.
+    ctx.save_for_backward(*inputs.flat(), *(kept if _is_a_while(ctx.plan) else []))
+
+
+def _is_a_while(plan: Plan) -> bool:
+    return plan.signature.repeat is Repeat.WHILE
+
+
+def _run_again(ctx: Any, flat: Any, kept: Any, gradients: Sequence[Any]) -> tuple[Any, Any]:
+    """Returns the inputs, and what the backward pass needs of the forward one."""
+    plan: Plan = ctx.plan
+    if ctx.again.recall_blocks is not None:
+        inputs = Inputs.of(plan.signature, flat)
+        pairs = zip(ctx.again.recall_blocks(ctx.sizes), inputs.blocks)
+        blocks = [
+            Block(values, cells.to(values.device).expand(-1, len(block.lengths)), block.lengths)
+            for (values, cells), block in pairs
+        ]
+        flat = inputs._replace(blocks=blocks).flat()
+    if _is_a_while(plan):
+        return flat, kept
+    with generators.as_in(ctx.states):
+        if binding.has_dispatch_mode():
+            outputs = forward_as_operator(plan, flat, next(g for g in gradients if g is not None))
+        else:
+            outputs = passes.run(plan, None, flat)
+    return flat, plan.loop.outputs.like(outputs).kept
+
+
+def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None]) -> list[Any]:
+    plan: Plan = ctx.plan
+    step, gradients = (
+        plan.backward_step(given),
+        [None if g is None else g.to_dense() for g in given],
+    )
+    if ctx.again is not None:
+        inputs, kept = _run_again(ctx, inputs, kept, gradients)
+    if plan.signature.elements:
+        gradients = _with_array_gradients(plan.loop, inputs, gradients)
+    if binding.has_dispatch_mode():
+        results = iter(loop_backward(plan.key, inputs, kept, gradients))
+    else:
+        results = iter(passes.run(plan, step, [*inputs, *kept, *gradients]))
+    spread = [next(results) if flag else None for flag in step.has_gradient]
+    # Zeros would make a loop before this one compute what nothing reaches, which may give NaN.
+    for position, is_reached in enumerate(step.is_reached, 1):
+        if not is_reached and ctx.omits_zeros:
+            spread[position] = None
+    for position, shape in enumerate(getattr(ctx, "shapes", ())):
+        if (gradient := spread[position]) is not None and gradient.shape != shape:
+            spread[position] = growing.resized(gradient, shape[0])
+    return spread
+
+
+def _by_the_general_rule(ctx: Any, inputs: Any, given: Sequence[Tensor | None]) -> list[Any]:
+    from .._transforms import pull_back
+
+    plan: Plan = ctx.plan
+    if isinstance(plan.recurrence, str):
+        raise RuntimeError(plan.recurrence)
+    if any(tensor is None for tensor in inputs):
+        raise RuntimeError("Inside torch.compile or a mode, a rolled loop has no double backward")
+    if any(member(shell, "_version") != version for shell, version in ctx.versions):
+        raise RuntimeError(
+            "An input of a rolled loop has been modified by an inplace operation, and create_graph "
+            "needs it; pass the loop a clone"
+        )
+    outputs = plan.loop.outputs.like(
+        [None if g is None else g.to_dense() if g.is_sparse else g for g in given]
+    )
+    arguments = Inputs.of(plan.signature, inputs), ctx.states, [*outputs.carries, *outputs.ys]
+    return [None, *pull_back(plan.recurrence, *arguments, ctx.needs_input_grad[3:])]
+
+
+never_compile_as_frame(_Loop.backward)

@@ -1,0 +1,138 @@
+"""Runs a loop as several nodes of autograd's graph, so that backward holds less at a time.
+
+With a checkpoint, each node saves only its inputs and runs again in backward. Without one, each
+frees what it has saved as soon as its own backward is done.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._tracing.block import EMPTY, WRITTEN
+from .._compiler import Plan
+from .._compiler.ir.interface import Block, Inputs, Outputs, Repeat
+from .._compiler.ir.sizes import evaluate
+from .._segments import segment_length, segment_lengths
+from . import passes
+from .growing import GOES_ON, STEPS_LEFT, TAKEN, resized
+
+_LEAST_BYTES_TO_FREE, _MOST_SEGMENTS_TO_FREE = 2**19, 12
+
+
+class Checkpoint(NamedTuple):
+    steps: int = False  # As the option.
+    overwrites: bool = False  # Whether an array does.
+
+
+class BlockHistory:
+    """The arrays as they were before each segment, in the memory of one copy.
+
+    A cell is written once. So the last values serve all segments, if each knows what was empty.
+    """
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self.count = 0
+        self.ages = [torch.zeros_like(block.cells) for block in blocks]
+        self.values: list[Tensor] = []
+
+    def note(self, blocks: Sequence[Block]) -> Callable[[list[int]], list[tuple[Tensor, Tensor]]]:
+        """Returns a function from each block's size to its values and cells as they are now."""
+        self.ages = [
+            resized(age, len(block.cells)) + (block.cells.to(age.device) != EMPTY)
+            for age, block in zip(self.ages, blocks)
+        ]
+        earlier, self.count = self.count, self.count + 1
+
+        def recalled(sizes: list[int]) -> list[tuple[Tensor, Tensor]]:
+            return [
+                (
+                    resized(values, size),
+                    (resized(age, size) >= self.count - earlier).int() * WRITTEN,
+                )
+                for values, age, size in zip(self.values, self.ages, sizes)
+            ]
+
+        return recalled
+
+    def finish(self, blocks: Sequence[Block]) -> None:
+        self.values = [block.values.detach().clone() for block in blocks]
+
+
+class Again(NamedTuple):
+    """Tells a node to run again in backward. It saves its blocks too, unless it can recall them."""
+
+    recall_blocks: Callable[[list[int]], list[tuple[Tensor, Tensor]]] | None = None
+
+
+# It is also told whether another segment has come before.
+Run = Callable[[Inputs, Again | None, bool], Sequence[Tensor]]
+
+
+def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
+    """Where `xs` are as large as layers, their gradients can take the place of what was saved."""
+    steps, loop = inputs.control.shape[0], plan.loop
+    gradients = sum(x.nbytes for x in inputs.xs if x.requires_grad)
+    if inputs.blocks or steps < 2 or gradients < steps * _LEAST_BYTES_TO_FREE:
+        return steps
+    symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
+    saved = sum(evaluate(type.nbytes, symbols) for type in loop.outputs.kept)
+    return -(-steps // _MOST_SEGMENTS_TO_FREE) if saved > gradients else steps
+
+
+def _scan(inputs: Inputs, length: int, run: Callable[[Inputs], Outputs]) -> Outputs:
+    pieces = []
+    for control, *xs in zip(*(rows.split(length) for rows in (inputs.control, *inputs.xs))):
+        outputs = run(inputs._replace(control=control, xs=xs))
+        inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
+        pieces.append(outputs.ys)
+    return outputs._replace(ys=[torch.cat(column) for column in zip(*pieces)])
+
+
+def _while(inputs: Inputs, checkpoint: int, run: Callable[[Inputs], Outputs]) -> Outputs:
+    left = int(inputs.carries[STEPS_LEFT])
+    for length in segment_lengths(checkpoint):
+        carries, count = list(inputs.carries), inputs.carries[TAKEN]
+        carries[GOES_ON] = torch.full_like(carries[GOES_ON], left > 0)
+        carries[TAKEN] = torch.zeros_like(count)
+        carries[STEPS_LEFT] = torch.full_like(count, min(left, length))
+        outputs, left = run(inputs._replace(carries=carries)), left - length
+        if left <= 0 or outputs.carries[STEPS_LEFT] < 0:
+            break
+        inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
+    return outputs
+
+
+def in_segments(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> Sequence[Tensor]:
+    """`run` takes one segment, and returns its carries, `ys` and blocks."""
+    loop, repeat = plan.loop, plan.signature.repeat
+    if loop.backward is None:
+        return run(inputs, None, False)
+    numbers = itertools.count()
+
+    def run_next(part: Inputs, again: Again | None = None) -> Outputs:
+        return loop.outputs.like(run(part, again, next(numbers) > 0))
+
+    if not checkpoint.steps:
+        is_real = repeat is Repeat.COUNT and type(inputs.control) is Tensor
+        if not is_real or (length := _length_that_frees(plan, inputs)) == len(inputs.control):
+            return run(inputs, None, False)
+        return _scan(inputs, length, run_next).flat()
+
+    history = BlockHistory(inputs.blocks) if inputs.blocks and not checkpoint.overwrites else None
+
+    def run_again(part: Inputs) -> Outputs:
+        return run_next(part, Again(history.note(part.blocks) if history else None))
+
+    # Their owner may edit them, and so may the loop's own last step.
+    inputs = inputs._replace(carries=[carry.clone() for carry in inputs.carries])
+    if repeat is Repeat.WHILE:
+        outputs = _while(inputs, checkpoint.steps, run_again)
+    else:
+        length = segment_length(checkpoint.steps, int(inputs.control.shape[0]))
+        outputs = _scan(inputs, length, run_again)
+    if history is not None:
+        history.finish(outputs.blocks)
+    return outputs.flat()

@@ -1,0 +1,342 @@
+"""Runs a `Recurrence` under any transforms, by one rule for each."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from ..._native import binding
+from ..._torch_private import (
+    add_batch_dim,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    is_legacy_batchedtensor,
+    never_compile_as_frame,
+    older_vmap_level,
+    outside_transforms,
+    peek_interpreter_stack,
+    remove_batch_dim,
+    set_fwd_grad_enabled,
+)
+from .._compiler.ir.interface import Inputs, Repeat, split
+from .._compiler.ir.values import CPU, Type
+from .._errors import CANNOT_ROLL
+from .._running import generators, run_loop
+from .probes import is_inexact
+from .steps import Groups, Recurrence, Tensors, merged
+
+Gradients = Sequence[Tensor | None]
+
+
+class Draws(NamedTuple):
+    """What another run needs to draw the same random numbers."""
+
+    states: generators.States
+    # An empty random tensor. A vmap gives it a batch just if its members draw their own numbers.
+    noise: Tensor | None = None
+
+
+def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    return peek_interpreter_stack() is not None or any(
+        tensor is not None
+        and (
+            binding.has_tangent(tensor)
+            or is_functorch_wrapped_tensor(tensor)
+            or is_legacy_batchedtensor(tensor)
+        )
+        for tensor in tensors
+    )
+
+
+def _types(given: Groups) -> Groups:
+    rows = (Type.of(x, skip=1) for x in given.xs)
+    types = [*map(Type.of, given.carries), *rows, *map(Type.of, given.closure)]
+    on = torch.is_grad_enabled()
+    return given.like([type if on else type._replace(needs_grad=False) for type in types])
+
+
+def _without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+    """`function(*tensors)`, with torch.func's vmap in place of that of `is_grads_batched`."""
+    flags = [t is not None and is_legacy_batchedtensor(t) for t in tensors]
+    if not any(flags):
+        return function(*tensors)
+    level, present = older_vmap_level(), list[bool]()
+
+    def on_members(*members: Tensor) -> Tensors:
+        results = function(*merged(tensors, flags, members))
+        present.extend(result is not None for result in results)
+        return list(compress(results, present))
+
+    batches = [remove_batch_dim(tensor, level, 1, 0) for tensor in compress(tensors, flags)]
+    with outside_transforms():
+        results = torch.vmap(on_members, randomness="same")(*batches)
+    return merged(
+        [None] * len(present), present, (add_batch_dim(t.contiguous(), 0, level) for t in results)
+    )
+
+
+def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
+    """Returns the carries, and then the `ys`."""
+    if not is_transformed([control, *given.flat()]):
+        return run_loop(loop.plan(_types(given)), Inputs(control, *given, ()), omits_zeros=True)
+    states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
+    counts = given.like([None] * len(given.flat()))
+    return _Transformed.apply((loop, counts, states), control, noise, *given.flat())
+
+
+def run(loop: Recurrence, inputs: Inputs) -> Tensors:
+    noise = torch.rand(0, device=CPU) if loop.generators else None
+    return _run(loop, inputs.control, Groups(*inputs[1:4]), noise)
+
+
+def _again(loop: Recurrence, draws: Draws) -> Any:
+    if len(draws.states) != len(loop.generators):
+        raise RuntimeError(
+            f"{CANNOT_ROLL}inside torch.compile or another loop, a step that draws random numbers "
+            "has no derivative by torch.func; draw them beforehand and pass them in xs"
+        )
+    return generators.as_in(draws.states)
+
+
+def _most(count: Tensor) -> tuple[int, bool]:
+    """Of all members of all batches, and whether there are any batches."""
+    with outside_transforms():
+        while is_functorch_wrapped_tensor(count):
+            count = get_unwrapped(count)
+        return int(count.max()) if count.numel() else 0, count.dim() > 0
+
+
+def _pull_back_through_a_while(
+    loop: Recurrence, given: Groups, draws: Draws, gradients: Gradients, wanted: Sequence[bool]
+) -> Gradients:
+    """As through a scan of the steps that it has taken."""
+    if binding.has_dispatch_mode():
+        raise RuntimeError(
+            f"{CANNOT_ROLL}inside torch.compile or another loop, a while_loop has no reverse mode "
+            "by torch.func, and no second derivative; use a scan, or compile=False"
+        )
+    types, count, nothing = _types(given), len(given.carries), torch.empty(0, 0, device=CPU)
+    with torch.no_grad(), _again(loop, draws):
+        steps, has_a_batch = _most(_run(loop, nothing, given, draws.noise)[1] - given.carries[1])
+    control = torch.empty(steps, 0, dtype=torch.float32, device=CPU)
+    if not has_a_batch:
+        return _pull_back(loop.counted(types), control, given, draws, gradients, wanted)
+    # A member that takes no step has no real one to repeat, so what it computes is dropped.
+    takes_steps = given.carries[0]
+    given = given.like(
+        [torch.where(takes_steps, t, t.detach()) if t.requires_grad else t for t in given.flat()]
+    )
+    both = given._replace(carries=[*given.carries, *(t.detach() for t in given.carries)])
+    flags = [*wanted[:count], *[False] * count, *wanted[count:]]
+    results = _pull_back(
+        loop.standing_still(types), control, both, draws, [*gradients, *[None] * count], flags
+    )
+    through = [*gradients, *[None] * len(given.closure)]
+    return [
+        None
+        if result is None
+        else torch.where(takes_steps, result, 0 if direct is None else direct)
+        for result, direct in zip([*results[:count], *results[2 * count :]], through)
+    ]
+
+
+def _pull_back(
+    loop: Recurrence,
+    control: Tensor,
+    given: Groups,
+    draws: Draws,
+    gradients: Gradients,
+    wanted: Sequence[bool],
+) -> Gradients:
+    if loop.repeat is Repeat.WHILE:
+        return _pull_back_through_a_while(loop, given, draws, gradients, wanted)
+    types, count = _types(given), len(given.carries)
+    results, inputs = loop.reach(types, tuple(g is not None for g in gradients), tuple(wanted))
+    if not any(results):
+        return [None] * len(wanted)
+    chosen = given.like(inputs)
+    starts = [torch.zeros_like(c) if g is None else g for c, g in zip(given.carries, gradients)]
+    closure = list(compress(given.closure, chosen.closure))
+    # Half precision would lose the sums.
+    sums = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in closure]
+    state, back = [*compress(starts, results), *sums], loop.transposed(types, results, inputs)
+    with _again(loop, draws):
+        if loop.repeat is Repeat.IF:
+            read = Groups(state, [], [*given.carries, *draws.states.values(), *given.closure])
+        else:
+            history = _run(loop.recording(types), control, given, draws.noise)[count:]
+            rows = [*history, *given.xs, *compress(gradients[count:], results[count:])]
+            read = Groups(state, [tensor.flip(0) for tensor in rows], given.closure)
+        found = _run(back, control, read, draws.noise)
+    d_carries, sums, d_xs = split(found, [sum(chosen.carries), len(closure)])
+    totals = [total.to(tensor.dtype) for total, tensor in zip(sums, closure)]
+    flat = merged([None] * len(wanted), inputs, [*d_carries, *(t.flip(0) for t in d_xs), *totals])
+    return [gradient if flag else None for gradient, flag in zip(flat, wanted)]
+
+
+def pull_back(
+    loop: Recurrence,
+    inputs: Inputs,
+    states: generators.States,
+    gradients: Gradients,
+    wanted: Sequence[bool],
+    noise: Tensor | None = None,
+) -> Gradients:
+    """For the carries, `xs` and the closure. Unlike a plan's backward, it is differentiable."""
+    given, draws = Groups(*inputs[1:4]), Draws(states, noise)
+    return _without_older_vmap(
+        lambda *gradients: _pull_back(loop, inputs.control, given, draws, gradients, wanted),
+        gradients,
+    )
+
+
+def _push_forward(
+    loop: Recurrence, control: Tensor, given: Groups, draws: Draws, *tangents: Tensor | None
+) -> Gradients:
+    flags, directions = tuple(t is not None for t in tangents), given.like(tangents)
+    forward, carries, ys = loop.with_tangents(_types(given), flags)
+    starts = [torch.zeros_like(c) if t is None else t for c, t in zip(given.carries, tangents)]
+    doubled = Groups(
+        [*given.carries, *compress(starts, carries)],
+        *(
+            [*own, *(t for t in more if t is not None)]
+            for own, more in zip(given[1:], directions[1:])
+        ),
+    )
+    with _again(loop, draws):
+        results = _run(forward, control, doubled, draws.noise)
+    new, d_new, outputs, d_outputs = split(results, [len(carries), sum(carries), len(ys)])
+    zeros = [torch.zeros_like(t) if is_inexact(t) else None for t in (*new, *outputs)]
+    return merged(zeros, (*carries, *ys), [*d_new, *d_outputs])
+
+
+def _with_a_batch(tensor: Tensor, dim: int | None, place: int, size: int) -> Tensor:
+    if dim is None:
+        tensor, dim = tensor.expand(size, *tensor.shape), 0
+    return tensor.movedim(dim, place)
+
+
+class _Batch(NamedTuple):
+    size: int
+    randomness: str
+    noise: Tensor | None
+
+    def marker(self) -> Tensor:
+        return torch.empty(self.size, 0, dtype=torch.bool, device=CPU)
+
+
+def _member_types(given: Groups, dims: Groups) -> Groups:
+    def of_a_member(tensor: Tensor, dim: int | None) -> Type:
+        shape = tuple(size for n, size in enumerate(tensor.shape) if n != dim)
+        return Type(shape, tensor.dtype, tensor.device)
+
+    types = given.like(list(map(of_a_member, given.flat(), dims.flat())))
+    return types._replace(xs=tuple(type._replace(shape=type.shape[1:]) for type in types.xs))
+
+
+def _until_all_have_stopped(
+    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: _Batch
+) -> Tensors:
+    firsts = [_with_a_batch(*pair, 0, batch.size) for pair in zip(given.carries, dims.carries)]
+    takes_steps, count = firsts[0], len(firsts)
+    # A member that takes no step has no real one to repeat, so it follows one that has.
+    members = torch.arange(batch.size, device=takes_steps.device)
+    members = torch.where(takes_steps, members, takes_steps.int().argmax() if batch.size else 0)
+
+    def followed(tensor: Tensor, dim: int | None) -> Tensor:
+        return tensor if dim is None else tensor.index_select(dim, members.to(tensor.device))
+
+    carries = [followed(carry, 0) for carry in firsts]
+    both = Groups(
+        [*carries, *(c.detach() for c in carries)],
+        [],
+        list(map(followed, given.closure, dims.closure)),
+    )
+    types = _member_types(both, Groups([0] * 2 * count, [], dims.closure))
+    step = loop.standing_still(types).batched(
+        types, (True,) * 2 * count, dims.closure, batch.randomness
+    )[0]
+    whole = [takes_steps.any(), torch.zeros((), dtype=torch.int64, device=takes_steps.device)]
+    given = Groups([*whole, *both.carries], [], [*both.closure, batch.marker()])
+    lasts = _run(step.while_any(types), control, given, batch.noise)[2 : 2 + count]
+    return [
+        torch.where(takes_steps.view(-1, *[1] * (last.dim() - 1)).to(last.device), last, first)
+        for last, first in zip(lasts, firsts)
+    ]
+
+
+def _over_a_batch(
+    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: _Batch
+) -> tuple[Tensors, Sequence[int | None]]:
+    """Returns the results, and where each has its batch."""
+    flags = tuple(dim is not None for dim in (*dims.carries, *dims.xs))
+    types = _member_types(given, dims)
+    step, carries, ys = loop.batched(types, flags, dims.closure, batch.randomness)
+    if loop.repeat is Repeat.WHILE and carries[0]:
+        return _until_all_have_stopped(loop, control, given, dims, batch), [0] * len(carries)
+    mapped = Groups(
+        [
+            _with_a_batch(carry, dim, 0, batch.size) if flag else carry
+            for carry, dim, flag in zip(given.carries, dims.carries, carries)
+        ],
+        [x if dim is None else x.movedim(dim, 1) for x, dim in zip(given.xs, dims.xs)],
+        [*given.closure, batch.marker()],
+    )
+    places = [*(0 if flag else None for flag in carries), *(1 if flag else None for flag in ys)]
+    return _run(step, control, mapped, batch.noise), places
+
+
+class _Transformed(torch.autograd.Function):
+    """Its first argument has the loop, the shape of its groups, and the generators' states."""
+
+    @staticmethod
+    def forward(facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> tuple[Tensor, ...]:
+        loop, groups, _ = facts
+        given = groups.like(flat)
+        with torch.no_grad():
+            return tuple(run_loop(loop.plan(_types(given)), Inputs(control, *given, ())))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+        ctx.facts, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[tensor for tensor in outputs if not is_inexact(tensor)])
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        (loop, groups, states), (control, noise, *flat) = ctx.facts, ctx.saved_tensors
+        inputs, wanted = Inputs(control, *groups.like(flat), ()), ctx.needs_input_grad[3:]
+        return None, None, None, *pull_back(loop, inputs, states, gradients, wanted, noise)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        (loop, groups, states), (control, noise, *flat) = ctx.facts, ctx.saved_tensors
+        # Torch has turned forward mode off, which would lose the tangents of an outer transform.
+        with set_fwd_grad_enabled(True):
+            given = groups.like([unpack_dual(tensor).primal for tensor in flat])
+            push = functools.partial(_push_forward, loop, control, given, Draws(states, noise))
+            return tuple(_without_older_vmap(push, tangents[3:]))
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> Any:
+        loop, groups, _ = facts
+        if dims[1] is not None:
+            raise RuntimeError(
+                f"{CANNOT_ROLL}under vmap, the members differ in the predicate of a torch.cond; "
+                "use torch.where"
+            )
+        batch = _Batch(info.batch_size, "same" if dims[2] is None else "different", noise)
+        results, places = _over_a_batch(
+            loop, control, groups.like(flat), groups.like(dims[3:]), batch
+        )
+        return tuple(results), tuple(places)
+
+
+for _rule in (_Transformed.backward, _Transformed.jvp, _Transformed.vmap):
+    never_compile_as_frame(_rule)

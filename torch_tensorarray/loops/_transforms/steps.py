@@ -1,0 +1,279 @@
+"""A loop's step as a pure function, and the steps that each transform makes of it."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from ..._torch_private import (
+    DisableAutocast,
+    as_a_compilation,
+    is_batchedtensor,
+    no_function_modes,
+    within_any_dual_level,
+)
+from .._compiler import Plan, make_plan
+from .._compiler.ir.interface import Repeat, Signature, split
+from .._compiler.ir.values import Type
+from .._running.generators import set_state_in_a_step, state_in_a_step
+from . import probes
+from .probes import Flags
+
+Tensors = Sequence[Tensor]
+Function = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+Dims = tuple[int | None, ...]
+
+
+class Groups(NamedTuple):
+    """A step's inputs, or something for each of them."""
+
+    carries: Any
+    xs: Any
+    closure: Any
+
+    def flat(self) -> list[Any]:
+        return [*self.carries, *self.xs, *self.closure]
+
+    def like(self, flat: Sequence[Any]) -> "Groups":
+        return Groups(*map(tuple, split(flat, [len(self.carries), len(self.xs)])))
+
+
+def merged(items: Sequence[Any], flags: Iterable[bool], others: Iterable[Any]) -> list[Any]:
+    """`items`, with one of `others` in each place that has a flag."""
+    supply = iter(others)
+    return [next(supply) if flag else item for item, flag in zip(items, flags)]
+
+
+def _dims(flags: Flags) -> Dims:
+    return tuple(0 if flag else None for flag in flags)
+
+
+def _remembered(method: Any) -> Any:
+    """By all arguments but the types, which are only examples."""
+
+    @functools.wraps(method)
+    def remembered(self: "Recurrence", types: Groups, *arguments: Any) -> Any:
+        key = method, *arguments
+        if key not in self.derived:
+            self.derived[key] = method(self, types, *arguments)
+        return self.derived[key]
+
+    return remembered
+
+
+class Recurrence:
+    """`function(carries, xs, closure)` returns the new carries and the `ys`.
+
+    `generators` are the devices on which it may draw random numbers.
+    """
+
+    def __init__(
+        self, function: Function, repeat: Repeat, generators: Sequence[torch.device]
+    ) -> None:
+        self.function, self.repeat, self.generators = function, repeat, generators
+        self.plans: dict[Signature, Plan] = {}
+        self.derived: dict[Any, Any] = {}
+
+    def _with(self, function: Function, repeat: Repeat | None = None) -> "Recurrence":
+        return Recurrence(function, repeat or self.repeat, self.generators)
+
+    def plan(self, types: Groups) -> Plan:
+        def step(carries: Any, flows: Any, xs: Any, closure: Any) -> Any:
+            carries, ys = self.function(carries, xs, closure)
+            return carries, flows, ys
+
+        needs_grad = any(type.needs_grad for type in types.flat())
+        signature = Signature(*types, (), self.repeat, needs_grad)
+        if signature not in self.plans:
+            with as_a_compilation(), DisableAutocast():
+                self.plans[signature] = make_plan(step, signature)
+            self.plans[signature].recurrence = self
+        return self.plans[signature]
+
+    @_remembered
+    def batched(
+        self, types: Groups, flags: Flags, closure_dims: Dims, randomness: str
+    ) -> tuple["Recurrence", Flags, Flags]:
+        """Also says which carries and `ys` have a batch, which is their first dimension.
+
+        `flags` are for the carries and `xs`. Its closure ends with one more tensor, of the batch's
+        length, since only its random numbers may have one.
+        """
+        carry_flags, x_flags = map(tuple, split(flags, [len(types.carries)]))
+
+        def mapped(carries: Flags, outputs: Any, function: Any) -> Any:
+            dims = list(_dims(carries)), list(_dims(x_flags)), list(closure_dims), 0
+            over = torch.vmap(lambda *given: function(*given[:3]), dims, outputs, randomness)
+            return lambda c, x, k: over(list(c), list(x), list(k[:-1]), k[-1])
+
+        def step(carries: Flags) -> Flags:
+            def with_a_batch(type: Type, dim: int | None) -> Type:
+                sizes = type.shape if dim is None else (*type.shape[:dim], 2, *type.shape[dim:])
+                return type._replace(shape=sizes)
+
+            def look(*given: Tensors) -> Tensor:
+                found.extend(is_batchedtensor(t) for group in self.function(*given) for t in group)
+                return torch.zeros(())
+
+            found: list[bool] = []
+            dims = *_dims((*carries, *x_flags)), *closure_dims
+            given = types.like(list(map(with_a_batch, types.flat(), dims)))
+            closure = *given.closure, Type((2, 0), torch.bool, torch.device("cpu"))
+            probes.on_fakes(mapped(carries, 0, look), given.carries, given.xs, closure)
+            return tuple(found)
+
+        carries, ys = probes.spread(carry_flags, step)
+        function = mapped(carries, (list(_dims(carries)), list(_dims(ys))), self._as_lists)
+        return self._with(function), carries, ys
+
+    def _as_lists(self, *given: Tensors) -> tuple[list[Tensor], ...]:
+        return tuple(map(list, self.function(*given)))
+
+    @_remembered
+    def with_tangents(self, types: Groups, flags: Flags) -> tuple["Recurrence", Flags, Flags]:
+        """Also says which carries and `ys` have a tangent. Those come last in their group."""
+        given = types.like(flags)
+
+        def pushed(carries: Flags, groups: Groups, tangents: Tensors, choose: Any) -> Any:
+            chosen = [*carries, *given.xs, *given.closure]
+
+            def function(*primals: Tensor) -> Any:
+                results = self.function(*groups.like(merged(groups.flat(), chosen, primals)))
+                flat = [*results[0], *results[1]]
+                return [torch.zeros(()), *choose(flat)], flat
+
+            # A dual tensor cannot have elements that share memory.
+            primals = tuple(tensor.contiguous() for tensor in compress(groups.flat(), chosen))
+            with within_any_dual_level():
+                _, derivatives, values = torch.func.jvp(
+                    function, primals, tuple(tangents), has_aux=True
+                )
+            return values, derivatives[1:]
+
+        def step(carries: Flags) -> Flags:
+            def look(results: Tensors) -> Tensors:
+                found.extend(unpack_dual(result).tangent is not None for result in results)
+                return []
+
+            def run(*groups: Tensors) -> None:
+                chosen = compress(Groups(*groups).flat(), [*carries, *given.xs, *given.closure])
+                pushed(carries, Groups(*groups), list(map(torch.zeros_like, chosen)), look)
+
+            found: list[bool] = []
+            probes.on_fakes(run, *types)
+            return tuple(found)
+
+        carries, ys = probes.spread(given.carries, step)
+        counts = list(map(len, types))
+
+        def function(*doubled: Tensors) -> tuple[Tensors, Tensors]:
+            primals, tangents = zip(*(split(group, [n]) for group, n in zip(doubled, counts)))
+            values, derivatives = pushed(
+                carries,
+                Groups(*primals),
+                Groups(*tangents).flat(),
+                lambda results: compress(results, (*carries, *ys)),
+            )
+            new, outputs = split(values, [len(carries)])
+            d_new, d_outputs = split(derivatives, [sum(carries)])
+            return [*new, *d_new], [*outputs, *d_outputs]
+
+        return self._with(function), carries, ys
+
+    @_remembered
+    def recording(self, types: Groups) -> "Recurrence":
+        """Its `ys` are the carries before each step, and the states of the generators."""
+
+        def function(carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+            states = list(map(state_in_a_step, self.generators))
+            return self.function(carries, xs, closure)[0], [*carries, *states]
+
+        return self._with(function)
+
+    @_remembered
+    def reach(self, types: Groups, present: Flags, wanted: Flags) -> tuple[Flags, Flags]:
+        """The results and the inputs that lie between a gradient and an input that wants one."""
+        sources, count = probes.sources(self.function, *types), len(types.carries)
+
+        def follow(carries: Flags) -> Flags:
+            flags = *carries, *wanted[count:]
+            return tuple(any(flags[n] for n in inputs) for inputs in sources)
+
+        def go_back(carries: Flags) -> Flags:
+            flags = (a and b for a, b in zip((*carries, *present[count:]), (*varied, *varied_ys)))
+            reached = set().union(*compress(sources, flags))
+            return tuple(n in reached for n in range(len(wanted)))
+
+        varied, varied_ys = probes.spread(wanted[:count], follow)
+        reached, others = probes.spread(present[:count], go_back)
+        carries = tuple(a and b for a, b in zip(varied, reached))
+        ys = tuple(a and b for a, b in zip(varied_ys, present[count:]))
+        return (*carries, *ys), (*carries, *(a and b for a, b in zip(others, wanted[count:])))
+
+    @_remembered
+    def transposed(self, types: Groups, results: Flags, inputs: Flags) -> "Recurrence":
+        """Takes a step back, for the `reach` of a gradient.
+
+        It carries the carries' gradients, and then the sums for the closure. It reads the `ys` of
+        `recording`, the `xs` and the gradients of the `ys`. A branch has those in its closure.
+        """
+        count, chosen = len(types.carries), types.like(inputs)
+        counts = [count, len(self.generators), len(types.xs), sum(results[count:])]
+
+        def function(state: Tensors, rows: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+            carries, states, xs, d_ys, closure = split([*rows, *closure], counts)
+            groups, (d_carries, sums) = (
+                Groups(carries, xs, closure),
+                split(state, [sum(chosen.carries)]),
+            )
+            for pair in zip(states, self.generators):
+                set_state_in_a_step(*pair)
+
+            def step(*primals: Tensor) -> Tensors:
+                new, ys = self.function(*groups.like(merged(groups.flat(), inputs, primals)))
+                return list(compress([*new, *ys], results))
+
+            with torch.enable_grad():
+                back = torch.func.vjp(step, *compress(groups.flat(), inputs))[1]
+            with no_function_modes():  # They would take it for a gradient of the user's.
+                gradients = back([*d_carries, *d_ys], create_graph=True)
+            d_carries, d_xs, terms = split(gradients, [sum(chosen.carries), sum(chosen.xs)])
+            return [*d_carries, *(total + term for total, term in zip(sums, terms))], d_xs
+
+        return self._with(function)
+
+    @_remembered
+    def counted(self, types: Groups) -> "Recurrence":
+        """A while_loop's step, for a number of steps that is known."""
+        return self._with(self.function, Repeat.COUNT)
+
+    @_remembered
+    def standing_still(self, types: Groups) -> "Recurrence":
+        """A while_loop's step that changes nothing once the loop has stopped.
+
+        It also carries what its last real step was given, and then takes that step again. The last
+        carry itself might give an error, or a NaN that would spoil the gradients.
+        """
+
+        def function(both: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+            carries, last = split(both, [len(both) // 2])
+            given = [torch.where(carries[0], now, then) for now, then in zip(carries, last)]
+            new = self.function(given, xs, closure)[0]
+            kept = [torch.where(carries[0], *pair) for pair in zip(new, carries)]
+            return [*kept, *(tensor.detach() for tensor in given)], []
+
+        return self._with(function, Repeat.COUNT)
+
+    @_remembered
+    def while_any(self, types: Groups) -> "Recurrence":
+        """For a batch of `standing_still`. A flag and a count for the whole batch come first."""
+
+        def function(carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+            new = self.function(carries[2:], xs, closure)[0]
+            return [new[0].any(), carries[1] + 1, *new], []
+
+        return self._with(function, Repeat.WHILE)
