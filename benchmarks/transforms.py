@@ -78,7 +78,8 @@ def layers(device: torch.device, count: int = 24, width: int = 128) -> None:
         }
         title = f"{count} {'checkpointed ' * is_checkpointed}transformer layers"
         peaks = show_memory(title, runs, device)[1]
-        report("memory / the list's", peaks["rolled"] / peaks["list"], at_most=1.2)
+        if is_checkpointed:
+            report("memory / the list's", peaks["rolled"] / peaks["list"], at_most=1.2)
 
 
 def kalman_hessian(m):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
+from modes import compiled
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
@@ -106,6 +107,19 @@ def test_gradcheck(loop, operands):
     options = {"check_forward_ad": True, "check_batched_forward_grad": True, **batched}
     assert torch.autograd.gradcheck(forms(loop)[0], inputs, **options)
     assert torch.autograd.gradgradcheck(forms(loop)[0], inputs, check_fwd_over_rev=True, **batched)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["grad", "jvp", "hessian", "per sample"])
+@pytest.mark.parametrize("loop", [scanned, stopped])
+def test_inside_compile(loop, name, operands, traces):
+    """Only a graph break can tell a derivative how many steps a while_loop has taken."""
+    transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))
+    (rolled, plain), (w, x) = forms(loop), (operands[0][0], operands[1][0])
+    function = compiled(lambda w, x: transform(rolled, w, x), fullgraph=loop is scanned)
+    wanted = transform(plain, w, x) if name in TRANSFORMS else grad(plain)(w, x)[None]
+    assert_close(function(w, x), wanted)
+    assert traces
 
 
 def dropped(x):

@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
 from .._torch_private import tree_unflatten
-from .._tracing import tracer
 from . import _carry, _plain, _with_arrays
 from ._capture import Loop
 from ._trees import flatten, map_leaves
@@ -32,8 +31,6 @@ def _run(
         _carry.cannot_roll(
             "it is being traced; use torch.compile or torch.export, or compile=False"
         )
-    if is_dynamo_compiling() and tracer.is_in_a_transform():
-        _carry.cannot_roll("a graph cannot hold it under torch.func; allow a graph break")
     carry_layout, x_layout = _carry.Layout(init, allows_numbers=True), _carry.Layout(xs)
     # A plain step would write to an array, which must stay as it was if the loop then fails.
     may_change_carry = may_change_carry and "array" not in carry_layout.kinds

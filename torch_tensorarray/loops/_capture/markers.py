@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._torch_private import outside_transforms
 from ..._tracing import carried, tracer
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
@@ -64,8 +65,9 @@ class Loop:
 
 def _unknown(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
     # Not new_empty: from a tensor whose value is known, that gives one whose garbage is known.
-    blank = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
-    return blank.requires_grad_(blank.is_floating_point() or blank.is_complex()).clone()
+    with outside_transforms():  # They allow no new leaf.
+        blank = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+        return blank.requires_grad_(blank.is_floating_point() or blank.is_complex()).clone()
 
 
 def _following(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ from ..._torch_private import (
     schema_of,
     tree_map_only,
 )
+from .._compiler.autodiff.functional import draws_numbers
 
 
 class _Draws(TorchDispatchMode):  # type: ignore[misc]
@@ -26,7 +27,7 @@ class _Draws(TorchDispatchMode):  # type: ignore[misc]
         self.earlier = None if earlier is None else iter(earlier)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if not draws_numbers(op, args, kwargs or {}):
             return op(*args, **(kwargs or {}))
         if self.earlier is None:
             result = op(*args, **(kwargs or {}))

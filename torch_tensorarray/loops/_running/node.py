@@ -205,7 +205,7 @@ def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None
 
 
 def _by_the_general_rule(ctx: Any, inputs: Any, given: Sequence[Tensor | None]) -> list[Any]:
-    from .._transforms import pull_back
+    from .._transforms import Past, pull_back
 
     plan: Plan = ctx.plan
     if isinstance(plan.recurrence, str):
@@ -220,7 +220,7 @@ def _by_the_general_rule(ctx: Any, inputs: Any, given: Sequence[Tensor | None]) 
     outputs = plan.loop.outputs.like(
         [None if g is None else g.to_dense() if g.is_sparse else g for g in given]
     )
-    arguments = Inputs.of(plan.signature, inputs), ctx.states, [*outputs.carries, *outputs.ys]
+    arguments = Inputs.of(plan.signature, inputs), Past(ctx.states), [*outputs.carries, *outputs.ys]
     return [None, *pull_back(plan.recurrence, *arguments, ctx.needs_input_grad[3:])]
 
 

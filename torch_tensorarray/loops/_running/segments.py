@@ -19,7 +19,7 @@ from .._segments import segment_length, segment_lengths
 from . import passes
 from .growing import GOES_ON, STEPS_LEFT, TAKEN, resized
 
-_LEAST_BYTES_TO_FREE, _MOST_SEGMENTS_TO_FREE = 2**19, 12
+_LEAST_BYTES_TO_FREE, _MOST_SEGMENTS_TO_FREE = 2**19, 32
 
 
 class Checkpoint(NamedTuple):
@@ -74,12 +74,13 @@ Run = Callable[[Inputs, Again | None, bool], Sequence[Tensor]]
 def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
     """Where `xs` are as large as layers, their gradients can take the place of what was saved."""
     steps, loop = inputs.control.shape[0], plan.loop
-    gradients = sum(x.nbytes for x in inputs.xs if x.requires_grad)
-    if inputs.blocks or steps < 2 or gradients < steps * _LEAST_BYTES_TO_FREE:
+    gradients = [x.nbytes for x in inputs.xs if x.requires_grad]
+    if inputs.blocks or steps < 2 or sum(gradients) < steps * _LEAST_BYTES_TO_FREE:
         return steps
     symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
     saved = sum(evaluate(type.nbytes, symbols) for type in loop.outputs.kept)
-    return -(-steps // _MOST_SEGMENTS_TO_FREE) if saved > gradients else steps
+    # In the end each gradient is joined from its pieces, and so is there twice for a moment.
+    return -(-steps // _MOST_SEGMENTS_TO_FREE) if saved >= max(gradients) else steps
 
 
 def _scan(inputs: Inputs, length: int, run: Callable[[Inputs], Outputs]) -> Outputs:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -32,12 +33,21 @@ from .steps import Groups, Recurrence, Tensors, merged
 Gradients = Sequence[Tensor | None]
 
 
-class Draws(NamedTuple):
-    """What another run needs to draw the same random numbers."""
+class Past(NamedTuple):
+    """What a derivative needs of the loop's own run, besides its inputs."""
 
     states: generators.States
     # An empty random tensor. A vmap gives it a batch just if its members draw their own numbers.
     noise: Tensor | None = None
+    history: Tensors | None = None  # Without it, backward runs the loop again.
+
+
+@dataclass  # Torch would take a tuple apart.
+class _Facts:
+    loop: Recurrence
+    groups: Groups  # Only for their lengths.
+    states: generators.States
+    recorded: int  # How many of the results are the history.
 
 
 def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
@@ -84,8 +94,14 @@ def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None)
     if not is_transformed([control, *given.flat()]):
         return run_loop(loop.plan(_types(given)), Inputs(control, *given, ()), omits_zeros=True)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
-    counts = given.like([None] * len(given.flat()))
-    return _Transformed.apply((loop, counts, states), control, noise, *given.flat())
+    types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
+    may_record = loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
+    if may_record and any(type.needs_grad for type in types.flat()):
+        loop, recorded = loop.recording(types, True), len(given.carries) + len(states)
+    results = _Transformed.apply(
+        _Facts(loop, groups, states, recorded), control, noise, *given.flat()
+    )
+    return results[: len(results) - recorded]
 
 
 def run(loop: Recurrence, inputs: Inputs) -> Tensors:
@@ -93,13 +109,13 @@ def run(loop: Recurrence, inputs: Inputs) -> Tensors:
     return _run(loop, inputs.control, Groups(*inputs[1:4]), noise)
 
 
-def _again(loop: Recurrence, draws: Draws) -> Any:
-    if len(draws.states) != len(loop.generators):
+def _again(loop: Recurrence, past: Past) -> Any:
+    if len(past.states) != len(loop.generators):
         raise RuntimeError(
             f"{CANNOT_ROLL}inside torch.compile or another loop, a step that draws random numbers "
             "has no derivative by torch.func; draw them beforehand and pass them in xs"
         )
-    return generators.as_in(draws.states)
+    return generators.as_in(past.states)
 
 
 def _most(count: Tensor) -> tuple[int, bool]:
@@ -111,7 +127,7 @@ def _most(count: Tensor) -> tuple[int, bool]:
 
 
 def _pull_back_through_a_while(
-    loop: Recurrence, given: Groups, draws: Draws, gradients: Gradients, wanted: Sequence[bool]
+    loop: Recurrence, given: Groups, past: Past, gradients: Gradients, wanted: Sequence[bool]
 ) -> Gradients:
     """As through a scan of the steps that it has taken."""
     if binding.has_dispatch_mode():
@@ -120,11 +136,11 @@ def _pull_back_through_a_while(
             "by torch.func, and no second derivative; use a scan, or compile=False"
         )
     types, count, nothing = _types(given), len(given.carries), torch.empty(0, 0, device=CPU)
-    with torch.no_grad(), _again(loop, draws):
-        steps, has_a_batch = _most(_run(loop, nothing, given, draws.noise)[1] - given.carries[1])
+    with torch.no_grad(), _again(loop, past):
+        steps, has_a_batch = _most(_run(loop, nothing, given, past.noise)[1] - given.carries[1])
     control = torch.empty(steps, 0, dtype=torch.float32, device=CPU)
     if not has_a_batch:
-        return _pull_back(loop.counted(types), control, given, draws, gradients, wanted)
+        return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
     # A member that takes no step has no real one to repeat, so what it computes is dropped.
     takes_steps = given.carries[0]
     given = given.like(
@@ -133,7 +149,7 @@ def _pull_back_through_a_while(
     both = given._replace(carries=[*given.carries, *(t.detach() for t in given.carries)])
     flags = [*wanted[:count], *[False] * count, *wanted[count:]]
     results = _pull_back(
-        loop.standing_still(types), control, both, draws, [*gradients, *[None] * count], flags
+        loop.standing_still(types), control, both, past, [*gradients, *[None] * count], flags
     )
     through = [*gradients, *[None] * len(given.closure)]
     return [
@@ -148,12 +164,12 @@ def _pull_back(
     loop: Recurrence,
     control: Tensor,
     given: Groups,
-    draws: Draws,
+    past: Past,
     gradients: Gradients,
     wanted: Sequence[bool],
 ) -> Gradients:
     if loop.repeat is Repeat.WHILE:
-        return _pull_back_through_a_while(loop, given, draws, gradients, wanted)
+        return _pull_back_through_a_while(loop, given, past, gradients, wanted)
     types, count = _types(given), len(given.carries)
     results, inputs = loop.reach(types, tuple(g is not None for g in gradients), tuple(wanted))
     if not any(results):
@@ -164,14 +180,16 @@ def _pull_back(
     # Half precision would lose the sums.
     sums = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in closure]
     state, back = [*compress(starts, results), *sums], loop.transposed(types, results, inputs)
-    with _again(loop, draws):
+    with _again(loop, past):
         if loop.repeat is Repeat.IF:
-            read = Groups(state, [], [*given.carries, *draws.states.values(), *given.closure])
+            read = Groups(state, [], [*given.carries, *past.states.values(), *given.closure])
         else:
-            history = _run(loop.recording(types), control, given, draws.noise)[count:]
+            history = past.history
+            if history is None:
+                history = _run(loop.recording(types, False), control, given, past.noise)[count:]
             rows = [*history, *given.xs, *compress(gradients[count:], results[count:])]
             read = Groups(state, [tensor.flip(0) for tensor in rows], given.closure)
-        found = _run(back, control, read, draws.noise)
+        found = _run(back, control, read, past.noise)
     d_carries, sums, d_xs = split(found, [sum(chosen.carries), len(closure)])
     totals = [total.to(tensor.dtype) for total, tensor in zip(sums, closure)]
     flat = merged([None] * len(wanted), inputs, [*d_carries, *(t.flip(0) for t in d_xs), *totals])
@@ -181,21 +199,20 @@ def _pull_back(
 def pull_back(
     loop: Recurrence,
     inputs: Inputs,
-    states: generators.States,
+    past: Past,
     gradients: Gradients,
     wanted: Sequence[bool],
-    noise: Tensor | None = None,
 ) -> Gradients:
     """For the carries, `xs` and the closure. Unlike a plan's backward, it is differentiable."""
-    given, draws = Groups(*inputs[1:4]), Draws(states, noise)
+    given = Groups(*inputs[1:4])
     return _without_older_vmap(
-        lambda *gradients: _pull_back(loop, inputs.control, given, draws, gradients, wanted),
+        lambda *gradients: _pull_back(loop, inputs.control, given, past, gradients, wanted),
         gradients,
     )
 
 
 def _push_forward(
-    loop: Recurrence, control: Tensor, given: Groups, draws: Draws, *tangents: Tensor | None
+    loop: Recurrence, control: Tensor, given: Groups, past: Past, *tangents: Tensor | None
 ) -> Gradients:
     flags, directions = tuple(t is not None for t in tangents), given.like(tangents)
     forward, carries, ys = loop.with_tangents(_types(given), flags)
@@ -207,8 +224,8 @@ def _push_forward(
             for own, more in zip(given[1:], directions[1:])
         ),
     )
-    with _again(loop, draws):
-        results = _run(forward, control, doubled, draws.noise)
+    with _again(loop, past):
+        results = _run(forward, control, doubled, past.noise)
     new, d_new, outputs, d_outputs = split(results, [len(carries), sum(carries), len(ys)])
     zeros = [torch.zeros_like(t) if is_inexact(t) else None for t in (*new, *outputs)]
     return merged(zeros, (*carries, *ys), [*d_new, *d_outputs])
@@ -291,12 +308,9 @@ def _over_a_batch(
 
 
 class _Transformed(torch.autograd.Function):
-    """Its first argument has the loop, the shape of its groups, and the generators' states."""
-
     @staticmethod
     def forward(facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> tuple[Tensor, ...]:
-        loop, groups, _ = facts
-        given = groups.like(flat)
+        loop, given = facts.loop, facts.groups.like(flat)
         with torch.no_grad():
             return tuple(run_loop(loop.plan(_types(given)), Inputs(control, *given, ())))
 
@@ -305,27 +319,31 @@ class _Transformed(torch.autograd.Function):
         ctx.facts, *tensors = inputs
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[tensor for tensor in outputs if not is_inexact(tensor)])
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *outputs[len(outputs) - ctx.facts.recorded :])
         ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        (loop, groups, states), (control, noise, *flat) = ctx.facts, ctx.saved_tensors
-        inputs, wanted = Inputs(control, *groups.like(flat), ()), ctx.needs_input_grad[3:]
-        return None, None, None, *pull_back(loop, inputs, states, gradients, wanted, noise)
+        facts, (control, noise, *rest) = ctx.facts, ctx.saved_tensors
+        flat, history = split(rest, [len(rest) - facts.recorded])
+        inputs, wanted = Inputs(control, *facts.groups.like(flat), ()), ctx.needs_input_grad[3:]
+        past = Past(facts.states, noise, history or None)
+        return None, None, None, *pull_back(facts.loop, inputs, past, gradients, wanted)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        (loop, groups, states), (control, noise, *flat) = ctx.facts, ctx.saved_tensors
+        facts, (control, noise, *flat) = ctx.facts, ctx.saved_tensors
         # Torch has turned forward mode off, which would lose the tangents of an outer transform.
         with set_fwd_grad_enabled(True):
-            given = groups.like([unpack_dual(tensor).primal for tensor in flat])
-            push = functools.partial(_push_forward, loop, control, given, Draws(states, noise))
+            given = facts.groups.like([unpack_dual(tensor).primal for tensor in flat])
+            push = functools.partial(
+                _push_forward, facts.loop, control, given, Past(facts.states, noise)
+            )
             return tuple(_without_older_vmap(push, tangents[3:]))
 
     @staticmethod
     def vmap(info: Any, dims: Any, facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> Any:
-        loop, groups, _ = facts
+        loop, groups = facts.loop, facts.groups
         if dims[1] is not None:
             raise RuntimeError(
                 f"{CANNOT_ROLL}under vmap, the members differ in the predicate of a torch.cond; "

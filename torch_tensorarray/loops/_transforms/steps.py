@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..._torch_private import (
     DisableAutocast,
+    TorchDispatchMode,
     as_a_compilation,
     is_batchedtensor,
     no_function_modes,
@@ -50,6 +51,14 @@ def merged(items: Sequence[Any], flags: Iterable[bool], others: Iterable[Any]) -
 
 def _dims(flags: Flags) -> Dims:
     return tuple(0 if flag else None for flag in flags)
+
+
+class _OrdinaryZeros(TorchDispatchMode):  # type: ignore[misc]
+    """Forward mode has a special tensor for a missing tangent, which fails on fake tensors."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_special = op.name() == "aten::_efficientzerotensor"
+        return (torch.ops.aten.zeros.default if is_special else op)(*args, **(kwargs or {}))
 
 
 def _remembered(method: Any) -> Any:
@@ -105,9 +114,9 @@ class Recurrence:
         """
         carry_flags, x_flags = map(tuple, split(flags, [len(types.carries)]))
 
-        def mapped(carries: Flags, outputs: Any, function: Any) -> Any:
+        def mapped(carries: Flags, function: Any) -> Any:
             dims = list(_dims(carries)), list(_dims(x_flags)), list(closure_dims), 0
-            over = torch.vmap(lambda *given: function(*given[:3]), dims, outputs, randomness)
+            over = torch.vmap(lambda *given: function(*given[:3]), dims, randomness=randomness)
             return lambda c, x, k: over(list(c), list(x), list(k[:-1]), k[-1])
 
         def step(carries: Flags) -> Flags:
@@ -123,15 +132,17 @@ class Recurrence:
             dims = *_dims((*carries, *x_flags)), *closure_dims
             given = types.like(list(map(with_a_batch, types.flat(), dims)))
             closure = *given.closure, Type((2, 0), torch.bool, torch.device("cpu"))
-            probes.on_fakes(mapped(carries, 0, look), given.carries, given.xs, closure)
+            probes.on_fakes(mapped(carries, look), given.carries, given.xs, closure)
             return tuple(found)
 
         carries, ys = probes.spread(carry_flags, step)
-        function = mapped(carries, (list(_dims(carries)), list(_dims(ys))), self._as_lists)
-        return self._with(function), carries, ys
 
-    def _as_lists(self, *given: Tensors) -> tuple[list[Tensor], ...]:
-        return tuple(map(list, self.function(*given)))
+        def function(*given: Tensors) -> Any:
+            # Within another vmap, torch cannot return a result without a batch.
+            groups = zip(mapped(carries, self.function)(*given), (carries, ys))
+            return [[t if flag else t[0] for t, flag in zip(*group)] for group in groups]
+
+        return self._with(function), carries, ys
 
     @_remembered
     def with_tangents(self, types: Groups, flags: Flags) -> tuple["Recurrence", Flags, Flags]:
@@ -148,7 +159,7 @@ class Recurrence:
 
             # A dual tensor cannot have elements that share memory.
             primals = tuple(tensor.contiguous() for tensor in compress(groups.flat(), chosen))
-            with within_any_dual_level():
+            with within_any_dual_level(), _OrdinaryZeros():
                 _, derivatives, values = torch.func.jvp(
                     function, primals, tuple(tangents), has_aux=True
                 )
@@ -185,12 +196,13 @@ class Recurrence:
         return self._with(function), carries, ys
 
     @_remembered
-    def recording(self, types: Groups) -> "Recurrence":
-        """Its `ys` are the carries before each step, and the states of the generators."""
+    def recording(self, types: Groups, keeps_ys: bool) -> "Recurrence":
+        """Its last `ys` are the history: each step's old carries, and the generators' states."""
 
         def function(carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
             states = list(map(state_in_a_step, self.generators))
-            return self.function(carries, xs, closure)[0], [*carries, *states]
+            new, ys = self.function(carries, xs, closure)
+            return new, [*(ys if keeps_ys else []), *carries, *states]
 
         return self._with(function)
 
@@ -218,8 +230,8 @@ class Recurrence:
     def transposed(self, types: Groups, results: Flags, inputs: Flags) -> "Recurrence":
         """Takes a step back, for the `reach` of a gradient.
 
-        It carries the carries' gradients, and then the sums for the closure. It reads the `ys` of
-        `recording`, the `xs` and the gradients of the `ys`. A branch has those in its closure.
+        It carries the carries' gradients, and then the sums for the closure. It reads the history,
+        the `xs` and the gradients of the `ys`. A branch has those in its closure.
         """
         count, chosen = len(types.carries), types.like(inputs)
         counts = [count, len(self.generators), len(types.xs), sum(results[count:])]

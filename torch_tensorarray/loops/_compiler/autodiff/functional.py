@@ -37,6 +37,14 @@ def written_parameters(op: OpOverload) -> list[str]:
     return [p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write]
 
 
+def draws_numbers(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention has the tag, though it draws only for dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    is_attention = op.name().startswith("aten::_scaled_dot_product_")
+    return not is_attention or named_arguments(op, args, kwargs).get("dropout_p", 0) != 0
+
+
 def edits_a_list(name: str) -> bool:
     """For the name of a function, such as `_foreach_add_`."""
     return name.startswith("_foreach_") and name.endswith("_")

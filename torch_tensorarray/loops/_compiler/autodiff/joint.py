@@ -35,7 +35,14 @@ from ..._errors import CANNOT_ROLL
 from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
-from .functional import edited_tensors, functionalize, has_edits, has_own_edits, take_quiet_edit
+from .functional import (
+    draws_numbers,
+    edited_tensors,
+    functionalize,
+    has_edits,
+    has_own_edits,
+    take_quiet_edit,
+)
 from .inner_gradients import Independence, check_steps, noting_gradients
 from .step_sizes import for_long_slices
 from .symbolic import RunTimeSizes
@@ -363,7 +370,7 @@ def _check(module: GraphModule, inputs: list[Tensor]) -> None:
 def is_random(node: Node) -> bool:
     """Whether it may draw random numbers. What another library's operator does is unknown."""
     return isinstance(node.target, OpOverload) and (
-        torch.Tag.nondeterministic_seeded in node.target.tags
+        draws_numbers(node.target, node.args, node.kwargs)
         or node.target.namespace not in ("aten", "prims", "_tensorarray_internal")
     )
 

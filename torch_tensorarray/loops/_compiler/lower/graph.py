@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from ...._torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
+from ...._torch_private import OpOverload, schema_of, tree_leaves, tree_map, tree_map_only
 from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
 from ..autodiff.joint import must_run
@@ -247,9 +247,10 @@ class Lowering:
     def _by_rule(self, node: Node, out: Any) -> Any:
         require(node.target in RULES)
         # As for `torch.mul(2, 3)`. A formula needs a tensor to stand on.
-        tags = getattr(node.target, "tags", ())
-        is_pointwise = torch.Tag.pointwise in tags or node.target is aten.clone.default
-        require(bool(node.all_input_nodes) or not is_pointwise)
+        op: Any = node.target
+        takes_a_tensor = str(schema_of(op).arguments[0].type) == "Tensor"
+        is_pointwise = torch.Tag.pointwise in op.tags
+        require(bool(node.all_input_nodes) or not (is_pointwise or takes_a_tensor))
         builder, args, kwargs = self.builder_for(node, out)
         terms = RULES[node.target](builder, *args, **kwargs)
 
