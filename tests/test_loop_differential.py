@@ -15,6 +15,7 @@ import torch
 from modes import compiled, gradients
 from step_pieces import PIECES
 from test_export import Wrapped
+from test_loop_transforms import TRANSFORMS
 from test_threads import in_threads
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -219,3 +220,46 @@ def test_a_random_program(seed):
     case = drawn_case(seed)
     print(case)
     check(**vars(case))
+
+
+def check_transformed(name, loop, transform):
+    """The rolled loop agrees or is refused, wherever torch can transform the plain one."""
+    with contextlib.closing(PIECES[name].start()) as life:
+        function = next(life)
+
+        def total(compile, w, xs):
+            def body(h, x, t):
+                return (function(h, x, t) * w[0] + x).tanh()
+
+            return loop(body, xs[0], xs, compile).square().sum()
+
+        def transformed(compile):
+            torch.manual_seed(0)
+            operands = torch.rand(3, 3), torch.randn(3, 2, 3)
+            return TRANSFORMS[transform](functools.partial(total, compile), *operands)
+
+        try:
+            wanted = transformed(False)
+        except (RuntimeError, AssertionError) as error:
+            pytest.skip(f"torch cannot transform the plain loop: {error}")
+        try:
+            got = transformed(True)
+        except RuntimeError as error:
+            assert "cannot be rolled" in str(error)
+            pytest.skip(str(error))
+        assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed",
+    [
+        seed if seed % 16 == 0 else pytest.param(seed, marks=pytest.mark.exhaustive)
+        for seed in range(len(PIECES))
+    ],
+)
+def test_a_piece_under_a_random_transform(seed):
+    rng = random.Random(seed)
+    case = list(PIECES)[seed], rng.choice([by_scan, by_while_loop]), rng.choice(list(TRANSFORMS))
+    print(case)
+    check_transformed(*case)

@@ -115,7 +115,7 @@ def test_gradcheck(loop, operands):
 def test_inside_compile(loop, name, operands, traces):
     """Only a graph break can tell a derivative how many steps a while_loop has taken."""
     transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))
-    (rolled, plain), (w, x) = forms(loop), (operands[0][0], operands[1][0])
+    (rolled, plain), (w, x) = forms(loop), (tensor[0].clone() for tensor in operands)
     function = compiled(lambda w, x: transform(rolled, w, x), fullgraph=loop is scanned)
     wanted = transform(plain, w, x) if name in TRANSFORMS else grad(plain)(w, x)[None]
     assert_close(function(w, x), wanted)

@@ -91,6 +91,8 @@ PLACES = [
     "torch._C:_functorch.is_batchedtensor",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._C:_functorch.is_legacy_batchedtensor",
+    "torch._C:_enter_dual_level",
+    "torch._C:_exit_dual_level",
     "torch._C:_vmapmode_decrement_nesting",
     "torch._C:_vmapmode_increment_nesting",
     "torch:_add_batch_dim",
@@ -460,6 +462,8 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
             with _find("unset_fake_temporarily")():
                 like = {"dtype": tensor.dtype, "device": tensor.device}
                 blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
+                if blank.dim() == 0:  # Dynamo would guard on a scalar's value, but not on NaN.
+                    blank.fill_(torch.nan if blank.is_floating_point() else 0)
                 tensor = blank.requires_grad_(tensor.requires_grad)
         return usual(converter, mode, tensor, *args, **kwargs)
 
@@ -471,6 +475,11 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
 def within_any_dual_level() -> Iterator[None]:
     """torch.func.jvp would open a level of its own, though there can be only one."""
     module = _find("eager_transforms")
-    is_open = member(torch.autograd.forward_ad, "_current_level") >= 0
-    with mock.patch.object(module, "JVP_NESTING", member(module, "JVP_NESTING") + is_open):
+    with contextlib.ExitStack() as stack:
+        try:  # In a compiled graph, Python's own record of the level is not kept up.
+            _find("exit_dual_level")(level=_find("enter_dual_level")())
+        except RuntimeError:
+            stack.enter_context(mock.patch.object(torch.autograd.forward_ad, "_current_level", 0))
+            nesting = member(module, "JVP_NESTING") + 1
+            stack.enter_context(mock.patch.object(module, "JVP_NESTING", nesting))
         yield

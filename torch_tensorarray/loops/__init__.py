@@ -146,6 +146,9 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
         tracer.log(f"{call} runs plain, because {obstacle}")
         return _plain
     if not compile and is_dynamo_compiling():
+        # A transform's loops are traced after Dynamo, when a refusal could no longer run plain.
+        if tracer.is_in_a_transform() and not tracer.wants_one_graph():
+            _carry.cannot_roll("under torch.func it rolls only with compile=True or fullgraph=True")
         tracer.warn_before_giving_up(f"its {call} will run plain and slowly; pass compile=True")
     return _exported if is_exporting else _rolled
 

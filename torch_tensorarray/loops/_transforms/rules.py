@@ -335,7 +335,7 @@ class _Transformed(torch.autograd.Function):
         facts, (control, noise, *flat) = ctx.facts, ctx.saved_tensors
         # Torch has turned forward mode off, which would lose the tangents of an outer transform.
         with set_fwd_grad_enabled(True):
-            given = facts.groups.like([unpack_dual(tensor).primal for tensor in flat])
+            given = facts.groups.like([unpack_dual(tensor, level=0).primal for tensor in flat])
             push = functools.partial(
                 _push_forward, facts.loop, control, given, Past(facts.states, noise)
             )
