@@ -71,6 +71,15 @@ def test_beam_search():
     assert words[0] == "the" and len(set(words)) == 5 and len({len(word) for word in words}) > 1
 
 
+@pytest.mark.exhaustive
+def test_kalman():
+    output = run_example("kalman.py", "--series", 30)
+    rows = re.findall(r"mean (\S+), spread (\S+); expected (\S+)", output)
+    means, spreads, errors = ([float(row[n]) for row in rows] for n in range(3))
+    assert means == pytest.approx([0.9, 0.5, 0.7], abs=0.03)
+    assert spreads == pytest.approx(errors, rel=0.4)
+
+
 def test_generate_learns():
     output = run_example("generate.py", "7", "--steps", 60, "--plain")
     assert_loss_falls(output)

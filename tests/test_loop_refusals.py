@@ -61,20 +61,6 @@ def test_a_carry_that_cannot_be_rolled(init, step, cause):
         scan(step, init, torch.ones(3), compile=True)
 
 
-@pytest.mark.parametrize(
-    "derive",
-    [
-        torch.autograd.gradgradcheck,
-        lambda f, x: torch.autograd.gradcheck(f, x, check_forward_ad=True),
-        lambda f, x: torch.func.grad(f)(x),
-    ],
-)
-def test_higher_derivatives_name_the_plain_loop(derive):
-    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(RuntimeError, match="compile=False"):
-        derive(lambda x: scan(lambda h, x: (h * x, None), x[0], x, compile=True)[0], x)
-
-
 def test_a_loop_is_refused_only_while_dynamo_is_off():
     def double():
         return scan(lambda h, _: (h + h, None), torch.ones(()), length=1, compile=True)[0]
@@ -87,8 +73,8 @@ def test_a_loop_is_refused_only_while_dynamo_is_off():
 
 @pytest.mark.parametrize(
     "transform",
-    [torch.func.grad, make_fx, lambda f: partial(torchscript.trace, f)],
-    ids=["grad", "make_fx", "trace"],
+    [make_fx, lambda f: partial(torchscript.trace, f)],
+    ids=["make_fx", "trace"],
 )
 def test_a_plain_scan_of_no_steps_says_why_it_traces(transform):
     with pytest.raises(RuntimeError, match="at length 0 the step is traced") as raised:
@@ -126,16 +112,19 @@ def _appending(x):
     return scan(lambda h, x: (h + len(seen), seen.append(x)), x[0], x)[0]
 
 
-def _double(x):
-    return scan(lambda h, x: (h * x, None), x[0], x)[0]
+@pytest.mark.slow
+def test_under_a_transform_a_default_loop_rolls_only_in_one_graph(traces):
+    function = torch.vmap(lambda x: scan(lambda h, x: (h * x, None), x[0], x)[0])
+    x = torch.randn(3, 2)
+    for fullgraph in (False, True):
+        assert_close(compiled(function, fullgraph=fullgraph)(x), function(x))
+        assert bool(traces) == fullgraph
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
-        torch.vmap(_double),
-        torch.func.grad(lambda x: _double(x).sum()),
         lambda x: scan(lambda h, x: (h + x[x > 0].sum(), None), x[0], x)[0],
         lambda x: scan(lambda h, x: (h + x.mul_(2), None), x[0], x.clone())[0],
         _appending,

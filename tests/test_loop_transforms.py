@@ -116,10 +116,21 @@ def test_inside_compile(loop, name, operands, traces):
     """Only a graph break can tell a derivative how many steps a while_loop has taken."""
     transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))
     (rolled, plain), (w, x) = forms(loop), (tensor[0].clone() for tensor in operands)
-    function = compiled(lambda w, x: transform(rolled, w, x), fullgraph=loop is scanned)
+    function = compiled(
+        lambda w, x: transform(lambda *a: rolled(*a), w, x), fullgraph=loop is scanned
+    )
     wanted = transform(plain, w, x) if name in TRANSFORMS else grad(plain)(w, x)[None]
     assert_close(function(w, x), wanted)
     assert traces
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_scan_of_no_steps(compile):
+    def total(h, x):
+        h, ys = scan(lambda h, x: (h * x, h), h * h, x, compile=compile)
+        return h + ys.sum()
+
+    assert grad(total)(torch.tensor(3.0), torch.ones(0)) == 6
 
 
 def dropped(x):

@@ -17,9 +17,20 @@ class _NoSteps(torch.autograd.Function):
     """Stacks no elements of that type. The sources get zero gradients, as from a rolled loop."""
 
     @staticmethod
-    def forward(ctx: Any, type: Type, *sources: Tensor) -> Tensor:
-        ctx.sources = sources
+    def forward(type: Type, *sources: Tensor) -> Tensor:
         return type.stacked(0).empty()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.type, *ctx.sources = inputs
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Tensor:
+        return ctx.type.stacked(0).empty()
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, type: Type, *sources: Tensor) -> tuple[Tensor, None]:
+        return _NoSteps.apply(type, *sources), None
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]

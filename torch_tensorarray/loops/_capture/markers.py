@@ -71,8 +71,8 @@ def _unknown(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tens
 
 
 def _following(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
-    """So that a torch.autograd.grad around the loop finds a way through it."""
-    links = [source.real.sum().cpu() for source in sources if source.requires_grad]
+    """So that a gradient or a tangent that is taken around the loop finds a way through it."""
+    links = [s.real.sum().cpu() for s in sources if s.is_floating_point() or s.is_complex()]
     link: Any = sum(links)
     return [r + link.to(r.dtype) if links and r.requires_grad else r for r in results]
 

@@ -10,6 +10,8 @@ from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
 
 from ..._torch_private import (
+    OpOverload,
+    OpOverloadPacket,
     PythonReferenceAnalysis,
     cond_op,
     dynamo_bypassing_wrapper,
@@ -66,17 +68,24 @@ def check_branches(graph: GraphModule) -> None:
                 raise RuntimeError(CANNOT_ROLL + cause)
 
 
+_FOR_FIRST_DERIVATIVES = {
+    "autograd_function_apply": "uses an autograd.Function",
+    "register_hook": "registers a hook",
+    gradient.__name__: "calls torch.autograd.grad",
+    "_get_data_attr": "uses .data",
+}
+
+
 def obstacle_to_transforms(graph: GraphModule) -> str | None:
     """What the step does that Dynamo has traced for first derivatives alone."""
-    causes = {
-        "autograd_function_apply": "uses an autograd.Function",
-        "register_hook": "registers a hook",
-        gradient.__name__: "calls torch.autograd.grad",
-    }
     regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
-    calls = [node for region in regions for node in region.nodes if node.op.startswith("call")]
-    names = (getattr(node.target, "__name__", node.target) for node in calls)
-    return next((causes[name] for name in names if name in causes), None)
+    for node in (node for region in regions for node in region.nodes if node.op.startswith("call")):
+        if cause := _FOR_FIRST_DERIVATIVES.get(getattr(node.target, "__name__", node.target)):
+            return cause
+        if isinstance(node.target, (OpOverload, OpOverloadPacket)):
+            if not str(node.target).startswith(("aten.", "prims.", "_tensorarray_internal.")):
+                return "calls a custom operator"
+    return None
 
 
 def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
