@@ -254,7 +254,7 @@ def check_transformed(name, loop, transform):
 @pytest.mark.parametrize(
     "seed",
     [
-        seed if seed % 16 == 0 else pytest.param(seed, marks=pytest.mark.exhaustive)
+        seed if seed % 24 == 0 else pytest.param(seed, marks=pytest.mark.exhaustive)
         for seed in range(len(PIECES))
     ],
 )

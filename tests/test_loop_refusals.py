@@ -112,10 +112,13 @@ def _appending(x):
     return scan(lambda h, x: (h + len(seen), seen.append(x)), x[0], x)[0]
 
 
+def _double(x):
+    return scan(lambda h, x: (h * x, None), x[0], x)[0]
+
+
 @pytest.mark.slow
 def test_under_a_transform_a_default_loop_rolls_only_in_one_graph(traces):
-    function = torch.vmap(lambda x: scan(lambda h, x: (h * x, None), x[0], x)[0])
-    x = torch.randn(3, 2)
+    function, x = torch.vmap(_double), torch.randn(3, 2)
     for fullgraph in (False, True):
         assert_close(compiled(function, fullgraph=fullgraph)(x), function(x))
         assert bool(traces) == fullgraph

@@ -1,6 +1,7 @@
 """Higher derivatives, forward mode and torch.func over rolled loops."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -77,8 +78,25 @@ def forms(loop):
     return [functools.partial(loop, compile=compile) for compile in (True, False)]
 
 
-@pytest.mark.parametrize("loop", [scanned, stopped, nested])
-@pytest.mark.parametrize("name", TRANSFORMS)
+def sample(cases, usual):
+    return [
+        case if case in usual else pytest.param(*case, marks=pytest.mark.exhaustive)
+        for case in cases
+    ]
+
+
+@pytest.mark.parametrize(
+    ("loop", "name"),
+    sample(
+        itertools.product([scanned, stopped, nested], TRANSFORMS),
+        [
+            (scanned, "hessian"),
+            (scanned, "jacfwd of jacfwd"),
+            (stopped, "penalty"),
+            (nested, "grad"),
+        ],
+    ),
+)
 def test_derivatives(loop, name, operands):
     assert_close(*(TRANSFORMS[name](f, operands[0][0], operands[1][0]) for f in forms(loop)))
 
@@ -88,7 +106,7 @@ def one_by_one(f, *batches):
     return torch.stack(results)
 
 
-@pytest.mark.parametrize("loop", [scanned, stopped, nested])
+@pytest.mark.parametrize("loop", [stopped, *sample([(scanned,), (nested,)], [])])
 def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
     (rolled, plain), (w, x) = forms(loop), operands
     assert_close(
@@ -100,7 +118,8 @@ def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
     assert_close(*(torch.autograd.grad(y.sum(), [shared, x]) for y in (got, wanted)))
 
 
-@pytest.mark.parametrize("loop", [scanned, stopped])
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [scanned, *sample([(stopped,)], [])])
 def test_gradcheck(loop, operands):
     inputs = [tensor[0].clone().requires_grad_() for tensor in operands]
     batched = {"check_batched_grad": True}
@@ -110,8 +129,13 @@ def test_gradcheck(loop, operands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["grad", "jvp", "hessian", "per sample"])
-@pytest.mark.parametrize("loop", [scanned, stopped])
+@pytest.mark.parametrize(
+    ("loop", "name"),
+    sample(
+        itertools.product([scanned, stopped], ["grad", "jvp", "hessian", "per sample"]),
+        [(scanned, "jvp"), (scanned, "per sample"), (stopped, "grad")],
+    ),
+)
 def test_inside_compile(loop, name, operands, traces):
     """Only a graph break can tell a derivative how many steps a while_loop has taken."""
     transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))

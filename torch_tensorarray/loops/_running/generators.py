@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,17 +27,21 @@ def set_state(state: Tensor, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state.clone(), device)
 
 
-# For use in a step, where their tag keeps them in order among the draws.
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
-for _schema, _real, _fake in [
-    ("state_in_a_step(Device device) -> Tensor", lambda device: _random_state(device), _fake_state),
-    ("set_state_in_a_step(Tensor state, Device device) -> ()", set_state, lambda *_: None),
-]:
-    _name = _library.define(_schema, tags=[torch.Tag.nondeterministic_seeded])
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"_tensorarray_internal::{_name}", _fake, lib=_library)
-state_in_a_step = torch.ops._tensorarray_internal.state_in_a_step
-set_state_in_a_step = torch.ops._tensorarray_internal.set_state_in_a_step
+
+
+def _for_a_step(schema: str, real: Any, fake: Any) -> Any:
+    """Its tag keeps it in order among the step's draws."""
+    name = _library.define(schema, tags=[torch.Tag.nondeterministic_seeded])
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"_tensorarray_internal::{name}", fake, lib=_library)
+    return getattr(torch.ops._tensorarray_internal, name)
+
+
+state_in_a_step = _for_a_step("state(Device device) -> Tensor", _random_state, _fake_state)
+set_state_in_a_step = _for_a_step(
+    "set_state(Tensor state, Device device) -> ()", set_state, lambda *_: None
+)
 
 
 def present(devices: Iterable[torch.device]) -> States:

@@ -92,7 +92,7 @@ def _without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) ->
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
     """Returns the carries, and then the `ys`."""
     if not is_transformed([control, *given.flat()]):
-        return run_loop(loop.plan(_types(given)), Inputs(control, *given, ()), omits_zeros=True)
+        return run_loop(loop.plan(_types(given)), given.as_inputs(control), omits_zeros=True)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
     types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
     may_record = loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
@@ -187,11 +187,11 @@ def _pull_back(
             history = past.history
             if history is None:
                 history = _run(loop.recording(types, False), control, given, past.noise)[count:]
-            rows = [*history, *given.xs, *compress(gradients[count:], results[count:])]
+            rows: list[Any] = [*history, *given.xs, *compress(gradients[count:], results[count:])]
             read = Groups(state, [tensor.flip(0) for tensor in rows], given.closure)
         found = _run(back, control, read, past.noise)
-    d_carries, sums, d_xs = split(found, [sum(chosen.carries), len(closure)])
-    totals = [total.to(tensor.dtype) for total, tensor in zip(sums, closure)]
+    d_carries, summed, d_xs = split(found, [sum(chosen.carries), len(closure)])
+    totals = [total.to(tensor.dtype) for total, tensor in zip(summed, closure)]
     flat = merged([None] * len(wanted), inputs, [*d_carries, *(t.flip(0) for t in d_xs), *totals])
     return [gradient if flag else None for gradient, flag in zip(flat, wanted)]
 
@@ -312,7 +312,7 @@ class _Transformed(torch.autograd.Function):
     def forward(facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> tuple[Tensor, ...]:
         loop, given = facts.loop, facts.groups.like(flat)
         with torch.no_grad():
-            return tuple(run_loop(loop.plan(_types(given)), Inputs(control, *given, ())))
+            return tuple(run_loop(loop.plan(_types(given)), given.as_inputs(control)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
@@ -326,7 +326,7 @@ class _Transformed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         facts, (control, noise, *rest) = ctx.facts, ctx.saved_tensors
         flat, history = split(rest, [len(rest) - facts.recorded])
-        inputs, wanted = Inputs(control, *facts.groups.like(flat), ()), ctx.needs_input_grad[3:]
+        inputs, wanted = facts.groups.like(flat).as_inputs(control), ctx.needs_input_grad[3:]
         past = Past(facts.states, noise, history or None)
         return None, None, None, *pull_back(facts.loop, inputs, past, gradients, wanted)
 

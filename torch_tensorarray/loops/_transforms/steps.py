@@ -18,7 +18,7 @@ from ..._torch_private import (
     within_any_dual_level,
 )
 from .._compiler import Plan, make_plan
-from .._compiler.ir.interface import Repeat, Signature, split
+from .._compiler.ir.interface import Inputs, Repeat, Signature, split
 from .._compiler.ir.values import Type
 from .._running.generators import set_state_in_a_step, state_in_a_step
 from . import probes
@@ -38,6 +38,9 @@ class Groups(NamedTuple):
 
     def flat(self) -> list[Any]:
         return [*self.carries, *self.xs, *self.closure]
+
+    def as_inputs(self, control: Tensor) -> Inputs:
+        return Inputs(control, self.carries, self.xs, self.closure, ())
 
     def like(self, flat: Sequence[Any]) -> "Groups":
         return Groups(*map(tuple, split(flat, [len(self.carries), len(self.xs)])))
@@ -160,7 +163,7 @@ class Recurrence:
             # A dual tensor cannot have elements that share memory.
             primals = tuple(tensor.contiguous() for tensor in compress(groups.flat(), chosen))
             with within_any_dual_level(), _OrdinaryZeros():
-                _, derivatives, values = torch.func.jvp(
+                _, derivatives, values = torch.func.jvp(  # type: ignore[misc]
                     function, primals, tuple(tangents), has_aux=True
                 )
             return values, derivatives[1:]
