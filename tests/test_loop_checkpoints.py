@@ -149,6 +149,24 @@ def test_a_checkpoint_in_a_step_draws_once(device):
     assert torch.autograd.grad(ys.sum(), x)[0].equal(3 * ys)
 
 
+@pytest.mark.parametrize("layer", ["rrelu", "batch_norm"])
+def test_a_checkpoint_around_an_operator_with_hidden_edits(layer):
+    def loop(x, compile):
+        statistics = torch.zeros(3), torch.ones(3)
+
+        def region(h):
+            if layer == "rrelu":
+                return F.rrelu(h, 0.3, 0.3, training=True)
+            return F.batch_norm(h, *statistics, training=True)
+
+        def step(h, x):
+            return checkpoint(region, h + x, use_reentrant=False) if compile else region(h + x), h
+
+        return scan(step, x[0], x, compile=compile), statistics
+
+    assert_like_plain(rolled, loop, torch.randn(3, 4, 3, requires_grad=True), rtol=1e-3, atol=1e-4)
+
+
 def test_a_scan_over_large_layers_is_several_nodes_with_one_result(random, monkeypatch):
     def loop(h, w, compile):
         return scan(lambda h, w: ((h @ w).sin().cos(), h.sum(0)), h, w, compile=compile)

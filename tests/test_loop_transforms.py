@@ -157,6 +157,32 @@ def test_a_scan_of_no_steps(compile):
     assert grad(total)(torch.tensor(3.0), torch.ones(0)) == 6
 
 
+def test_a_member_that_takes_no_step_reads_at_no_index(request):
+    request.addfinalizer(functools.partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
+
+    def product(table, start):
+        def body(carry):
+            return carry[0] + 1, carry[1] * table[carry[0]]
+
+        return while_loop(lambda c: c[0] < 3, body, (start, table[0]), compile=True)[1]
+
+    slopes = vmap(grad(product), (None, 0))(torch.tensor([2.0, 3, 5]), torch.tensor([3, 1]))
+    assert slopes.tolist() == [[1, 0, 0], [15, 10, 6]]
+
+
+@pytest.mark.slow
+def test_a_compiled_transform_takes_other_sizes_and_loses_no_tangent():
+    def cube(w):
+        return scan(lambda h, _: (h * w, None), w, length=2, compile=True)[0]
+
+    batched, plain = compiled(vmap(cube)), compiled(cube)
+    for w in (torch.rand(3), torch.rand(4)):
+        assert_close(batched(w), w**3)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="dual tensor"):
+        plain(forward_ad.make_dual(w, w))
+
+
 def dropped(x):
     return scan(lambda h, x: (h, F.dropout(x * x)), x[0], x, compile=True)[1]
 

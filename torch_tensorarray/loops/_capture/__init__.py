@@ -18,6 +18,7 @@ from ..._torch_private import (
     dynamo_bypassing_wrapper,
     member,
     outside_transforms,
+    set_fwd_grad_enabled,
 )
 from ..._tracing.tracer import recall, wants_one_graph
 from .._carry import cannot_roll
@@ -96,7 +97,8 @@ def _capture_eagerly(
     loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
 ) -> tuple[Step, Any, Any, Any]:
     try:
-        with outside_transforms():  # Dynamo cannot start under one.
+        # Dynamo cannot start under a transform, and from torch 2.16 on refuses a dual tensor.
+        with outside_transforms(), set_fwd_grad_enabled(False):
             return eager.capture(_traced, loop, carries, xs)
     except RuntimeError as error:
         raise RuntimeError(failure.format(cause=explain(error))) from error

@@ -15,7 +15,7 @@ from ..._torch_private import (
     schema_of,
     tree_map_only,
 )
-from .._compiler.autodiff.functional import draws_numbers
+from .._compiler.autodiff.functional import draws_numbers, edited_tensors
 
 
 class _Draws(TorchDispatchMode):  # type: ignore[misc]
@@ -24,17 +24,25 @@ class _Draws(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, earlier: list[Any] | None = None) -> None:
         super().__init__()
         self.results: list[Any] = []
+        self.edited: set[Any] = set()  # The storages that any operator has written to.
         self.earlier = None if earlier is None else iter(earlier)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not draws_numbers(op, args, kwargs or {}):
-            return op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        edited = edited_tensors(op, args, kwargs)
+        self.edited.update(tensor.untyped_storage() for tensor in edited)
+        if not draws_numbers(op, args, kwargs):
+            return op(*args, **kwargs)
         if self.earlier is None:
-            result = op(*args, **(kwargs or {}))
-            self.results.append(tree_map_only(Tensor, torch.clone, result))  # It may be edited.
+            result = op(*args, **kwargs)
+            # They may be edited later.
+            self.results.append(tree_map_only(Tensor, torch.clone, (result, edited)))
             return result
-        result = tree_map_only(Tensor, torch.clone, next(self.earlier))
-        return args[0].copy_(result) if schema_of(op).is_mutable else result
+        result, values = next(self.earlier)
+        for tensor, value in zip(edited, values):
+            tensor.copy_(value)
+        is_in_place = any(returned.alias_info for returned in schema_of(op).returns)
+        return edited[0] if is_in_place else tree_map_only(Tensor, torch.clone, result)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -77,7 +85,7 @@ def recomputed(region: Callable[..., Sequence[Any]], operands: Sequence[Any]) ->
         results = region(*operands)
     storages = {tensor.untyped_storage() for tensor in tensors}
     is_own = all(r.untyped_storage() not in storages for r in results if isinstance(r, Tensor))
-    if versions != [member(t, "_version") for t in tensors] or not is_own:
+    if not (is_own and storages.isdisjoint(draws.edited)):
         return results
 
     def again(inputs: list[Tensor]) -> list[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._native import binding
 from ..._torch_private import never_compile_as_frame
 from .._compiler import Plan, find_plan
 from . import outer_graphs, passes
@@ -29,6 +30,11 @@ def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
 
 
 def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
+    if any(map(binding.has_tangent, inputs)):
+        raise RuntimeError(
+            "A rolled loop in a compiled graph was given a dual tensor, whose tangent it would "
+            "lose; use torch.func.jvp, or call the loop outside torch.compile"
+        )
     return passes.run(find_plan(key), None, inputs)
 
 

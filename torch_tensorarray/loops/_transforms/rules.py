@@ -66,7 +66,13 @@ def _types(given: Groups) -> Groups:
     rows = (Type.of(x, skip=1) for x in given.xs)
     types = [*map(Type.of, given.carries), *rows, *map(Type.of, given.closure)]
     on = torch.is_grad_enabled()
-    return given.like([type if on else type._replace(needs_grad=False) for type in types])
+    return given.like(
+        [
+            # An outer graph may have symbols, which this makes conditions of it.
+            type._replace(shape=tuple(map(int, type.shape)), needs_grad=on and type.needs_grad)
+            for type in types
+        ]
+    )
 
 
 def _without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
@@ -118,12 +124,38 @@ def _again(loop: Recurrence, past: Past) -> Any:
     return generators.as_in(past.states)
 
 
-def _most(count: Tensor) -> tuple[int, bool]:
-    """Of all members of all batches, and whether there are any batches."""
-    with outside_transforms():
-        while is_functorch_wrapped_tensor(count):
-            count = get_unwrapped(count)
-        return int(count.max()) if count.numel() else 0, count.dim() > 0
+def _of_all_members(tensor: Tensor) -> Tensor:
+    """With a dimension for each vmap in which it has a batch."""
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor
+
+
+def _followed(tensor: Tensor, dim: int | None, takes_steps: Tensor) -> Tensor:
+    """A member that takes no step has no real one to repeat, so it follows one that has."""
+    if dim is None or len(takes_steps) == 0:
+        return tensor
+    members = torch.arange(len(takes_steps), device=takes_steps.device)
+    members = torch.where(takes_steps, members, takes_steps.int().argmax())
+    return tensor.index_select(dim, members.to(tensor.device))
+
+
+class _Following(torch.autograd.Function):
+    """`_followed` from within any vmaps, for tensors without a history."""
+
+    @staticmethod
+    def forward(takes_steps: Tensor, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, takes_steps: Tensor, tensor: Tensor) -> Any:
+        if dims[0] is not None:
+            tensor, takes_steps = _followed(tensor, dims[1], takes_steps), takes_steps.any()
+        return _Following.apply(takes_steps, tensor), dims[1]
 
 
 def _pull_back_through_a_while(
@@ -135,17 +167,23 @@ def _pull_back_through_a_while(
             f"{CANNOT_ROLL}inside torch.compile or another loop, a while_loop has no reverse mode "
             "by torch.func, and no second derivative; use a scan, or compile=False"
         )
-    types, count, nothing = _types(given), len(given.carries), torch.empty(0, 0, device=CPU)
+    types, count, takes_steps = _types(given), len(given.carries), given.carries[0]
+    control = torch.empty(0, 0, dtype=torch.float32, device=CPU)
     with torch.no_grad(), _again(loop, past):
-        steps, has_a_batch = _most(_run(loop, nothing, given, past.noise)[1] - given.carries[1])
-    control = torch.empty(steps, 0, dtype=torch.float32, device=CPU)
-    if not has_a_batch:
+        taken = _run(loop, control, given, past.noise)[1] - given.carries[1]
+    with outside_transforms():
+        counts = _of_all_members(taken).flatten().tolist()
+    control = torch.empty(max(counts, default=0), 0, dtype=torch.float32, device=CPU)
+    if _of_all_members(taken).dim() == 0:
         return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
-    # A member that takes no step has no real one to repeat, so what it computes is dropped.
-    takes_steps = given.carries[0]
-    given = given.like(
-        [torch.where(takes_steps, t, t.detach()) if t.requires_grad else t for t in given.flat()]
-    )
+    if 0 in counts:
+        followed = (_Following.apply(takes_steps, t.detach()) for t in given.flat())
+        given = given.like(
+            [
+                torch.where(takes_steps, own, other) if is_inexact(own) else other
+                for own, other in zip(given.flat(), followed)
+            ]
+        )
     both = given._replace(carries=[*given.carries, *(t.detach() for t in given.carries)])
     flags = [*wanted[:count], *[False] * count, *wanted[count:]]
     results = _pull_back(
@@ -248,7 +286,7 @@ class _Batch(NamedTuple):
 
 def _member_types(given: Groups, dims: Groups) -> Groups:
     def of_a_member(tensor: Tensor, dim: int | None) -> Type:
-        shape = tuple(size for n, size in enumerate(tensor.shape) if n != dim)
+        shape = tuple(int(size) for n, size in enumerate(tensor.shape) if n != dim)
         return Type(shape, tensor.dtype, tensor.device)
 
     types = given.like(list(map(of_a_member, given.flat(), dims.flat())))
@@ -260,18 +298,12 @@ def _until_all_have_stopped(
 ) -> Tensors:
     firsts = [_with_a_batch(*pair, 0, batch.size) for pair in zip(given.carries, dims.carries)]
     takes_steps, count = firsts[0], len(firsts)
-    # A member that takes no step has no real one to repeat, so it follows one that has.
-    members = torch.arange(batch.size, device=takes_steps.device)
-    members = torch.where(takes_steps, members, takes_steps.int().argmax() if batch.size else 0)
-
-    def followed(tensor: Tensor, dim: int | None) -> Tensor:
-        return tensor if dim is None else tensor.index_select(dim, members.to(tensor.device))
-
-    carries = [followed(carry, 0) for carry in firsts]
+    carries = [_followed(carry, 0, takes_steps) for carry in firsts]
+    closure = [_followed(*pair, takes_steps) for pair in zip(given.closure, dims.closure)]
     both = Groups(
         [*carries, *(c.detach() for c in carries)],
         [],
-        list(map(followed, given.closure, dims.closure)),
+        closure,
     )
     types = _member_types(both, Groups([0] * 2 * count, [], dims.closure))
     step = loop.standing_still(types).batched(
