@@ -11,7 +11,8 @@ from loop_helpers import rnn, tree, tree_arguments
 from torch.utils._pytree import tree_map_only
 
 from torch_tensorarray import scan, while_loop
-from torch_tensorarray.loops._running import operators
+from torch_tensorarray.loops._array_markers import READ_AND_CLEAR, WRITE
+from torch_tensorarray.loops._running import node, operators
 
 pytestmark = pytest.mark.slow
 internal = torch.ops._tensorarray_internal
@@ -38,18 +39,19 @@ LOOPS = {
 def test_the_loop_and_its_backward(name, random, monkeypatch):
     calls = []
 
-    def record(attribute):
-        operator = getattr(operators, attribute)
+    def record(module, attribute):
+        operator = getattr(module, attribute)
 
         def call(*arguments):
             calls.append((operator, tree_map_only(torch.Tensor, torch.detach, arguments)))
             return operator(*arguments)
 
-        monkeypatch.setattr(operators, attribute, call)
+        monkeypatch.setattr(module, attribute, call)
 
     monkeypatch.setattr(operators.binding, "has_dispatch_mode", lambda: True)  # As when traced.
-    for attribute in ("_loop", "_random_loop", "_loop_backward"):
-        record(attribute)
+    record(operators, "_loop")
+    record(operators, "_random_loop")
+    record(node, "loop_backward")
     result = LOOPS[name](random)
     result.sum().backward()
     assert len(calls) == 2
@@ -63,9 +65,10 @@ def test_the_transfers_declare_what_they_write(device):
     cells = torch.zeros(3, 2, dtype=torch.int32, device=device)
     lengths = torch.zeros(2, dtype=torch.int64, device=device)
     index = torch.tensor([1], device=device)
+    places, rules = (values, cells, lengths, index, None, rows), (False, True)
     for operator, arguments in [
-        (internal.transfer_cells, (values, cells, lengths, index, None, rows, 0, "write", "")),
-        (internal.transfer_cells, (values, cells, lengths, index, None, rows, 2, "read", "")),
+        (internal.transfer_cells, (*places, WRITE, *rules, "write", "")),
+        (internal.transfer_cells, (*places, READ_AND_CLEAR, *rules, "read", "")),
         (internal.add_gradient, (values, index[:, None], rows)),
         (internal.take_gradient, (values, index[:, None], rows)),
     ]:

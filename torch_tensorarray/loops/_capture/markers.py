@@ -100,7 +100,7 @@ def leave(
     blocks: list[Tensor],
     control: Tensor,
     stops: bool | None,
-    checkpoint: tuple[int, bool] = (False, False),
+    checkpoint: tuple[int, bool],
 ) -> list[Tensor]:
     """The whole loop's carries, outputs and blocks. `elements` has an example for each array.
 
@@ -182,7 +182,7 @@ def one_step(
             new_carries = numbers.in_their_dtypes(carries, new_carries, loop.numbers)
             change = _carry.change_in(carries, new_carries)
         if change is not None and loop.may_change_carry:
-            return leave([], [], [], [], [], control, None), None
+            return leave([], [], [], [], [], control, None, (False, False)), None
         if change is not None:
             _carry.cannot_roll(change)
         _carry.check_same_arrays(arrays, new_arrays)
