@@ -70,7 +70,7 @@ def test_the_transfers_declare_what_they_write(device):
         (internal.transfer_cells, (*places, WRITE, *rules, "write", "")),
         (internal.transfer_cells, (*places, READ_AND_CLEAR, *rules, "read", "")),
         (internal.add_gradient, (values, index[:, None], rows)),
-        (internal.take_gradient, (values, index[:, None], rows)),
+        (internal.take_gradient, (values, index[:, None], rows, True)),
     ]:
         results = torch.library.opcheck(operator.default, arguments, test_utils="test_schema")
         assert results == {"test_schema": "SUCCESS"}
