@@ -106,7 +106,7 @@ def test_a_slice_inside_compile(random):
 def test_attention_calls_nothing_and_saves_no_prefix(device, random, programs):
     assert_like_plain(rolled, looking_back, by_torchs_attention, random(6, 3, 4), random(4, 4))
     assert left_to_aten(programs) <= {"copy_"}
-    saved = [buffer.type.shape for buffer in programs[0].arguments]
+    saved = [buffer.type.shape for buffer in programs[0].results]
     assert all(sum(not isinstance(size, int) for size in shape) <= 1 for shape in saved)
 
 

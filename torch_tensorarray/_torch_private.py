@@ -434,16 +434,15 @@ def new_unbacked_size(fake: torch.Tensor) -> Any:
     return size
 
 
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
-    """Hides torch.func's transforms, and the older vmap of `is_grads_batched`."""
-    with contextlib.ExitStack() as stack:
-        if _find("peek_interpreter_stack")() is not None:
-            stack.enter_context(_find("temporarily_clear_interpreter_stack")())
-        for _ in range(older_vmap_level()):
-            _find("vmapmode_decrement_nesting")()
-            stack.callback(_find("vmapmode_increment_nesting"))
-        yield
+def outside_transforms() -> contextlib.ExitStack:
+    """For a `with`: hides torch.func's transforms, and the older vmap of `is_grads_batched`."""
+    stack = contextlib.ExitStack()
+    if _find("peek_interpreter_stack")() is not None:
+        stack.enter_context(_find("temporarily_clear_interpreter_stack")())
+    for _ in range(older_vmap_level()):
+        _find("vmapmode_decrement_nesting")()
+        stack.callback(_find("vmapmode_increment_nesting"))
+    return stack
 
 
 def older_vmap_level() -> int:

@@ -11,12 +11,18 @@ bool is_dense(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
-at::DimVector Frame::values_of(const std::vector<Size>& sizes) const {
+at::DimVector values_of(const std::vector<Size>& sizes, const std::vector<int64_t>& symbols) {
   at::DimVector values;
   for (const Size& size : sizes) {
-    values.push_back(value_of(size));
+    values.push_back(size.value(symbols));
   }
   return values;
+}
+
+at::Tensor Buffer::allocate(const std::vector<int64_t>& symbols) const {
+  at::Tensor tensor = at::empty(values_of(sizes, symbols), at::dtype(dtype).device(device));
+  prepare_to_fill(tensor);
+  return tensor;
 }
 
 void Frame::bind(size_t buffer, at::Tensor tensor, int64_t offset) {
@@ -27,9 +33,7 @@ void Frame::bind(size_t buffer, at::Tensor tensor, int64_t offset) {
 }
 
 void Frame::allocate(size_t buffer) {
-  const Buffer& wanted = buffers[buffer];
-  bind(buffer, at::empty(values_of(wanted.sizes), at::dtype(wanted.dtype).device(wanted.device)));
-  prepare_to_fill(places[buffer].tensor);
+  bind(buffer, buffers[buffer].allocate(symbols));
 }
 
 at::Tensor Frame::tensor_of(const View& view) const {
@@ -37,7 +41,7 @@ at::Tensor Frame::tensor_of(const View& view) const {
   if (view.is_as_given) {
     return tensor;
   }
-  return tensor.as_strided(values_of(view.sizes), values_of(view.strides),
+  return tensor.as_strided(values_of(view.sizes, symbols), values_of(view.strides, symbols),
                            tensor.storage_offset() + offset + value_of(view.offset));
 }
 

@@ -16,7 +16,21 @@ namespace tensorarray::loop {
 struct Size {
   int64_t constant;
   std::vector<std::pair<std::vector<size_t>, int64_t>> terms;
+
+  int64_t value(const std::vector<int64_t>& symbols) const {
+    int64_t total = constant;
+    for (const auto& [product, factor] : terms) {
+      int64_t term = factor;
+      for (const size_t symbol : product) {
+        term *= symbols[symbol];
+      }
+      total += term;
+    }
+    return total;
+  }
 };
+
+at::DimVector values_of(const std::vector<Size>& sizes, const std::vector<int64_t>& symbols);
 
 struct Buffer {
   enum class Origin { Given, GivenWithAnyStrides, Temporary, Later };
@@ -26,6 +40,8 @@ struct Buffer {
   at::ScalarType dtype;
   c10::Device device;
   std::optional<at::Tensor> constant;
+
+  at::Tensor allocate(const std::vector<int64_t>& symbols) const;
 };
 
 // A strided tensor inside a buffer. All counts are in elements.
@@ -56,19 +72,7 @@ struct Frame : Runtime {
   c10::impl::LocalDispatchKeySet callers_keys;  // A signal handler runs with these.
   std::chrono::steady_clock::time_point last_poll = std::chrono::steady_clock::now();
 
-  int64_t value_of(const Size& size) const {
-    int64_t value = size.constant;
-    for (const auto& [product, factor] : size.terms) {
-      int64_t term = factor;
-      for (const size_t symbol : product) {
-        term *= symbols[symbol];
-      }
-      value += term;
-    }
-    return value;
-  }
-
-  at::DimVector values_of(const std::vector<Size>& sizes) const;
+  int64_t value_of(const Size& size) const { return size.value(symbols); }
   void bind(size_t buffer, at::Tensor tensor, int64_t offset = 0);
   void allocate(size_t buffer);
   at::Tensor tensor_of(const View& view) const;

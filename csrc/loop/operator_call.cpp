@@ -17,8 +17,9 @@ class SlidingTensor {
   bool move(const Frame& frame) {
     const Place& place = frame.places[view_.buffer];
     const bool is_new =
-        !place.tensor.is_same(buffer_) || !tensor_.sizes().equals(frame.values_of(view_.sizes)) ||
-        (!view_.is_as_given && !tensor_.strides().equals(frame.values_of(view_.strides)));
+        !place.tensor.is_same(buffer_) ||
+        !tensor_.sizes().equals(values_of(view_.sizes, frame.symbols)) ||
+        (!view_.is_as_given && !tensor_.strides().equals(values_of(view_.strides, frame.symbols)));
     if (is_new) {
       buffer_ = place.tensor;
       tensor_ = frame.tensor_of(view_);

@@ -162,7 +162,7 @@ void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> sym
     } else if (buffer.origin != Buffer::Origin::Later) {
       const at::Tensor& tensor = given.at(number);
       TORCH_CHECK(tensor.scalar_type() == buffer.dtype && tensor.device() == buffer.device &&
-                      tensor.sizes().equals(frame.values_of(buffer.sizes)),
+                      tensor.sizes().equals(values_of(buffer.sizes, frame.symbols)),
                   "TensorArray.scan: invalid argument: the loop was given a tensor of another type "
                   "than it was compiled for: ",
                   tensor.scalar_type(), tensor.sizes(), " on ", tensor.device());

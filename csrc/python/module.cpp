@@ -57,6 +57,29 @@ py::object from_state(py::handle state) {
   return wrap(TensorArray::load(to_state(state)));
 }
 
+// Whether torch.func is active, or one of those has a tangent or is a transform's wrapper.
+bool is_transformed(const std::vector<std::optional<at::Tensor>>& tensors) {
+  using Key = c10::DispatchKey;
+  const c10::DispatchKeySet wrappers(
+      {Key::FuncTorchGradWrapper, Key::FuncTorchBatched, Key::Batched});
+  return c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode) ||
+         std::any_of(tensors.begin(), tensors.end(), [&](const auto& tensor) {
+           return tensor && (tensor->key_set().has_any(wrappers) || has_tangent(*tensor));
+         });
+}
+
+// Notices a later edit of a tensor, and keeps none of its memory alive.
+struct EditWatch {
+  explicit EditWatch(const at::Tensor& tensor)
+      : counter(tensor.unsafeGetTensorImpl()->version_counter()),
+        version(counter.current_version()) {}
+
+  bool saw_an_edit() const { return counter.current_version() != version; }
+
+  c10::VariableVersion counter;
+  uint32_t version;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -68,6 +91,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_tracing", &is_tracing);
   module.def("has_dispatch_mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); });
   module.def("has_tangent", &has_tangent);
+  module.def("is_transformed", &is_transformed);
+  py::class_<EditWatch>(module, "EditWatch", py::module_local())
+      .def(py::init<const at::Tensor&>())
+      .def("saw_an_edit", &EditWatch::saw_an_edit);
   module.attr("has_cuda") = cuda::kBuilt;
   module.attr("compiler") = kCompiler;
   module.def("from_handle", torch::wrap_pybind_function(&from_handle));

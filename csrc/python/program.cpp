@@ -3,7 +3,6 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "kernels/page_faults.h"
 #include "loop/program.h"
 
 namespace tensorarray::python {
@@ -76,6 +75,16 @@ void raise_if_interrupted() {
   }
 }
 
+// For those of the buffers that are the program's results.
+std::vector<at::Tensor> allocate(const loop::Program& program, const Numbers& buffers,
+                                 const std::vector<int64_t>& symbols) {
+  std::vector<at::Tensor> tensors;
+  for (const size_t number : buffers) {
+    tensors.push_back(program.buffers.at(number).allocate(symbols));
+  }
+  return tensors;
+}
+
 // Returns the number and the values of a check that failed, if one did.
 std::optional<std::pair<int64_t, std::vector<int64_t>>> run_program(
     const loop::Program& program, const std::vector<at::Tensor>& given,
@@ -110,6 +119,7 @@ void add_program_type(py::module_& module) {
   py::class_<loop::Instruction, std::shared_ptr<loop::Instruction>>(module, "Instruction", local);
   py::class_<loop::Program>(module, "Program", local)
       .def(py::init<std::vector<Buffer>, size_t, size_t, Body>())
+      .def("allocate", torch::wrap_pybind_function(&allocate))
       .def("run", torch::wrap_pybind_function(&run_program));
 
   module.def("host_kernel", torch::wrap_pybind_function(&host_kernel));
@@ -122,9 +132,6 @@ void add_program_type(py::module_& module) {
   module.def("let", &from_fields<loop::Let, size_t, loop::View, Numbers, Body>);
   module.def("redraw", &from_fields<loop::Redraw, c10::Device, loop::View, Body>);
   module.def("window", &from_fields<loop::Window, size_t, size_t, Size, Size>);
-  module.def("prepare_to_fill", [](const std::vector<at::Tensor>& tensors) {
-    std::for_each(tensors.begin(), tensors.end(), prepare_to_fill);
-  });
   module.attr("can_load_kernels") = cuda::can_load_kernels();
 }
 

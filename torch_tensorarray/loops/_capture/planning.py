@@ -161,7 +161,7 @@ class _Call:
     def is_transformed(self) -> bool:
         blocks = [block.values for block in self.operands.blocks]
         tensors = [self.operands.control, *self.carries, *self.operands.xs, *self.captured, *blocks]
-        return _transforms.is_transformed(tensors)
+        return binding.is_transformed(tensors)
 
     def without_tensors(self) -> "_Call":
         """For the plan's step, which outlives this call."""

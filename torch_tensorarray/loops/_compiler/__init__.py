@@ -43,8 +43,8 @@ def _compiling() -> Iterator[None]:
         yield
 
 
-def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
-    operands, results = passes.new_arguments(loop, step)
+def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> Program:
+    operands, results = passes.new_arguments(loop, step, saves)
     given = {view.buffer for view in (*operands, *results) if view is not None}
     derived: dict[Symbol, Formula] = {}
     body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results), derived)
@@ -60,9 +60,9 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None) -> Program:
     private, faults = buffers.private_to_kernels(body, given), list[Fault]()
     for device, own in by_device.items():
         targets.find(device).compile(own, private, faults)
-    arguments = [view.buffer if view else None for view in (*operands, *results)]
+    arguments = [view and view.buffer for view in operands], [view.buffer for view in results]
     shared = buffers.share_memory(body, given)
-    program = Program(arguments, list(loop.symbols), derived, body, faults, shared)
+    program = Program(*arguments, list(loop.symbols), derived, body, faults, shared)
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("%s", describe(loop, step, program))
     return program
@@ -74,7 +74,7 @@ class Plan:
     def __init__(self, loop: LoweredLoop, holds_for: Condition, description: str) -> None:
         self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
-        self._programs: dict[BackwardStep | None, Program] = {}
+        self._programs: dict[tuple[BackwardStep | None, bool], Program] = {}
         self.recurrence: Any = None  # Its step for `_transforms`, or else why it has none.
         self.key = register(self, description)
 
@@ -93,13 +93,13 @@ class Plan:
                 self._backward_steps.setdefault(present, self.loop.backward(present))
         return self._backward_steps[present]
 
-    def program(self, step: BackwardStep | None = None) -> Program:
-        """The forward pass, or the backward pass of that step."""
-        if step not in self._programs:
+    def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
+        """The backward pass of that step, or the forward pass, which `saves` what that needs."""
+        if (step, saves) not in self._programs:
             with _compiling():
-                if step not in self._programs:
-                    self._programs[step] = _compile_pass(self.loop, step)
-        return self._programs[step]
+                if (step, saves) not in self._programs:
+                    self._programs[step, saves] = _compile_pass(self.loop, step, saves)
+        return self._programs[step, saves]
 
 
 def make_plan(

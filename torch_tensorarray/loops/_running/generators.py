@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._torch_private import outside_transforms
 from .._compiler.autodiff.joint import outside_any_trace
+from .library import define
 
 States = dict[torch.device, Tensor]
 _random_state = torch.ops._tensorarray_internal.random_state
@@ -27,20 +27,10 @@ def set_state(state: Tensor, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state.clone(), device)
 
 
-_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
-
-
-def _for_a_step(schema: str, real: Any, fake: Any) -> Any:
-    """Its tag keeps it in order among the step's draws."""
-    name = _library.define(schema, tags=[torch.Tag.nondeterministic_seeded])
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"_tensorarray_internal::{name}", fake, lib=_library)
-    return getattr(torch.ops._tensorarray_internal, name)
-
-
-state_in_a_step = _for_a_step("state(Device device) -> Tensor", _random_state, _fake_state)
-set_state_in_a_step = _for_a_step(
-    "set_state(Tensor state, Device device) -> ()", set_state, lambda *_: None
+# As random operators, they keep their order among the step's draws.
+state_in_a_step = define("state(Device device) -> Tensor", _random_state, _fake_state, True)
+set_state_in_a_step = define(
+    "set_state(Tensor state, Device device) -> ()", set_state, lambda *_: None, True
 )
 
 

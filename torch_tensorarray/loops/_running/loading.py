@@ -24,6 +24,7 @@ from .._compiler.ir.instructions import (
 )
 from .._compiler.ir.sizes import Polynomial, Size, Symbol, constant_of, terms_of
 from .._compiler.ir.values import POSITIONS, Buffer, View
+from .._errors import too_large
 
 
 class _Loader:
@@ -31,7 +32,7 @@ class _Loader:
 
     def __init__(self, program: Program) -> None:
         self.shared = program.shared
-        self.given = list(filter(None, program.arguments))
+        self.given = [*filter(None, program.operands), *program.results]
         self.buffers = {buffer: number for number, buffer in enumerate(self.given)}
         self.symbols = {s: number for number, s in enumerate([*program.symbols, *program.derived])}
         self.allocated_later: set[Buffer] = set()
@@ -132,16 +133,22 @@ class Executable:
         body = loader.body(program.body)
         buffers = list(map(loader.describe, loader.buffers))
         self.native = binding.Program(buffers, len(loader.symbols), next(loader.calls), body)
-        self.is_used = [buffer is not None for buffer in program.arguments]
+        self.is_used = [buffer is not None for buffer in program.operands]
+        self.results = list(map(loader.buffer, program.results))
         self.faults, self.symbols, self.derived = program.faults, program.symbols, program.derived
 
-    def run(self, arguments: Sequence[Tensor | None], symbols: Sequence[int]) -> None:
+    def run(self, operands: Sequence[Tensor | None], symbols: Sequence[int]) -> list[Tensor]:
         values = dict(zip(self.symbols, symbols))
         for symbol, formula in self.derived.items():
             values[symbol] = formula(values)
-        given = list(itertools.compress(arguments, self.is_used))
-        failure = self.native.run(given, list(values.values()))
+        numbers = list(values.values())
+        try:
+            results = self.native.allocate(self.results, numbers)
+        except RuntimeError as error:
+            raise too_large(error, symbols[0]) from None
+        failure = self.native.run([*itertools.compress(operands, self.is_used), *results], numbers)
         if failure is not None:
             fault = self.faults[failure[0]]
             fault.raise_error(values, *failure[1])
             raise RuntimeError(fault.text)
+        return results

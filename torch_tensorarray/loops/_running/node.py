@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._native import binding
-from ..._torch_private import member, never_compile_as_frame
+from ..._torch_private import never_compile_as_frame
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Repeat, split
 from .._compiler.ir.steps import LoweredLoop
@@ -46,33 +46,23 @@ def run_loop(
     # Under no_grad, a step may have turned gradients on.
     with torch.set_grad_enabled(loop.backward is not None):
         if inputs.blocks:
-            symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
-            elements = [element.with_values(symbols) for element in plan.signature.elements]
+            elements = passes.sized(loop, plan.signature.elements, inputs.flat())
             inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
         outputs = _Loop.apply(plan, (parts, again, omits_zeros), *inputs.flat())
-    return outputs[: len(loop.output_types) - len(loop.outputs.kept)]
+    return outputs[: len(loop.users_types)]
 
 
 def _with_array_gradients(loop: LoweredLoop, inputs: Any, flat: list[Any]) -> list[Any]:
     """The steps read an array's gradient, so it has to be there."""
-    gradients, symbols = (
-        loop.outputs.like(flat),
-        dict(zip(loop.symbols, passes.sizes_of(loop, inputs))),
-    )
+    gradients = loop.outputs.like(flat)
+    types = passes.sized(loop, [block.values for block in loop.outputs.blocks], inputs)
     blocks = [
-        Block(types.values.empty(symbols).zero_(), None, None)
-        if block.values is None and types.values.needs_grad
+        Block(type.empty().zero_(), None, None)
+        if block.values is None and type.needs_grad
         else block
-        for block, types in zip(gradients.blocks, loop.outputs.blocks)
+        for block, type in zip(gradients.blocks, types)
     ]
     return gradients._replace(blocks=blocks).flat()
-
-
-def _version_alone(tensor: Tensor) -> tuple[Tensor, int]:
-    """A tensor that shares its version counter and none of its memory, and the present version."""
-    shell = tensor.detach()
-    shell.data = tensor.new_empty(0)
-    return shell, member(shell, "_version")
 
 
 class _Loop(torch.autograd.Function):
@@ -99,15 +89,15 @@ class _Loop(torch.autograd.Function):
         elif is_watched:
             outputs = forward_as_operator(plan, inputs)
         else:
-            outputs = passes.run(plan, None, inputs)
+            outputs = passes.run(plan, None, inputs, ctx.again is None or _is_a_while(plan))
         ctx.mark_non_differentiable(
             *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
         )
         if loop.backward is None:
             return tuple(outputs)
-        ctx.plan, ctx.echoed, ctx.versions = plan, [], []
+        ctx.plan, ctx.echoed, ctx.watches = plan, [], []
         ctx.set_materialize_grads(False)
-        kept = outputs[len(outputs) - len(loop.outputs.kept) :]
+        kept = outputs[len(loop.users_types) :]
         if ctx.again is not None:
             _save_to_run_again(ctx, Inputs.of(plan.signature, inputs), kept)
             return tuple(outputs)
@@ -119,7 +109,7 @@ class _Loop(torch.autograd.Function):
                 saved.append(tensor if is_safe else tensor.clone())
             elif has_rules and not tensor.is_inference():
                 saved.append(tensor.data)
-                ctx.versions.append(_version_alone(tensor))
+                ctx.watches.append(binding.EditWatch(tensor))
             else:
                 saved.append(tensor.clone() if has_rules else None)
             if has_rules and saved[-1] is not tensor and tensor.requires_grad:
@@ -129,13 +119,13 @@ class _Loop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        from .._transforms import is_transformed  # It runs loops itself.
-
-        gradients, of_echoes = split(given, [len(ctx.plan.loop.output_types)])
-        inputs, kept = split(ctx.saved_tensors, [len(ctx.plan.loop.input_types)])
+        loop = ctx.plan.loop
+        gradients = [*given[: len(loop.users_types)], *[None] * len(loop.outputs.kept)]
+        of_echoes = given[len(loop.output_types) :]
+        inputs, kept = split(ctx.saved_tensors, [len(loop.input_types)])
         if all(gradient is None for gradient in gradients) and (ctx.echoed or ctx.again):
             results: list[Any] = [None] * len(inputs)
-        elif torch.is_grad_enabled() or is_transformed(gradients):
+        elif torch.is_grad_enabled() or binding.is_transformed(gradients):
             results = _by_the_general_rule(ctx, inputs, gradients)
         else:
             results = _by_the_plan(ctx, inputs, kept, gradients)
@@ -205,14 +195,14 @@ def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None
 
 
 def _by_the_general_rule(ctx: Any, inputs: Any, given: Sequence[Tensor | None]) -> list[Any]:
-    from .._transforms import Past, pull_back
+    from .._transforms import Past, pull_back  # It runs loops itself.
 
     plan: Plan = ctx.plan
     if isinstance(plan.recurrence, str):
         raise RuntimeError(plan.recurrence)
     if any(tensor is None for tensor in inputs):
         raise RuntimeError("Inside torch.compile or a mode, a rolled loop has no double backward")
-    if any(member(shell, "_version") != version for shell, version in ctx.versions):
+    if any(watch.saw_an_edit() for watch in ctx.watches):
         raise RuntimeError(
             "An input of a rolled loop has been modified by an inplace operation, and create_graph "
             "needs it; pass the loop a clone"

@@ -7,26 +7,15 @@ import torch
 from torch import Tensor
 
 from ..._native import binding
-from ..._torch_private import never_compile_as_frame
 from .._compiler import Plan, find_plan
+from .._compiler.ir.steps import BackwardStep
 from . import outer_graphs, passes
+from .library import define
 
-_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
-
-def _operator(schema: str, function: Any, fake: Any, *tags: torch.Tag) -> Any:
-    """As torch.library.custom_op, whose handling of lists would cost as much as a short loop."""
-    # It runs Python, and may wait for the device.
-    name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe, *tags])
-    never_compile_as_frame(function)
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops._tensorarray_internal, name).default
-    torch.library.register_fake(
-        operator,
-        lambda key, *rest: outer_graphs.keep_with_graph(find_plan(key), fake(key, *rest)),
-        lib=_library,
-    )
-    return operator
+def _fake_results(plan: Plan, step: BackwardStep | None, inputs: Sequence[Any]) -> list[Tensor]:
+    types = passes.sized(plan.loop, plan.loop.result_types(step), inputs)
+    return outer_graphs.keep_with_graph(plan, [type.empty() for type in types])
 
 
 def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
@@ -39,8 +28,7 @@ def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]
 
 
 def _fake_forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:
-    loop = find_plan(key).loop
-    return passes.allocate(loop, loop.result_types(None), passes.sizes_of(loop, inputs))
+    return _fake_results(find_plan(key), None, inputs)
 
 
 def _backward(key: str, inputs: Sequence[Any], kept: Sequence[Any], gradients: Any) -> list[Tensor]:
@@ -50,16 +38,13 @@ def _backward(key: str, inputs: Sequence[Any], kept: Sequence[Any], gradients: A
 
 def _fake_backward(key: str, inputs: Sequence[Any], kept: Any, gradients: Any) -> list[Tensor]:
     plan = find_plan(key)
-    types = plan.loop.result_types(plan.backward_step(gradients))
-    return passes.allocate(plan.loop, types, passes.sizes_of(plan.loop, inputs))
+    return _fake_results(plan, plan.backward_step(gradients), inputs)
 
 
 _LOOP_SCHEMA = "(str key, Tensor[] inputs, Tensor unique) -> Tensor[]"
-_loop = _operator(f"loop{_LOOP_SCHEMA}", _forward, _fake_forward)
-_random_loop = _operator(
-    f"random_loop{_LOOP_SCHEMA}", _forward, _fake_forward, torch.Tag.nondeterministic_seeded
-)
-loop_backward = _operator(
+_loop = define(f"loop{_LOOP_SCHEMA}", _forward, _fake_forward)
+_random_loop = define(f"random_loop{_LOOP_SCHEMA}", _forward, _fake_forward, is_random=True)
+loop_backward = define(
     "loop_backward(str key, Tensor?[] inputs, Tensor[] kept, Tensor?[] gradients) -> Tensor[]",
     _backward,
     _fake_backward,

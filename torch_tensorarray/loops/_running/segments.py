@@ -14,7 +14,6 @@ from torch import Tensor
 from ..._tracing.block import EMPTY, WRITTEN
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Outputs, Repeat
-from .._compiler.ir.sizes import evaluate
 from .._segments import segment_length, segment_lengths
 from . import passes
 from .growing import GOES_ON, STEPS_LEFT, TAKEN, resized
@@ -77,8 +76,7 @@ def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
     gradients = [x.nbytes for x in inputs.xs if x.requires_grad]
     if inputs.blocks or steps < 2 or sum(gradients) < steps * _LEAST_BYTES_TO_FREE:
         return steps
-    symbols = dict(zip(loop.symbols, passes.sizes_of(loop, inputs.flat())))
-    saved = sum(evaluate(type.nbytes, symbols) for type in loop.outputs.kept)
+    saved = sum(type.nbytes for type in passes.sized(loop, loop.outputs.kept, inputs.flat()))
     # In the end each gradient is joined from its pieces, and so is there twice for a moment.
     return -(-steps // _MOST_SEGMENTS_TO_FREE) if saved >= max(gradients) else steps
 

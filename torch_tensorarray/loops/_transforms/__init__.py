@@ -3,7 +3,7 @@
 `steps.py` has the loop of each rule, and `rules.py` gives them to autograd and to torch.func.
 """
 
-from .rules import Past, is_transformed, pull_back, run
+from .rules import Past, pull_back, run
 from .steps import Recurrence
 
-__all__ = ["Past", "Recurrence", "is_transformed", "pull_back", "run"]
+__all__ = ["Past", "Recurrence", "pull_back", "run"]

@@ -19,7 +19,6 @@ from ..._torch_private import (
     never_compile_as_frame,
     older_vmap_level,
     outside_transforms,
-    peek_interpreter_stack,
     remove_batch_dim,
     set_fwd_grad_enabled,
 )
@@ -48,18 +47,6 @@ class _Facts:
     groups: Groups  # Only for their lengths.
     states: generators.States
     recorded: int  # How many of the results are the history.
-
-
-def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
-    return peek_interpreter_stack() is not None or any(
-        tensor is not None
-        and (
-            binding.has_tangent(tensor)
-            or is_functorch_wrapped_tensor(tensor)
-            or is_legacy_batchedtensor(tensor)
-        )
-        for tensor in tensors
-    )
 
 
 def _types(given: Groups) -> Groups:
@@ -97,13 +84,16 @@ def _without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) ->
 
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
     """Returns the carries, and then the `ys`."""
-    if not is_transformed([control, *given.flat()]):
+    if not binding.is_transformed([control, *given.flat()]):
         return run_loop(loop.plan(_types(given)), given.as_inputs(control), omits_zeros=True)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
     types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
     may_record = loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
     if may_record and any(type.needs_grad for type in types.flat()):
-        loop, recorded = loop.recording(types, True), len(given.carries) + len(states)
+        loop, recorded = (
+            loop.recording(types, True),
+            len(given.carries) - len(loop.sums) + len(states),
+        )
     results = _Transformed.apply(
         _Facts(loop, groups, states, recorded), control, noise, *given.flat()
     )
@@ -218,19 +208,21 @@ def _pull_back(
     # Half precision would lose the sums.
     sums = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in closure]
     state, back = [*compress(starts, results), *sums], loop.transposed(types, results, inputs)
+    fixed = [*(given.carries[n].detach() for n in sorted(loop.sums)), *given.closure]
     with _again(loop, past):
         if loop.repeat is Repeat.IF:
-            read = Groups(state, [], [*given.carries, *past.states.values(), *given.closure])
+            before = [*loop.without_sums(given.carries), *past.states.values()]
+            read = Groups(state, [], [*before, *fixed])
         else:
             history = past.history
             if history is None:
                 history = _run(loop.recording(types, False), control, given, past.noise)[count:]
             rows: list[Any] = [*history, *given.xs, *compress(gradients[count:], results[count:])]
-            read = Groups(state, [tensor.flip(0) for tensor in rows], given.closure)
+            read = Groups(state, rows, fixed)
         found = _run(back, control, read, past.noise)
     d_carries, summed, d_xs = split(found, [sum(chosen.carries), len(closure)])
     totals = [total.to(tensor.dtype) for total, tensor in zip(summed, closure)]
-    flat = merged([None] * len(wanted), inputs, [*d_carries, *(t.flip(0) for t in d_xs), *totals])
+    flat = merged([None] * len(wanted), inputs, [*d_carries, *d_xs, *totals])
     return [gradient if flag else None for gradient, flag in zip(flat, wanted)]
 
 

@@ -1,7 +1,8 @@
 """A loop's step as a pure function, and the steps that each transform makes of it."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -77,21 +78,21 @@ def _remembered(method: Any) -> Any:
     return remembered
 
 
+@dataclass(eq=False)
 class Recurrence:
-    """`function(carries, xs, closure)` returns the new carries and the `ys`.
+    """`function(carries, xs, closure)` returns the new carries and the `ys`."""
 
-    `generators` are the devices on which it may draw random numbers.
-    """
+    function: Function
+    repeat: Repeat
+    generators: Sequence[torch.device]  # Those from which it may draw random numbers.
+    descends: bool = False
+    # The places of the carries that are only added to. No derivative needs their history.
+    sums: Collection[int] = ()
+    plans: dict[Signature, Plan] = field(default_factory=dict, init=False)
+    derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    def __init__(
-        self, function: Function, repeat: Repeat, generators: Sequence[torch.device]
-    ) -> None:
-        self.function, self.repeat, self.generators = function, repeat, generators
-        self.plans: dict[Signature, Plan] = {}
-        self.derived: dict[Any, Any] = {}
-
-    def _with(self, function: Function, repeat: Repeat | None = None) -> "Recurrence":
-        return Recurrence(function, repeat or self.repeat, self.generators)
+    def without_sums(self, carries: Tensors) -> Tensors:
+        return [carry for n, carry in enumerate(carries) if n not in self.sums]
 
     def plan(self, types: Groups) -> Plan:
         def step(carries: Any, flows: Any, xs: Any, closure: Any) -> Any:
@@ -99,7 +100,7 @@ class Recurrence:
             return carries, flows, ys
 
         needs_grad = any(type.needs_grad for type in types.flat())
-        signature = Signature(*types, (), self.repeat, needs_grad)
+        signature = Signature(*types, (), self.repeat, needs_grad, descends=self.descends)
         if signature not in self.plans:
             with as_a_compilation(), DisableAutocast():
                 self.plans[signature] = make_plan(step, signature)
@@ -145,7 +146,7 @@ class Recurrence:
             groups = zip(mapped(carries, self.function)(*given), (carries, ys))
             return [[t if flag else t[0] for t, flag in zip(*group)] for group in groups]
 
-        return self._with(function), carries, ys
+        return replace(self, function=function), carries, ys
 
     @_remembered
     def with_tangents(self, types: Groups, flags: Flags) -> tuple["Recurrence", Flags, Flags]:
@@ -196,7 +197,9 @@ class Recurrence:
             d_new, d_outputs = split(derivatives, [sum(carries)])
             return [*new, *d_new], [*outputs, *d_outputs]
 
-        return self._with(function), carries, ys
+        places = enumerate(compress(range(len(carries)), carries), len(carries))
+        sums = [*self.sums, *(place for place, primal in places if primal in self.sums)]
+        return replace(self, function=function, sums=sums), carries, ys
 
     @_remembered
     def recording(self, types: Groups, keeps_ys: bool) -> "Recurrence":
@@ -205,9 +208,9 @@ class Recurrence:
         def function(carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
             states = list(map(state_in_a_step, self.generators))
             new, ys = self.function(carries, xs, closure)
-            return new, [*(ys if keeps_ys else []), *carries, *states]
+            return new, [*(ys if keeps_ys else []), *self.without_sums(carries), *states]
 
-        return self._with(function)
+        return replace(self, function=function)
 
     @_remembered
     def reach(self, types: Groups, present: Flags, wanted: Flags) -> tuple[Flags, Flags]:
@@ -234,17 +237,19 @@ class Recurrence:
         """Takes a step back, for the `reach` of a gradient.
 
         It carries the carries' gradients, and then the sums for the closure. It reads the history,
-        the `xs` and the gradients of the `ys`. A branch has those in its closure.
+        the `xs` and the gradients of the `ys`. A branch has those in its closure. That
+        starts with a tensor in place of each carry that has no history.
         """
         count, chosen = len(types.carries), types.like(inputs)
-        counts = [count, len(self.generators), len(types.xs), sum(results[count:])]
+        counts = [count - len(self.sums), len(self.generators), len(types.xs)]
+        counts += [sum(results[count:]), len(self.sums)]
 
         def function(state: Tensors, rows: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
-            carries, states, xs, d_ys, closure = split([*rows, *closure], counts)
-            groups, (d_carries, sums) = (
-                Groups(carries, xs, closure),
-                split(state, [sum(chosen.carries)]),
-            )
+            history, states, xs, d_ys, first_sums, closure = split([*rows, *closure], counts)
+            supplies = iter(history), iter(first_sums)
+            carries = [next(supplies[n in self.sums]) for n in range(count)]
+            groups = Groups(carries, xs, closure)
+            d_carries, sums = split(state, [sum(chosen.carries)])
             for pair in zip(states, self.generators):
                 set_state_in_a_step(*pair)
 
@@ -259,12 +264,13 @@ class Recurrence:
             d_carries, d_xs, terms = split(gradients, [sum(chosen.carries), sum(chosen.xs)])
             return [*d_carries, *(total + term for total, term in zip(sums, terms))], d_xs
 
-        return self._with(function)
+        sums = range(sum(chosen.carries), sum(chosen.carries) + sum(chosen.closure))
+        return replace(self, function=function, descends=not self.descends, sums=sums)
 
     @_remembered
     def counted(self, types: Groups) -> "Recurrence":
         """A while_loop's step, for a number of steps that is known."""
-        return self._with(self.function, Repeat.COUNT)
+        return replace(self, repeat=Repeat.COUNT)
 
     @_remembered
     def standing_still(self, types: Groups) -> "Recurrence":
@@ -281,7 +287,7 @@ class Recurrence:
             kept = [torch.where(carries[0], *pair) for pair in zip(new, carries)]
             return [*kept, *(tensor.detach() for tensor in given)], []
 
-        return self._with(function, Repeat.COUNT)
+        return replace(self, function=function, repeat=Repeat.COUNT)
 
     @_remembered
     def while_any(self, types: Groups) -> "Recurrence":
@@ -291,4 +297,4 @@ class Recurrence:
             new = self.function(carries[2:], xs, closure)[0]
             return [new[0].any(), carries[1] + 1, *new], []
 
-        return self._with(function, Repeat.WHILE)
+        return replace(self, function=function, repeat=Repeat.WHILE)

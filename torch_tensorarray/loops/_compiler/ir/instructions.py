@@ -352,9 +352,10 @@ def own_views(instruction: Instruction) -> list[View]:
 
 @dataclass(eq=False)
 class Program:
-    """One pass over the steps. A run gives it the arguments, and the values of the symbols."""
+    """One pass over the steps. A run gives it the operands, and the values of the symbols."""
 
-    arguments: list[Buffer | None]  # Its operator's tensors, and then its results. None is unused.
+    operands: list[Buffer | None]  # Its operator's tensors. None is unused.
+    results: list[Buffer]
     symbols: list[Symbol]
     derived: dict[Symbol, Formula]  # Each follows from those, and from the earlier ones here.
     body: Body

@@ -32,6 +32,7 @@ class Signature(NamedTuple):
     repeat: Repeat
     grad_mode: bool
     sizes: tuple[str, ...] = ()
+    descends: bool = False  # Whether it takes the rows of `xs` from the last to the first.
 
 
 class Block(NamedTuple):

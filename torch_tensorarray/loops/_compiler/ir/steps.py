@@ -144,6 +144,11 @@ class LoweredLoop:
     def output_types(self) -> list[Type]:
         return self.outputs.flat()
 
+    @cached_property
+    def users_types(self) -> list[Type]:
+        """Of the outputs that are not just kept for backward."""
+        return self.outputs._replace(kept=[]).flat()
+
     def result_types(self, step: BackwardStep | None) -> list[Type]:
         """Of the backward pass of that step, or without one of the forward pass."""
         return (

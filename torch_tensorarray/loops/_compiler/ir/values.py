@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .sizes import Polynomial, Size, Symbol, evaluate, for_any_step, quotient, step_symbols_in
+from .sizes import Size, Symbol, evaluate, for_any_step, quotient, step_symbols_in
 
 CPU = torch.device("cpu")
 # Of `Size`s. In a signature a name stands for a symbol, and while tracing one of torch's integers.
@@ -38,9 +38,8 @@ class Type(NamedTuple):
     def with_values(self, symbols: Mapping[Symbol, Any]) -> "Type":
         return self._replace(shape=tuple(evaluate(size, symbols) for size in self.shape))
 
-    def empty(self, symbols: Mapping[Symbol, Any] = {}) -> Tensor:
-        shape = [evaluate(n, symbols) if type(n) is Polynomial else n for n in self.shape]
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
 @dataclass(eq=False)

@@ -115,7 +115,7 @@ class Builder:
             def stand_in(given: View | Polynomial) -> Any:
                 if isinstance(given, Polynomial):
                     return evaluate(given, symbols)
-                tensor = given.type._replace(device=CPU).empty(symbols).zero_()
+                tensor = given.type._replace(device=CPU).with_values(symbols).empty().zero_()
                 if given == argument.origin:
                     tensor.view(-1)[position] = value
                 return tensor

@@ -7,7 +7,7 @@ from typing import Any
 from .. import targets
 from ..ir.instructions import Body, Kernel, Nest, Region, Window, own_views, walk
 from ..ir.operators import Op
-from ..ir.sizes import is_bounded
+from ..ir.sizes import are_fixed, is_bounded, typical
 from ..ir.values import Buffer, View
 
 
@@ -68,6 +68,16 @@ def _lifetimes(body: Body, candidates: set[Buffer]) -> Iterator[tuple[Buffer, bo
         yield from ((buffer, False) for buffer in buffers if not left[buffer])
 
 
+def _best_fit(buffer: Buffer, free: list[list[Buffer]]) -> list[Buffer] | None:
+    """The smallest memory that holds it, or else the largest, which has to grow the least."""
+
+    def misfit(group: list[Buffer]) -> tuple[bool, int]:
+        spare = typical(group[0].numel) - typical(buffer.numel)
+        return spare < 0, abs(spare)
+
+    return min(reversed(free), key=misfit, default=None)
+
+
 def share_memory(body: Body, given: set[Buffer]) -> dict[Buffer, Buffer]:
     """Lets a temporary take over the memory of a dead one, which is probably still in the cache."""
     candidates = {
@@ -76,12 +86,17 @@ def share_memory(body: Body, given: set[Buffer]) -> dict[Buffer, Buffer]:
         if is_bounded(buffer.numel) and targets.find(buffer.type.device).shares(buffer)
     }
     candidates -= given | {i.window for i in walk(body) if isinstance(i, Window)}
-    owners: dict[Buffer, Buffer] = {}
-    free: dict[Any, list[Buffer]] = defaultdict(list)
+    groups: dict[Buffer, list[Buffer]] = {}  # Those that take turns. The first is the largest.
+    free: dict[Any, list[list[Buffer]]] = defaultdict(list)
     for buffer, starts in _lifetimes(body, candidates):
-        pool = free[buffer.numel, buffer.type.dtype, buffer.type.device]
-        if starts:
-            owners[buffer] = pool.pop() if pool else buffer
+        # Sizes that vary can only be known to be equal.
+        pool = free[are_fixed(buffer.numel) or buffer.numel, buffer.type.dtype, buffer.type.device]
+        if not starts:
+            pool.append(groups[buffer])
+        elif (group := _best_fit(buffer, pool)) is None:
+            groups[buffer] = [buffer]
         else:
-            pool.append(owners[buffer])
-    return {buffer: owner for buffer, owner in owners.items() if owner is not buffer}
+            pool.remove(group)
+            group.insert(0 if typical(buffer.numel) > typical(group[0].numel) else 1, buffer)
+            groups[buffer] = group
+    return {buffer: group[0] for buffer, group in groups.items() if group[0] is not buffer}

@@ -9,7 +9,7 @@ import torch
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
 from ..ir.interface import Block, Inputs, Outputs, Repeat, flatten_blocks, split
 from ..ir.sizes import Formula, Size, Symbol, evaluate, symbols_in
-from ..ir.steps import BackwardStep, Carry, LoweredLoop, Saved, Span
+from ..ir.steps import BackwardStep, Carry, LoweredLoop, Span
 from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
 from .steps import Home, Steps, at_home, counted, placed, until_stopped
@@ -32,12 +32,17 @@ def _homes(
     return {value: Home.at(view, has_rows) for value, view in zip(values, views) if value and view}
 
 
-def _homes_of_saved(saved: list[Saved], views: Sequence[View]) -> dict[Buffer, Home]:
+def _old_and_new(loop: LoweredLoop, history: View) -> list[View]:
+    """A saved carry's rows before each step, and after it."""
+    starts = (1, 0) if loop.signature.descends else (0, 1)
+    return [history.narrow(0, start, history.shape[0] + -1) for start in starts]
+
+
+def _homes_of_saved(loop: LoweredLoop, views: Sequence[View]) -> dict[Buffer, Home]:
     homes = {}
-    for (value, span, following), view in zip(saved, views):
-        homes[value] = Home.at(view, has_rows=span is not Span.ONCE)
-        if following is not None:
-            homes[following] = Home(view.buffer, view.offset + value.numel, True)
+    for (value, span, following), view in zip(loop.saved or [], views):
+        rows = _old_and_new(loop, view) if span is Span.CARRY else [view]
+        homes |= _homes([value, following], rows, has_rows=span is not Span.ONCE)
     return homes
 
 
@@ -64,19 +69,19 @@ def _forward(
     blocks = flatten_blocks(outputs.blocks)
     body = [*_copies(states, inputs.carries), *_copies(blocks, flatten_blocks(inputs.blocks))]
     homes = _homes(step.xs, inputs.xs, has_rows=True) | _homes(step.captured, inputs.captured)
-    homes |= _homes_of_saved(saved or [], outputs.kept)
+    homes |= _homes_of_saved(loop, outputs.kept)
     homes |= _homes(flatten_blocks(step.blocks), blocks)
-    steps = Steps(
-        step.tasks, list(zip(step.carries, states)), homes, {*flatten_blocks(step.blocks)}
-    )
+    edited, descends = {*flatten_blocks(step.blocks)}, loop.signature.descends
+    steps = Steps(step.tasks, list(zip(step.carries, states)), homes, edited, [], descends)
     # After the saved values, so that the user may edit a `y` without changing them.
     steps.outputs += zip(step.ys, outputs.ys)
     new_values = dict(step.carries)
     for (old, span, following), rows in zip(saved or [], outputs.kept):
         if span is Span.CARRY:
-            body += _copies([rows.select(0, 0)], [states[list(new_values).index(old)]])
+            first = rows.select(0, rows.shape[0] + -1 if descends else 0)
+            body += _copies([first], [states[list(new_values).index(old)]])
             if following is None:
-                steps.outputs.append((new_values[old], rows.narrow(0, 1, rows.shape[0] + -1)))
+                steps.outputs.append((new_values[old], _old_and_new(loop, rows)[1]))
     if extent is None:
         body.append(Branch(until_stopped(steps), states[0], []))
     else:
@@ -128,12 +133,13 @@ def _backward(
 
     zeroed = [*step.sums, *step.zeros]
     zeros = [View.new(value.type) for value in zeroed]
-    homes = _homes_of_saved(loop.saved or [], kept) | _homes(forward.captured, inputs.captured)
+    homes = _homes_of_saved(loop, kept) | _homes(forward.captured, inputs.captured)
     homes |= _homes([*forward.xs, *step.y_gradients], [*inputs.xs, *gradients.ys], has_rows=True)
     homes |= _homes([*zeroed, *step.gradient_blocks], [*zeros, *blocks])
     edited = {*step.sums, *filter(None, step.gradient_blocks)}
     outputs = [(view, rows) for view, rows in zip(step.x_gradients, results.xs) if view]
-    steps = Steps(step.tasks, list(zip(carries, states)), homes, edited, outputs, descends=True)
+    descends = not loop.signature.descends
+    steps = Steps(step.tasks, list(zip(carries, states)), homes, edited, outputs, descends)
     taking, homes = counted(steps, extent[1])
     finish = placed(step.finish, homes)
     finish += _copies(results.captured, [v and at_home(v, homes) for v in step.captured_gradients])
@@ -193,7 +199,9 @@ def pass_on(
     )
 
 
-def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[Any], list[View]]:
+def new_arguments(
+    loop: LoweredLoop, step: BackwardStep | None, saves: bool
+) -> tuple[list[Any], list[View]]:
     """The operands and results of a pass that runs by itself, and not within another."""
 
     def new(type: Type, is_needed: Any = True, has_rows: bool = False) -> View | None:
@@ -207,7 +215,7 @@ def new_arguments(loop: LoweredLoop, step: BackwardStep | None) -> tuple[list[An
         new(*pair, 0 <= n - first_x < len(inputs.xs)) for n, pair in enumerate(zip(types, reads))
     ]
     if step is None:
-        return operands, list(map(View.new, loop.output_types))
+        return operands, list(map(View.new, loop.output_types if saves else loop.users_types))
     gradients = Outputs(
         [new(type, is_present) for type, is_present in zip(outputs.carries, step.present)],
         [new(type, value, has_rows=True) for type, value in zip(outputs.ys, step.y_gradients)],
