@@ -1,13 +1,19 @@
 """The `checkpoint` option, and torch.utils.checkpoint in a step."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled
+from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled, sample
+from modes import compiled
+from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from torch_tensorarray import TensorArray, scan, while_loop
+from torch_tensorarray.loops._running import passes
 
 
 def saved_bytes(run):
@@ -78,6 +84,78 @@ def test_segments_inside_compile(random):
         return scanned(x, w, compile is not False and 4, compile)
 
     assert_like_plain(in_a_graph, loop, random(10, 2, 3), random(3, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [stopped, pytest.param(scanned, marks=pytest.mark.exhaustive)])
+def test_random_segments_inside_compile(loop, random):
+    x, w = random(10, 2, 3), random(3, 3)
+    got = results_of(compiled(lambda x, w: loop(x, w, 4, True, 0.3)), (x, w))
+    assert_close(got, results_of(loop, (x, w, False, True, 0.3)))
+
+
+def test_a_checkpoint_of_an_inner_while_loop(random):
+    def loop(x, w, compile):
+        def step(h, x):
+            return h + stopped(x * h, w, compile and 4, compile, 0.3), None
+
+        return scan(step, x[0, 0], x, compile=compile)[0]
+
+    assert_like_plain(rolled, loop, random(2, 10, 2, 3), random(3, 3))
+
+
+def squared(loop, segments, dropout):
+    def loss(x, w):
+        torch.manual_seed(1)
+        return sum(t.square().sum() for t in tree_leaves(loop(x, w, segments, True, dropout)))
+
+    return loss
+
+
+def until_large(x, w, segments, compile, dropout):
+    """The members of a batch stop in different segments."""
+
+    def body(carry):
+        return carry[0] + 1, F.dropout(carry[1] @ w + x[1], dropout).tanh()
+
+    return while_loop(lambda c: c[0] < 5, body, (9 * x[0, 0, 0], x[2]), 12, compile, segments)[1]
+
+
+TRANSFORMS = {
+    "grad": lambda f, x, w: grad(f, (0, 1))(x[0], w),
+    "per sample": lambda f, x, w: vmap(grad(f, 1), (0, None), randomness="different")(x, w),
+    "ensemble": lambda f, x, w: torch.autograd.grad(vmap(f, (0, None), 0, "same")(x, w).sum(), w),
+    "hessian": lambda f, x, w: jacfwd(jacrev(f, 1), 1, randomness="same")(x[0], w),
+    "penalty": lambda f, x, w: grad(lambda w: grad(f)(x[0], w).square().sum())(w),
+}
+
+
+@pytest.mark.parametrize(
+    ("loop", "name", "dropout"),
+    sample(
+        itertools.product([scanned, until_large], TRANSFORMS, [0.0, 0.3]),
+        [(scanned, "grad", 0.3), (until_large, "per sample", 0.0)],
+    ),
+)
+def test_segments_under_transforms(loop, name, dropout, random):
+    x, w = random(3, 7, 2, 3).double(), random(3, 3).double()
+    assert_close(*(TRANSFORMS[name](squared(loop, n, dropout), x, w) for n in (3, False)))
+
+
+def test_under_a_transform_no_pass_takes_more_than_a_segment(monkeypatch):
+    lengths, run = set(), passes.run
+
+    def note(plan, step, operands, *rest):
+        results = run(plan, step, operands, *rest)
+        lengths.update(len(t) for t in results if t.dim() == 3)
+        return results
+
+    def loss(w):
+        return scan(lambda h, _: ((h @ w).sin(), None), w, None, 50, False, True, 5)[0].sum()
+
+    monkeypatch.setattr(passes, "run", note)
+    grad(loss)(torch.ones(2, 2))
+    assert max(lengths) == 6  # The carries before and after five steps.
 
 
 @pytest.mark.parametrize(

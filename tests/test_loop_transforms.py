@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
-from modes import compiled
+from loop_helpers import sample
+from modes import compiled, eager
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
@@ -44,6 +45,18 @@ def nested(w, x, compile):
     return scan(step, x[0], x, compile=compile)[0].square().sum()
 
 
+def implicit(w, x, compile):
+    """A while_loop within each step."""
+
+    def step(h, x):
+        def body(carry):
+            return carry[0] - 1, (carry[1] @ w + h).sin() * carry[0].sqrt()
+
+        return while_loop(lambda c: c[0] > 0, body, (3 * x[0], x), compile=compile)[1] + h, None
+
+    return scan(step, x[1], x[:3], compile=compile)[0].square().sum()
+
+
 def penalty(f, w, x):
     w, x = w.detach().requires_grad_(), x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(f(w, x), x, create_graph=True)
@@ -78,22 +91,15 @@ def forms(loop):
     return [functools.partial(loop, compile=compile) for compile in (True, False)]
 
 
-def sample(cases, usual):
-    return [
-        case if case in usual else pytest.param(*case, marks=pytest.mark.exhaustive)
-        for case in cases
-    ]
-
-
 @pytest.mark.parametrize(
     ("loop", "name"),
     sample(
-        itertools.product([scanned, stopped, nested], TRANSFORMS),
+        itertools.product([scanned, stopped, nested, implicit], TRANSFORMS),
         [
             (scanned, "hessian"),
             (scanned, "jacfwd of jacfwd"),
             (stopped, "penalty"),
-            (nested, "grad"),
+            (implicit, "penalty"),
         ],
     ),
 )
@@ -106,7 +112,7 @@ def one_by_one(f, *batches):
     return torch.stack(results)
 
 
-@pytest.mark.parametrize("loop", [stopped, *sample([(scanned,), (nested,)], [])])
+@pytest.mark.parametrize("loop", [stopped, *sample([(scanned,), (nested,), (implicit,)], [])])
 def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
     (rolled, plain), (w, x) = forms(loop), operands
     assert_close(
@@ -132,17 +138,14 @@ def test_gradcheck(loop, operands):
 @pytest.mark.parametrize(
     ("loop", "name"),
     sample(
-        itertools.product([scanned, stopped], ["grad", "jvp", "hessian", "per sample"]),
-        [(scanned, "jvp"), (scanned, "per sample"), (stopped, "grad")],
+        itertools.product([scanned, stopped, implicit], ["grad", "jvp", "hessian", "per sample"]),
+        [(scanned, "jvp"), (stopped, "per sample")],
     ),
 )
 def test_inside_compile(loop, name, operands, traces):
-    """Only a graph break can tell a derivative how many steps a while_loop has taken."""
     transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))
     (rolled, plain), (w, x) = forms(loop), (tensor[0].clone() for tensor in operands)
-    function = compiled(
-        lambda w, x: transform(lambda *a: rolled(*a), w, x), fullgraph=loop is scanned
-    )
+    function = compiled(lambda w, x: transform(lambda *a: rolled(*a), w, x))
     wanted = transform(plain, w, x) if name in TRANSFORMS else grad(plain)(w, x)[None]
     assert_close(function(w, x), wanted)
     assert traces
@@ -211,6 +214,40 @@ def test_vmaps_randomness(randomness, device):
     assert unbatched[0].equal(unbatched[1]) == (randomness == "same")
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(dropped)(x)
+
+
+def dropped_in_rows(x):
+    return scan(lambda h, x: (h, dropped(x)), x[0], x, compile=True)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loop", "wrap", "randomness"),
+    sample(
+        itertools.product([dropped, dropped_in_rows], [eager, compiled], ["same", "different"]),
+        [(dropped, compiled, "different"), (dropped_in_rows, eager, "same")],
+    ),
+)
+def test_derivatives_see_the_random_numbers_in_a_graph_or_a_step(loop, wrap, randomness, device):
+    def with_slopes(x):
+        ys, back = torch.func.vjp(loop, x)
+        return (ys, *back(torch.ones_like(ys))), jvp(loop, (x,), (x,))
+
+    function = wrap(lambda x: vmap(with_slopes, randomness=randomness)(x))
+    x = torch.ones(2, 6, 5, device=device)
+    first, second = function(x), function(x)
+    for ys, slopes in (*first, *second):
+        assert slopes.equal(2 * ys) and ys[0].equal(ys[1]) == (randomness == "same")
+    assert not first[0][0].equal(second[0][0]) and not first[0][0].equal(first[1][0])
+
+
+def test_no_history_is_kept_of_a_sum_over_the_steps(programs):
+    def loss(w, x):
+        return scan(lambda h, x: ((h @ w + x).tanh(), None), x[0], x, compile=True)[0].sum()
+
+    vmap(grad(loss), (None, 0))(torch.ones(7, 7), torch.ones(2, 3, 7))
+    shapes = [buffer.type.shape for program in programs for buffer in program.results]
+    assert [shape for shape in shapes if shape[-2:] == (7, 7)] == [(2, 7, 7)]
 
 
 def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():

@@ -46,6 +46,7 @@ def test_the_loop_and_its_backward(name, random, monkeypatch):
             calls.append((operator, tree_map_only(torch.Tensor, torch.detach, arguments)))
             return operator(*arguments)
 
+        call.tags = operator.tags
         monkeypatch.setattr(module, attribute, call)
 
     monkeypatch.setattr(operators.binding, "has_dispatch_mode", lambda: True)  # As when traced.

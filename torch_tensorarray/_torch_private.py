@@ -87,6 +87,7 @@ PLACES = [
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_dispatch_dump",
+    "torch._C:_functorch.get_interpreter_stack",
     "torch._C:_functorch.get_unwrapped",
     "torch._C:_functorch.is_batchedtensor",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
@@ -443,6 +444,18 @@ def outside_transforms() -> contextlib.ExitStack:
         _find("vmapmode_decrement_nesting")()
         stack.callback(_find("vmapmode_increment_nesting"))
     return stack
+
+
+def is_only_in_vmaps() -> bool:
+    """Whether some of torch.func's transforms are active, and all of them are vmaps."""
+    return {level.key().name for level in _find("get_interpreter_stack")() or ()} == {"Vmap"}
+
+
+def of_all_members(tensor: torch.Tensor) -> torch.Tensor:
+    """Without torch.func's wrappers, and so with a dimension for each vmap that batches it."""
+    while _find("is_functorch_wrapped_tensor")(tensor):
+        tensor = _find("get_unwrapped")(tensor)
+    return tensor
 
 
 def older_vmap_level() -> int:

@@ -1,4 +1,5 @@
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/api/object.h>
@@ -68,6 +69,14 @@ bool is_transformed(const std::vector<std::optional<at::Tensor>>& tensors) {
          });
 }
 
+// For an operator's kernel, in which the dispatcher has turned autograd and the transforms off.
+py::object call_with_all_of_torch(const py::function& function) {
+  const c10::InferenceMode no_inference(false);
+  const c10::impl::ForceDispatchKeyGuard as_in_a_new_thread(c10::default_included_set,
+                                                            c10::default_excluded_set);
+  return function();
+}
+
 // Notices a later edit of a tensor, and keeps none of its memory alive.
 struct EditWatch {
   explicit EditWatch(const at::Tensor& tensor)
@@ -92,6 +101,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("has_dispatch_mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); });
   module.def("has_tangent", &has_tangent);
   module.def("is_transformed", &is_transformed);
+  module.def("call_with_all_of_torch", &call_with_all_of_torch);
   py::class_<EditWatch>(module, "EditWatch", py::module_local())
       .def(py::init<const at::Tensor&>())
       .def("saw_an_edit", &EditWatch::saw_an_edit);

@@ -45,8 +45,19 @@ def _run(
     descriptions, stops = _carry.described(arrays), body is not None
     # Such a loop may stop early, so it should not pay for slots that it never reaches.
     is_sparing = stops and not (is_dynamo_compiling() or torch.is_grad_enabled())
-    options = body, may_change_carry, numbers, is_sparing, checkpoint
-    loop = Loop(step, carry_layout, x_layout, descriptions, stops, True, *options)
+    loop = Loop(
+        step,
+        carry_layout,
+        x_layout,
+        descriptions,
+        stops=stops,
+        checks_carry=True,
+        users_step=body,
+        may_change_carry=may_change_carry,
+        numbers=numbers,
+        is_sparing=is_sparing,
+        checkpoint=checkpoint,
+    )
     run = _with_arrays.in_a_graph if is_dynamo_compiling() else _with_arrays.eagerly
     results = run(loop, control, carries, inputs, arrays)
     if results is None:

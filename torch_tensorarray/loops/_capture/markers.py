@@ -20,6 +20,8 @@ from .calling import call_step
 from .carried_array import CarriedArray
 from .prefixes import has_a_steps_size
 
+_NO_CHECKPOINT = False, False  # As `Loop.checkpoint_for` gives it.
+
 
 class Loop:
     """The step, and what a trace of it needs to know of the loop besides its tensors."""
@@ -182,7 +184,7 @@ def one_step(
             new_carries = numbers.in_their_dtypes(carries, new_carries, loop.numbers)
             change = _carry.change_in(carries, new_carries)
         if change is not None and loop.may_change_carry:
-            return leave([], [], [], [], [], control, None, (False, False)), None
+            return leave([], [], [], [], [], control, None, _NO_CHECKPOINT), None
         if change is not None:
             _carry.cannot_roll(change)
         _carry.check_same_arrays(arrays, new_arrays)
@@ -208,6 +210,6 @@ def one_step(
         control,
         loop.stops,
         # Outside a graph, the trace need not depend on it.
-        loop.checkpoint_for(loop.descriptions) if loop.origin is None else (False, False),
+        loop.checkpoint_for(loop.descriptions) if loop.origin is None else _NO_CHECKPOINT,
     )
     return results, (y_structure.unflatten(positions), [core.is_used for core in cores])

@@ -25,9 +25,9 @@ from .._compiler.autodiff.joint import EDITS_UNSEEN, EditsInputs, layouts
 from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL, only_first_derivatives
-from .._running import run_loop
+from .._routes import run_by_the_plan, run_transformed
 from .._running.growing import Part
-from .._running.segments import Checkpoint, in_segments
+from .._running.segments import Checkpoint
 from . import edits
 from .floats import Float
 from .retracing import note_fixed_sizes, note_plan
@@ -205,16 +205,6 @@ def _cause(last: _Choice, key: Any, sizes: list[int], fixed_floats: dict[int, fl
     return "its sizes have changed, or which tensors need gradients"
 
 
-def _check_segments(plan: Plan, call: _Call) -> None:
-    if plan.signature.repeat is Repeat.WHILE and (not call.is_real or call.is_transformed()):
-        cause = "inside torch.compile, torch.func or another loop, a while_loop"
-    elif plan.loop.random_states and not call.is_real and not call.is_transformed():
-        cause = "inside torch.compile or another loop, a step that draws random numbers"
-    else:
-        return
-    raise RuntimeError(f"{CANNOT_ROLL}{cause} takes no checkpoint")
-
-
 class Plans:
     """Those of one step. `step(carries, flows, xs, closure)` is otherwise as for `make_plan`.
 
@@ -257,8 +247,6 @@ class Plans:
                 _fixed(call.floats[position])
         if isinstance(obstacle := choice.plan.recurrence, str) and call.is_transformed():
             raise RuntimeError(obstacle)
-        if operands.checkpoint.steps and choice.plan.loop.backward is not None:
-            _check_segments(choice.plan, call)
         if self.edited:
             edited = self._edited(call)
             others = [c for n, c in enumerate(call.carries) if n not in edited]
@@ -270,17 +258,11 @@ class Plans:
     def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:
         """Returns the carries, the `ys` and the blocks."""
         plan, call = self.find(step, operands)
-        checkpoint, is_transformed = operands.checkpoint, call.is_transformed()
-
-        def run(inputs: Inputs, *options: Any) -> Sequence[Tensor]:
-            if is_transformed:
-                return _transforms.run(plan.recurrence, inputs)
-            return run_loop(plan, inputs, operands.parts, *options)
-
-        if is_transformed and not checkpoint.steps:
-            results = run(call.inputs())
+        if call.is_transformed():
+            checkpoint = operands.checkpoint if torch.is_grad_enabled() else Checkpoint()
+            results = run_transformed(plan, call.inputs(), checkpoint)
         else:
-            results = in_segments(plan, call.inputs(), checkpoint, run)
+            results = run_by_the_plan(plan, call.inputs(), operands.parts, operands.checkpoint)
         if not self.edited:
             return results
         results = list(results)

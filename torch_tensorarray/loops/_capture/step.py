@@ -12,7 +12,6 @@ from ..._torch_private import free_unbacked_symbols, holds_a_python_float
 from .._array_markers import slice_marker
 from .._compiler.ir.interface import Block, Repeat, split
 from .._compiler.ir.values import Type
-from .._errors import CANNOT_ROLL
 from .._running.segments import Checkpoint
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
@@ -104,14 +103,8 @@ class Step:
 
     def prepare(self, given: Sequence[Any]) -> None:
         """Raises if the loop cannot be rolled for these values of the graph's inputs."""
-        if self.stops is None:
-            return
-        plan, call = self.plans.find(self._replay, self._operands(given))
-        if call.is_transformed() and (self.stops or plan.loop.random_states):
-            raise RuntimeError(
-                f"{CANNOT_ROLL}under torch.func, a graph can hold no while_loop and no step that "
-                "draws random numbers; allow a graph break (fullgraph=False)"
-            )
+        if self.stops is not None:
+            self.plans.find(self._replay, self._operands(given))
 
     def run_as_graph(self, *given: Any) -> tuple[Tensor, ...]:
         results = self.run(self._operands(given))

@@ -71,7 +71,10 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> 
 class Plan:
     """A lowered loop, and the programs that have been made of it."""
 
-    def __init__(self, loop: LoweredLoop, holds_for: Condition, description: str) -> None:
+    def __init__(
+        self, loop: LoweredLoop, holds_for: Condition, graph: Any, description: str
+    ) -> None:
+        self.graph = graph  # Its examples keep alive what its operators call by name.
         self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
         self._programs: dict[tuple[BackwardStep | None, bool], Program] = {}
@@ -116,4 +119,4 @@ def make_plan(
         loop = lower_loop(traced)
         holds_for = sizes.condition()
     shapes = [([str(size) for size in type.shape], *type[1:]) for type in loop.outputs.flat()]
-    return Plan(loop, holds_for, repr((traced.module.code, signature, shapes)))
+    return Plan(loop, holds_for, traced.module, repr((traced.module.code, signature, shapes)))

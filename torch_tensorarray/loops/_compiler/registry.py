@@ -1,4 +1,4 @@
-"""Names plans, because their operators can take only plain arguments.
+"""Names plans and opaque functions, because their operators can take only plain arguments.
 
 A name does not keep its plan alive. Whatever may still call the operator has to.
 """
@@ -7,16 +7,13 @@ import hashlib
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from . import Plan
-
-_plans: "weakref.WeakValueDictionary[str, Plan]" = weakref.WeakValueDictionary()
+_plans: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
-def register(plan: "Plan", description: str) -> str:
+def register(plan: object, description: str) -> str:
     """Returns a name that no other plan has.
 
     It follows from `description`, so that Inductor's cache knows a graph again in the next process.
@@ -29,7 +26,7 @@ def register(plan: "Plan", description: str) -> str:
     return key
 
 
-def find_plan(key: str) -> "Plan":
+def find_plan(key: str) -> Any:
     plan = _plans.get(key)
     if plan is None:
         raise RuntimeError(

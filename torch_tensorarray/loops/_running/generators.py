@@ -14,7 +14,7 @@ States = dict[torch.device, Tensor]
 _random_state = torch.ops._tensorarray_internal.random_state
 
 
-def _fake_state(device: torch.device) -> Tensor:
+def fake_state(device: torch.device) -> Tensor:
     with outside_any_trace():
         size = len(_random_state(device))
     return torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -28,7 +28,7 @@ def set_state(state: Tensor, device: torch.device) -> None:
 
 
 # As random operators, they keep their order among the step's draws.
-state_in_a_step = define("state(Device device) -> Tensor", _random_state, _fake_state, True)
+state_in_a_step = define("state(Device device) -> Tensor", _random_state, fake_state, True)
 set_state_in_a_step = define(
     "set_state(Tensor state, Device device) -> ()", set_state, lambda *_: None, True
 )

@@ -31,8 +31,8 @@ def _as_planned(element: Type, block: Block) -> Block:
 
 def run_loop(
     plan: Plan,
+    parts: Sequence[growing.Part],
     inputs: Inputs,
-    parts: Sequence[growing.Part] = (),
     again: Again | None = None,
     omits_zeros: bool = False,
 ) -> Sequence[Tensor]:

@@ -41,9 +41,9 @@ def _fake_backward(key: str, inputs: Sequence[Any], kept: Any, gradients: Any) -
     return _fake_results(plan, plan.backward_step(gradients), inputs)
 
 
-_LOOP_SCHEMA = "(str key, Tensor[] inputs, Tensor unique) -> Tensor[]"
-_loop = define(f"loop{_LOOP_SCHEMA}", _forward, _fake_forward)
-_random_loop = define(f"random_loop{_LOOP_SCHEMA}", _forward, _fake_forward, is_random=True)
+LOOP_SCHEMA = "(str key, Tensor[] inputs, Tensor unique) -> Tensor[]"
+_loop = define(f"loop{LOOP_SCHEMA}", _forward, _fake_forward)
+_random_loop = define(f"random_loop{LOOP_SCHEMA}", _forward, _fake_forward, is_random=True)
 loop_backward = define(
     "loop_backward(str key, Tensor?[] inputs, Tensor[] kept, Tensor?[] gradients) -> Tensor[]",
     _backward,
@@ -51,14 +51,20 @@ loop_backward = define(
 )
 
 
+def call_for_a_loop(
+    operator: Any, key: str, inputs: Sequence[Tensor], after: Tensor | None = None
+) -> list[Tensor]:
+    """A compiler cannot move the call in front of whatever makes `after`."""
+    # An empty tensor is never merged with another, so neither are two loops that draw numbers.
+    unique = torch.empty(0, device="cpu") if after is None else after.reshape(-1)[:0]
+    outputs = operator(key, inputs, unique)
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        outer_graphs.keep_random_numbers(operator, outputs)
+    return outputs
+
+
 def forward_as_operator(
     plan: Plan, inputs: Sequence[Tensor], after: Tensor | None = None
 ) -> list[Tensor]:
-    """A compiler cannot move the call in front of whatever makes `after`."""
     operator = _random_loop if plan.loop.random_states else _loop
-    # An empty tensor is never merged with another, so neither are two loops that draw numbers.
-    unique = torch.empty(0, device="cpu") if after is None else after.reshape(-1)[:0]
-    outputs = operator(plan.key, inputs, unique)
-    if operator is _random_loop:
-        outer_graphs.keep_random_numbers(operator, outputs)
-    return outputs
+    return call_for_a_loop(operator, plan.key, inputs, after)

@@ -6,12 +6,11 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._torch_private import get_proxy_mode, memory_budget
-from .._compiler import Plan
 
 _RECOMPUTED = CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
 
 
-def keep_with_graph(plan: Plan, fakes: list[Tensor]) -> list[Tensor]:
+def keep_with_graph(plan: object, fakes: list[Tensor]) -> list[Tensor]:
     """Ties the plan to the fake results of its operator, which a traced graph keeps as examples.
 
     The graph has only the plan's name, and its backward pass may outlive all of Dynamo's caches.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_private import of_all_members, outside_transforms
 from ..._tracing.block import EMPTY, WRITTEN
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Outputs, Repeat
@@ -91,43 +92,33 @@ def _scan(inputs: Inputs, length: int, run: Callable[[Inputs], Outputs]) -> Outp
 
 
 def _while(inputs: Inputs, checkpoint: int, run: Callable[[Inputs], Outputs]) -> Outputs:
-    left = int(inputs.carries[STEPS_LEFT])
+    left = inputs.carries[STEPS_LEFT]
     for length in segment_lengths(checkpoint):
-        carries, count = list(inputs.carries), inputs.carries[TAKEN]
-        carries[GOES_ON] = torch.full_like(carries[GOES_ON], left > 0)
-        carries[TAKEN] = torch.zeros_like(count)
-        carries[STEPS_LEFT] = torch.full_like(count, min(left, length))
-        outputs, left = run(inputs._replace(carries=carries)), left - length
-        if left <= 0 or outputs.carries[STEPS_LEFT] < 0:
-            break
+        carries, allowed = list(inputs.carries), left.clamp(max=length)
+        carries[GOES_ON], carries[STEPS_LEFT] = allowed > 0, allowed
+        carries[TAKEN] = torch.zeros_like(carries[TAKEN])
+        outputs = run(inputs._replace(carries=carries))
+        left = torch.where(outputs.carries[STEPS_LEFT] < 0, -1, left - allowed)
+        with outside_transforms():
+            if not (of_all_members(left) > 0).any():
+                break
         inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
     return outputs
 
 
-def in_segments(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> Sequence[Tensor]:
-    """`run` takes one segment, and returns its carries, `ys` and blocks."""
-    loop, repeat = plan.loop, plan.signature.repeat
-    if loop.backward is None:
-        return run(inputs, None, False)
+def _in_turn(plan: Plan, run: Run) -> Callable[..., Outputs]:
     numbers = itertools.count()
+    return lambda part, again=None: plan.loop.outputs.like(run(part, again, next(numbers) > 0))
 
-    def run_next(part: Inputs, again: Again | None = None) -> Outputs:
-        return loop.outputs.like(run(part, again, next(numbers) > 0))
 
-    if not checkpoint.steps:
-        is_real = repeat is Repeat.COUNT and type(inputs.control) is Tensor
-        if not is_real or (length := _length_that_frees(plan, inputs)) == len(inputs.control):
-            return run(inputs, None, False)
-        return _scan(inputs, length, run_next).flat()
-
+def in_checkpoints(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> list[Tensor]:
     history = BlockHistory(inputs.blocks) if inputs.blocks and not checkpoint.overwrites else None
+    run_next, inputs = _in_turn(plan, run), inputs.with_own_carries()
 
     def run_again(part: Inputs) -> Outputs:
         return run_next(part, Again(history.note(part.blocks) if history else None))
 
-    # Their owner may edit them, and so may the loop's own last step.
-    inputs = inputs._replace(carries=[carry.clone() for carry in inputs.carries])
-    if repeat is Repeat.WHILE:
+    if plan.signature.repeat is Repeat.WHILE:
         outputs = _while(inputs, checkpoint.steps, run_again)
     else:
         length = segment_length(checkpoint.steps, int(inputs.control.shape[0]))
@@ -135,3 +126,14 @@ def in_segments(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) ->
     if history is not None:
         history.finish(outputs.blocks)
     return outputs.flat()
+
+
+def in_segments(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> Sequence[Tensor]:
+    """`run` takes one segment, and returns its carries, `ys` and blocks."""
+    if plan.loop.backward is not None:
+        if checkpoint.steps:
+            return in_checkpoints(plan, inputs, checkpoint, run)
+        if plan.signature.repeat is Repeat.COUNT and type(inputs.control) is Tensor:
+            if (length := _length_that_frees(plan, inputs)) < inputs.control.shape[0]:
+                return _scan(inputs, length, _in_turn(plan, run)).flat()
+    return run(inputs, None, False)

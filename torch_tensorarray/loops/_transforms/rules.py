@@ -1,7 +1,7 @@
 """Runs a `Recurrence` under any transforms, by one rule for each."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -12,20 +12,17 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..._native import binding
 from ..._torch_private import (
-    add_batch_dim,
-    get_unwrapped,
-    is_functorch_wrapped_tensor,
-    is_legacy_batchedtensor,
     never_compile_as_frame,
-    older_vmap_level,
+    of_all_members,
     outside_transforms,
-    remove_batch_dim,
     set_fwd_grad_enabled,
 )
 from .._compiler.ir.interface import Inputs, Repeat, split
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
 from .._running import generators, run_loop
+from .batches import new_noise, randomness_of, without_older_vmap
+from .opaque import Opaque
 from .probes import is_inexact
 from .steps import Groups, Recurrence, Tensors, merged
 
@@ -36,7 +33,6 @@ class Past(NamedTuple):
     """What a derivative needs of the loop's own run, besides its inputs."""
 
     states: generators.States
-    # An empty random tensor. A vmap gives it a batch just if its members draw their own numbers.
     noise: Tensor | None = None
     history: Tensors | None = None  # Without it, backward runs the loop again.
 
@@ -54,38 +50,14 @@ def _types(given: Groups) -> Groups:
     types = [*map(Type.of, given.carries), *rows, *map(Type.of, given.closure)]
     on = torch.is_grad_enabled()
     return given.like(
-        [
-            # An outer graph may have symbols, which this makes conditions of it.
-            type._replace(shape=tuple(map(int, type.shape)), needs_grad=on and type.needs_grad)
-            for type in types
-        ]
-    )
-
-
-def _without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-    """`function(*tensors)`, with torch.func's vmap in place of that of `is_grads_batched`."""
-    flags = [t is not None and is_legacy_batchedtensor(t) for t in tensors]
-    if not any(flags):
-        return function(*tensors)
-    level, present = older_vmap_level(), list[bool]()
-
-    def on_members(*members: Tensor) -> Tensors:
-        results = function(*merged(tensors, flags, members))
-        present.extend(result is not None for result in results)
-        return list(compress(results, present))
-
-    batches = [remove_batch_dim(tensor, level, 1, 0) for tensor in compress(tensors, flags)]
-    with outside_transforms():
-        results = torch.vmap(on_members, randomness="same")(*batches)
-    return merged(
-        [None] * len(present), present, (add_batch_dim(t.contiguous(), 0, level) for t in results)
+        [type.specialized()._replace(needs_grad=on and type.needs_grad) for type in types]
     )
 
 
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
     """Returns the carries, and then the `ys`."""
     if not binding.is_transformed([control, *given.flat()]):
-        return run_loop(loop.plan(_types(given)), given.as_inputs(control), omits_zeros=True)
+        return run_loop(loop.plan(_types(given)), (), given.as_inputs(control), omits_zeros=True)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
     types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
     may_record = loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
@@ -101,24 +73,16 @@ def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None)
 
 
 def run(loop: Recurrence, inputs: Inputs) -> Tensors:
-    noise = torch.rand(0, device=CPU) if loop.generators else None
-    return _run(loop, inputs.control, Groups(*inputs[1:4]), noise)
+    return _run(loop, inputs.control, Groups(*inputs[1:4]), new_noise(loop.generators))
 
 
 def _again(loop: Recurrence, past: Past) -> Any:
     if len(past.states) != len(loop.generators):
         raise RuntimeError(
             f"{CANNOT_ROLL}inside torch.compile or another loop, a step that draws random numbers "
-            "has no derivative by torch.func; draw them beforehand and pass them in xs"
+            "takes no dual tensor through vmap; use torch.func.jvp"
         )
     return generators.as_in(past.states)
-
-
-def _of_all_members(tensor: Tensor) -> Tensor:
-    """With a dimension for each vmap in which it has a batch."""
-    while is_functorch_wrapped_tensor(tensor):
-        tensor = get_unwrapped(tensor)
-    return tensor
 
 
 def _followed(tensor: Tensor, dim: int | None, takes_steps: Tensor) -> Tensor:
@@ -148,23 +112,38 @@ class _Following(torch.autograd.Function):
         return _Following.apply(takes_steps, tensor), dims[1]
 
 
+def _pull_back_later(
+    loop: Recurrence, given: Groups, past: Past, gradients: Gradients, wanted: Sequence[bool]
+) -> Gradients:
+    """`_pull_back_through_a_while`, as an operator."""
+    types, present = _types(given), tuple(gradient is not None for gradient in gradients)
+    reached = [a and b for a, b in zip(wanted, loop.reach(types, present, tuple(wanted))[1])]
+
+    def function(*tensors: Tensor) -> Gradients:
+        flat, real = split(tensors, [len(wanted)])
+        spread = merged([None] * len(present), present, real)
+        found = _pull_back_through_a_while(loop, types.like(flat), past, spread, wanted)
+        return list(compress(found, reached))
+
+    results = [type._replace(needs_grad=True) for type in compress(types.flat(), reached)]
+    found = Opaque(function, results)(*given.flat(), *compress(gradients, present))
+    return merged([None] * len(wanted), reached, found)
+
+
 def _pull_back_through_a_while(
     loop: Recurrence, given: Groups, past: Past, gradients: Gradients, wanted: Sequence[bool]
 ) -> Gradients:
     """As through a scan of the steps that it has taken."""
-    if binding.has_dispatch_mode():
-        raise RuntimeError(
-            f"{CANNOT_ROLL}inside torch.compile or another loop, a while_loop has no reverse mode "
-            "by torch.func, and no second derivative; use a scan, or compile=False"
-        )
+    if binding.has_dispatch_mode():  # A tracer cannot count them.
+        return _pull_back_later(loop, given, past, gradients, wanted)
     types, count, takes_steps = _types(given), len(given.carries), given.carries[0]
     control = torch.empty(0, 0, dtype=torch.float32, device=CPU)
     with torch.no_grad(), _again(loop, past):
         taken = _run(loop, control, given, past.noise)[1] - given.carries[1]
     with outside_transforms():
-        counts = _of_all_members(taken).flatten().tolist()
+        counts = of_all_members(taken).flatten().tolist()
     control = torch.empty(max(counts, default=0), 0, dtype=torch.float32, device=CPU)
-    if _of_all_members(taken).dim() == 0:
+    if of_all_members(taken).dim() == 0:
         return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
     if 0 in counts:
         followed = (_Following.apply(takes_steps, t.detach()) for t in given.flat())
@@ -235,7 +214,7 @@ def pull_back(
 ) -> Gradients:
     """For the carries, `xs` and the closure. Unlike a plan's backward, it is differentiable."""
     given = Groups(*inputs[1:4])
-    return _without_older_vmap(
+    return without_older_vmap(
         lambda *gradients: _pull_back(loop, inputs.control, given, past, gradients, wanted),
         gradients,
     )
@@ -336,7 +315,7 @@ class _Transformed(torch.autograd.Function):
     def forward(facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> tuple[Tensor, ...]:
         loop, given = facts.loop, facts.groups.like(flat)
         with torch.no_grad():
-            return tuple(run_loop(loop.plan(_types(given)), given.as_inputs(control)))
+            return tuple(run_loop(loop.plan(_types(given)), (), given.as_inputs(control)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
@@ -363,7 +342,7 @@ class _Transformed(torch.autograd.Function):
             push = functools.partial(
                 _push_forward, facts.loop, control, given, Past(facts.states, noise)
             )
-            return tuple(_without_older_vmap(push, tangents[3:]))
+            return tuple(without_older_vmap(push, tangents[3:]))
 
     @staticmethod
     def vmap(info: Any, dims: Any, facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> Any:
@@ -373,7 +352,7 @@ class _Transformed(torch.autograd.Function):
                 f"{CANNOT_ROLL}under vmap, the members differ in the predicate of a torch.cond; "
                 "use torch.where"
             )
-        batch = _Batch(info.batch_size, "same" if dims[2] is None else "different", noise)
+        batch = _Batch(info.batch_size, randomness_of(dims[2]), noise)
         results, places = _over_a_batch(
             loop, control, groups.like(flat), groups.like(dims[3:]), batch
         )

@@ -83,6 +83,10 @@ class Inputs(NamedTuple):
     def flat(self) -> list[Any]:
         return [self.control, *self.carries, *self.xs, *self.captured, *flatten_blocks(self.blocks)]
 
+    def with_own_carries(self) -> "Inputs":
+        """To be saved. Their owner may edit the carries, and so may the loop's own last step."""
+        return self._replace(carries=[carry.clone() for carry in self.carries])
+
     @staticmethod
     def of(signature: Signature, flat: Sequence[Any]) -> "Inputs":
         counts = len(signature.carries), len(signature.xs), len(signature.captured)

@@ -38,6 +38,10 @@ class Type(NamedTuple):
     def with_values(self, symbols: Mapping[Symbol, Any]) -> "Type":
         return self._replace(shape=tuple(evaluate(size, symbols) for size in self.shape))
 
+    def specialized(self) -> "Type":
+        """The values of its symbolic sizes become conditions of the graph that is being traced."""
+        return self._replace(shape=tuple(map(int, self.shape)))
+
     def empty(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 

@@ -39,7 +39,7 @@ def _old_and_new(loop: LoweredLoop, history: View) -> list[View]:
 
 
 def _homes_of_saved(loop: LoweredLoop, views: Sequence[View]) -> dict[Buffer, Home]:
-    homes = {}
+    homes: dict[Buffer, Home] = {}
     for (value, span, following), view in zip(loop.saved or [], views):
         rows = _old_and_new(loop, view) if span is Span.CARRY else [view]
         homes |= _homes([value, following], rows, has_rows=span is not Span.ONCE)
