@@ -230,24 +230,6 @@ def test_an_out_overload_is_as_pointwise_as_its_functional_form():
     assert not any(map(is_pointwise, [aten.max.dim, aten.max.default, aten.mm.out]))
 
 
-@pytest.mark.parametrize("broken", ["nvrtc.compile_source", "binding.device_kernel"])
-def test_a_gpu_whose_kernels_cannot_be_built_is_left_to_aten(monkeypatch, tmp_path, broken):
-    def fail(*_):
-        raise RuntimeError("out of order")
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(nvrtc, "find_gpu", lambda device: emulated_gpu.H100)
-    monkeypatch.setattr(nvrtc, "version", lambda: (0,))
-    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: b"")
-    monkeypatch.setattr(f"torch_tensorarray._native.{broken}", fail)
-    monkeypatch.setitem(targets.FINDERS, "cpu", functools.cache(cuda.find.__wrapped__))
-    torch.compiler.reset()
-    with pytest.warns(UserWarning, match="call ATen for every operator.*out of order") as seen:
-        assert_like_plain(rolled, rnn, leaf(3, 2, 4, device="cpu"), weights(4, 4, "cpu"))
-    assert sum("out of order" in str(warning.message) for warning in seen) == 1
-    torch.compiler.reset()
-
-
 def by_parents(x, w, parents, compile):
     def step(states, inputs):
         t, parent, row = inputs

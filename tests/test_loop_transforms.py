@@ -57,6 +57,31 @@ def implicit(w, x, compile):
     return scan(step, x[1], x[:3], compile=compile)[0].square().sum()
 
 
+def editing(w, x, compile):
+    rows, t = (x * w[0]).sin(), torch.tensor(0, device=x.device)
+
+    def step(h, x):
+        h += (rows.sum(0) @ w + x).sin()
+        rows[t] = (h + x).sin()
+        t.add_(1)
+        return h, None
+
+    h = scan(step, (x[0] * w[0]).sin(), x, compile=compile)[0]
+    return h.square().sum() + rows.cos().sum()
+
+
+def branching(w, x, compile):
+    """The branch that is not taken would give NaN."""
+
+    def step(h, x):
+        branches = lambda h, x: (h @ w).sin() * x[0].sqrt(), lambda h, x: h.cos() * (-x[0]).sqrt()
+        if compile:
+            return torch.cond(x[0] > 0, *branches, (h, x)), None
+        return branches[0 if x[0] > 0 else 1](h, x), None
+
+    return scan(step, x[1].clone(), x, compile=compile)[0].square().sum()
+
+
 def penalty(f, w, x):
     w, x = w.detach().requires_grad_(), x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(f(w, x), x, create_graph=True)
@@ -94,12 +119,13 @@ def forms(loop):
 @pytest.mark.parametrize(
     ("loop", "name"),
     sample(
-        itertools.product([scanned, stopped, nested, implicit], TRANSFORMS),
+        itertools.product([scanned, stopped, nested, implicit, editing, branching], TRANSFORMS),
         [
             (scanned, "hessian"),
             (scanned, "jacfwd of jacfwd"),
             (stopped, "penalty"),
-            (implicit, "penalty"),
+            (implicit, "grad"),
+            (editing, "penalty"),
         ],
     ),
 )
@@ -112,7 +138,9 @@ def one_by_one(f, *batches):
     return torch.stack(results)
 
 
-@pytest.mark.parametrize("loop", [stopped, *sample([(scanned,), (nested,), (implicit,)], [])])
+@pytest.mark.parametrize(
+    "loop", [stopped, branching, *sample([(scanned,), (nested,), (implicit,), (editing,)], [])]
+)
 def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
     (rolled, plain), (w, x) = forms(loop), operands
     assert_close(
@@ -250,6 +278,21 @@ def test_no_history_is_kept_of_a_sum_over_the_steps(programs):
     assert [shape for shape in shapes if shape[-2:] == (7, 7)] == [(2, 7, 7)]
 
 
+def test_a_second_derivative_through_a_batch_norm_leaves_its_statistics_alone():
+    def run(compile):
+        norm = torch.nn.BatchNorm1d(2).double()
+
+        def loss(w, x):
+            return scan(lambda h, x: (norm(h @ w + x).sin(), None), x[0], x, compile=compile)[
+                0
+            ].sum()
+
+        return penalty(loss, w, x), list(norm.buffers())
+
+    w, x = torch.randn(2, 2).double(), torch.randn(3, 5, 2).double()
+    assert_close(run(True), run(False))
+
+
 def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():
     x = torch.ones(3, requires_grad=True)
     shift = x.detach().clone()
@@ -260,14 +303,23 @@ def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():
         torch.autograd.grad(y, x, create_graph=True)
 
 
-class Doubled(torch.autograd.Function):
+class Spike(torch.autograd.Function):
+    """A step function with the slope of a smooth one."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx, x):
-        return x * 2
+    def forward(x):
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0], output)
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * 2
+        x, output = ctx.saved_tensors
+        return gradient * (1 + output) / (1 + x * x)
 
 
 def with_an_array(w, x):
@@ -275,13 +327,34 @@ def with_an_array(w, x):
     return scan(lambda ta, x: (ta.append(x @ w), None), ta, x, compile=True)[0].stack().sum()
 
 
-def with_a_function(w, x):
-    return scan(lambda h, x: (Doubled.apply(h @ w + x), None), x[0], x, compile=True)[0].sum()
+def with_a_function(w, x, compile=True):
+    def step(h, x):
+        return Spike.apply(h @ w + x) + h.sin(), None
+
+    return scan(step, x[0], x, compile=compile)[0].square().sum()
 
 
-@pytest.mark.parametrize("name", ["penalty", "dual tensors", "grad", "jvp"])
+def with_a_functions_slope(w, x):
+    def step(h, x):
+        return grad(lambda h: Spike.apply(h).sum())(h @ w + x), None
+
+    return scan(step, x[0], x, compile=True)[0].sum()
+
+
+def test_a_function_has_first_derivatives_and_batches(operands):
+    (rolled, plain), (w, x) = forms(with_a_function), operands
+    assert_close(*(vmap(grad(f), (None, 0))(w[0], x) for f in (rolled, plain)))
+    w.requires_grad_()
+    assert_close(*(torch.autograd.grad(vmap(f)(w, x).sum(), w) for f in (rolled, plain)))
+
+
 @pytest.mark.parametrize(
-    ("loop", "cause"), [(with_an_array, "TensorArray"), (with_a_function, "Function")]
+    ("loop", "cause", "name"),
+    [
+        *[(with_an_array, "TensorArray", n) for n in ("penalty", "dual tensors", "grad", "jvp")],
+        *[(with_a_function, "Function", n) for n in ("penalty", "jvp", "jacrev of jacrev")],
+        (with_a_functions_slope, "Function", "grad"),
+    ],
 )
 def test_what_has_only_first_derivatives_is_refused_by_name(loop, cause, name):
     with pytest.raises(RuntimeError, match=f"cannot be rolled.*{cause}"):

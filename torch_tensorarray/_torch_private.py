@@ -476,7 +476,9 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
                 blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
                 if blank.dim() == 0:  # Dynamo would guard on a scalar's value, but not on NaN.
                     blank.fill_(torch.nan if blank.is_floating_point() else 0)
-                tensor = blank.requires_grad_(tensor.requires_grad)
+                blank.requires_grad_(tensor.requires_grad)
+                with torch.enable_grad():  # A step may edit only what is no leaf.
+                    tensor = blank if tensor.is_leaf else blank.clone()
         return usual(converter, mode, tensor, *args, **kwargs)
 
     with mock.patch.object(owner, "from_real_tensor", convert):

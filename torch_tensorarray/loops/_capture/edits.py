@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..._torch_private import view_base
+from ..._torch_private import of_all_members, view_base
 from .._compiler.autodiff.functional import copy_quietly
 from .._errors import CANNOT_ROLL
 
@@ -21,6 +21,7 @@ _SIDE_EFFECT = (
 
 def _span(tensor: Tensor) -> tuple[Any, Any, Any]:
     """Whose memory it has, and from which byte to which. Real storages may overlap, as NumPy's."""
+    tensor = of_all_members(tensor)
     first = tensor.storage_offset()
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     storage = tensor.untyped_storage()

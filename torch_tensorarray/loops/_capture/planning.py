@@ -17,6 +17,7 @@ from ..._torch_private import (
     has_static_value,
     is_traceable_wrapper_subclass,
     member,
+    peek_interpreter_stack,
 )
 from .. import _transforms
 from .._compiler import Plan, make_plan
@@ -217,8 +218,9 @@ class Plans:
         examples: Sequence[Sequence[Any]],
         has_slices: bool = False,
         obstacle_to_transforms: str | None = None,
+        has_a_function: bool = False,
     ) -> None:
-        self.repeat, self.has_slices = repeat, has_slices
+        self.repeat, self.has_slices, self.has_a_function = repeat, has_slices, has_a_function
         self.obstacle_to_transforms = obstacle_to_transforms
         self.names = [list(map(_names_in, group)) for group in examples]
         self.edited: set[int] = set()  # Counted through the carries, and then the closure.
@@ -258,11 +260,15 @@ class Plans:
     def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:
         """Returns the carries, the `ys` and the blocks."""
         plan, call = self.find(step, operands)
-        if call.is_transformed():
+        inputs, is_transformed = call.inputs(), call.is_transformed()
+        if self.edited and (is_transformed or plan.loop.backward is not None):
+            with torch.enable_grad():  # A derivative may need them as they are now.
+                inputs = inputs.with_own_carries()
+        if is_transformed:
             checkpoint = operands.checkpoint if torch.is_grad_enabled() else Checkpoint()
-            results = run_transformed(plan, call.inputs(), checkpoint)
+            results = run_transformed(plan, inputs, checkpoint)
         else:
-            results = run_by_the_plan(plan, call.inputs(), operands.parts, operands.checkpoint)
+            results = run_by_the_plan(plan, inputs, operands.parts, operands.checkpoint)
         if not self.edited:
             return results
         results = list(results)
@@ -276,8 +282,7 @@ class Plans:
     def _recurrence(self, flat_step: Any, plan: Plan) -> _transforms.Recurrence | str:
         """The step as it runs now, whatever the modes are when a derivative is taken."""
         signature = plan.signature
-        cause = "edits a tensor in place" if self.edited else self.obstacle_to_transforms
-        if cause := "uses a TensorArray" if signature.elements else cause:
+        if cause := "uses a TensorArray" if signature.elements else self.obstacle_to_transforms:
             return only_first_derivatives(cause)
         types = {type.device.type for group in signature[:3] for type in group}
         casts = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
@@ -289,7 +294,8 @@ class Plans:
                 carries, _, ys = flat_step(carries, [], xs, closure)
             return carries, ys
 
-        return _transforms.Recurrence(function, self.repeat, list(plan.loop.random_states))
+        generators, orders = list(plan.loop.random_states), 1 if self.has_a_function else math.inf
+        return _transforms.Recurrence(function, self.repeat, generators, orders)
 
     def _edited(self, call: _Call) -> dict[int, Tensor]:
         """By their places among the plan's carries."""
@@ -339,9 +345,11 @@ class Plans:
         with torch.enable_grad():  # Under no_grad too, the step may ask for a gradient.
             copies = {position: carries[position].clone() for position in self._edited(call)}
         histories = {position: copy.grad_fn for position, copy in copies.items()}
-        for position, copy in copies.items():
+        # Those of a transform have no storage, and the plan's own trace has checked the step.
+        watched = {} if peek_interpreter_stack() is not None else copies
+        for position, copy in watched.items():
             note_copy(copy, carries[position])
-        before = layouts(list(copies.values()))
+        before = layouts(list(watched.values()))
         carries, hidden = split(
             [copies.get(*pair) for pair in enumerate(carries)], [call.carry_count]
         )
@@ -360,11 +368,11 @@ class Plans:
             for item in call.closure
         ]
         carries, flows, ys = step(carries, flows, xs, closure)
-        if before != layouts(list(copies.values())):
+        if before != layouts(list(watched.values())):
             raise RuntimeError(EDITS_UNSEEN)
-        if copies:
-            edits.check_results(copies, [*carries, *hidden], ys)
-        self.edited_quietly = {n for n, copy in copies.items() if member(copy, "_version") == 0}
+        if watched:
+            edits.check_results(watched, [*carries, *hidden], ys)
+            self.edited_quietly = {n for n, copy in copies.items() if member(copy, "_version") == 0}
         carries = [*carries, *hidden]
         for position, copy in copies.items():
             if not torch.is_grad_enabled() and copy.grad_fn is histories[position]:

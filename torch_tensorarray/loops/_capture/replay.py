@@ -16,6 +16,7 @@ from ..._torch_private import (
     cond_op,
     dynamo_bypassing_wrapper,
     free_unbacked_symbols,
+    peek_interpreter_stack,
     sympy_interp,
     tag_activation_checkpoint,
 )
@@ -25,6 +26,7 @@ from .._compiler.ir.interface import Repeat
 from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
 from .floats import call_with_floats
+from .functions import applied
 from .indexing import assign, gradient
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
@@ -68,20 +70,37 @@ def check_branches(graph: GraphModule) -> None:
                 raise RuntimeError(CANNOT_ROLL + cause)
 
 
-_FOR_FIRST_DERIVATIVES = {
-    "autograd_function_apply": "uses an autograd.Function",
+_ONLY_FOR_BACKWARD = {
     "register_hook": "registers a hook",
     gradient.__name__: "calls torch.autograd.grad",
     "_get_data_attr": "uses .data",
 }
+_FUNCTION = "autograd_function_apply"
+
+
+def _name(node: Node) -> Any:
+    return getattr(node.target, "__name__", node.target)
+
+
+def _calls(graph: GraphModule) -> list[Node]:
+    regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
+    return [node for region in regions for node in region.nodes if node.op.startswith("call")]
+
+
+def has_a_function(graph: GraphModule) -> bool:
+    """Dynamo traces an autograd.Function's backward under no_grad, for first derivatives alone."""
+    return any(_name(node) == _FUNCTION for node in _calls(graph))
 
 
 def obstacle_to_transforms(graph: GraphModule) -> str | None:
-    """What the step does that Dynamo has traced for first derivatives alone."""
-    regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
-    for node in (node for region in regions for node in region.nodes if node.op.startswith("call")):
-        if cause := _FOR_FIRST_DERIVATIVES.get(getattr(node.target, "__name__", node.target)):
+    """What the step does that only a plan's own backward can follow."""
+    for node in _calls(graph):
+        if cause := _ONLY_FOR_BACKWARD.get(_name(node)):
             return cause
+        if _name(node) == _FUNCTION and node.kwargs.get("dirty_idx"):
+            return "uses an autograd.Function that edits its input"
+        if _name(node) == "_grad_increment_nesting" and has_a_function(graph):
+            return "uses both torch.func and an autograd.Function"
         if isinstance(node.target, (OpOverload, OpOverloadPacket)):
             if not str(node.target).startswith(("aten.", "prims.", "_tensorarray_internal.")):
                 return "calls a custom operator"
@@ -114,11 +133,15 @@ class Replay(Unwinding):
         self, graph: GraphModule, entered: list[list[Tensor]], branch_plans: dict[Any, Plans]
     ) -> None:
         super().__init__(graph)
+        # As a whole, and not by a transform that the step itself applies.
+        self.is_transformed = peek_interpreter_stack() is not None
         self.entered, self.branch_plans = entered, branch_plans
         self.left: Any = None
 
     def _call_region(self, region: GraphModule, *operands: Any) -> Any:
-        return Replay(region, [], self.branch_plans).run(*operands)
+        replay = Replay(region, [], self.branch_plans)
+        replay.is_transformed = self.is_transformed
+        return replay.run(*operands)
 
     def _cond(self, node: Any, predicate: Any, *rest: Any) -> Sequence[Tensor]:
         """As two loops that each take one step or none.
@@ -134,13 +157,16 @@ class Replay(Unwinding):
         flag = predicate.reshape(()).to(torch.bool)
         for branch, is_taken in zip(branches, (flag, ~flag)):
             if branch not in self.branch_plans:
-                self.branch_plans[branch] = Plans(Repeat.IF, [example(node), [], examples, []])
+                groups = [example(node), [], examples, []]
+                self.branch_plans[branch] = Plans(
+                    Repeat.IF, groups, has_a_function=has_a_function(branch)
+                )
             step = functools.partial(self._branch_as_step, branch)
             results = self.branch_plans[branch].run(step, Operands(is_taken, results, [], operands))
         return tuple(results)
 
     def _branch_as_step(self, branch: GraphModule, *groups: Any) -> Any:
-        return list(self._call_region(branch, *groups[-1])), [], []
+        return list(Replay(branch, [], self.branch_plans).run(*groups[-1])), [], []
 
     def evaluate(self, node: Any) -> Any:
         if node.op not in ("call_function", "call_method"):
@@ -159,7 +185,7 @@ class Replay(Unwinding):
         # Dynamo passes a float that varies as a tensor, which `Step` has made a number again.
         if node.target == "item" and (not isinstance(args[0], Tensor) or is_only_a_bound(node)):
             return args[0]
-        if getattr(node.target, "__name__", node.target) == "register_hook":
+        if _name(node) == "register_hook":
             return _register_hook(*args)
         if node.target is gradient:
             return _checked_gradients(gradient(*args, **kwargs), node)
@@ -181,5 +207,7 @@ class Replay(Unwinding):
             return super().evaluate(node)
         # From torch 2.14 on, Dynamo hides assignments from the mode.
         target = assign if node.target is operator.setitem else node.target
+        if _name(node) == _FUNCTION and self.is_transformed:
+            target = applied
         call = functools.partial(getattr(self, node.op), target)
         return call_with_floats(call, target, args, kwargs, example(node))

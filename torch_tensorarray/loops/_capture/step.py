@@ -15,7 +15,14 @@ from .._compiler.ir.values import Type
 from .._running.segments import Checkpoint
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
-from .replay import Replay, check_branches, example, obstacle_to_transforms, type_like
+from .replay import (
+    Replay,
+    check_branches,
+    example,
+    has_a_function,
+    obstacle_to_transforms,
+    type_like,
+)
 
 
 def _is_a_float(input: Node) -> bool:
@@ -72,6 +79,7 @@ class Step:
             examples,
             has_slices,
             obstacle_to_transforms(self.graph),
+            has_a_function(self.graph),
         )
 
     def surroundings(self, given: Sequence[Any]) -> tuple[list[Any], list[Type]]:

@@ -18,10 +18,9 @@ from .._errors import CANNOT_ROLL
 
 
 def _key(dim: int, start: Tensor, length: int | None) -> tuple[Any, ...]:
-    indices = (
-        start.reshape(1) if length is None else start + torch.arange(length, device=start.device)
-    )
-    return (*[slice(None)] * dim, indices)
+    if length is None:  # Autograd saves the index, and the step may go on to edit its counter.
+        return (*[slice(None)] * dim, start.reshape(1).clone())
+    return (*[slice(None)] * dim, start + torch.arange(length, device=start.device))
 
 
 @torch.compiler.allow_in_graph

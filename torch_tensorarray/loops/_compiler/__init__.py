@@ -13,8 +13,9 @@ A plan goes through the last two for each pass when that first runs.
 import contextlib
 import logging
 import threading
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,14 +23,16 @@ import torch
 from . import targets
 from .autodiff import joint
 from .autodiff.symbolic import Condition, RunTimeSizes
-from .ir.instructions import Fault, Kernel, Loop, Program, walk
+from .ir.instructions import Body, Fault, Kernel, Loop, Program, walk
 from .ir.interface import Signature
 from .ir.sizes import Formula, Symbol, symbols_in
 from .ir.steps import BackwardStep, LoweredLoop
 from .ir.text import describe
+from .ir.values import Buffer
 from .lower import lower_loop
 from .registry import find_plan, register
 from .schedule import buffers, fusion, kernels, passes, waiting
+from .targets import fallback
 
 __all__ = ["Plan", "find_plan", "make_plan"]
 
@@ -43,13 +46,7 @@ def _compiling() -> Iterator[None]:
         yield
 
 
-def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> Program:
-    operands, results = passes.new_arguments(loop, step, saves)
-    given = {view.buffer for view in (*operands, *results) if view is not None}
-    derived: dict[Symbol, Formula] = {}
-    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results), derived)
-    strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
-    derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
+def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
     body = fusion.fuse(body)
     buffers.keep_in_registers(body, given)
     body = waiting.with_fewer_waits(kernels.into_kernels(body))
@@ -57,9 +54,27 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> 
     for kernel in walk(body):
         if isinstance(kernel, Kernel):
             by_device[kernel.device].append(kernel)
-    private, faults = buffers.private_to_kernels(body, given), list[Fault]()
+    private = buffers.private_to_kernels(body, given)
     for device, own in by_device.items():
         targets.find(device).compile(own, private, faults)
+    return body
+
+
+def _compile_pass(
+    loop: LoweredLoop, step: BackwardStep | None, saves: bool, warn: Callable[[Exception], None]
+) -> Program:
+    operands, results = passes.new_arguments(loop, step, saves)
+    given = {view.buffer for view in (*operands, *results) if view is not None}
+    derived: dict[Symbol, Formula] = {}
+    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results), derived)
+    strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
+    derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
+    faults: list[Fault] = []
+    try:
+        body = _with_kernels(body, given, faults)
+    except RuntimeError as error:
+        warn(error)
+        body = kernels.into_kernels(fallback.without_generated_code(body, faults))
     arguments = [view and view.buffer for view in operands], [view.buffer for view in results]
     shared = buffers.share_memory(body, given)
     program = Program(*arguments, list(loop.symbols), derived, body, faults, shared)
@@ -80,6 +95,16 @@ class Plan:
         self._programs: dict[tuple[BackwardStep | None, bool], Program] = {}
         self.recurrence: Any = None  # Its step for `_transforms`, or else why it has none.
         self.key = register(self, description)
+        self._has_warned = False
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            warnings.warn(
+                "torch_tensorarray: a rolled loop runs through ATen, far more slowly, because its "
+                f"native code could not be compiled and loaded: {error}",
+                stacklevel=1,
+            )
+        self._has_warned = True
 
     def backward_step(self, gradients: Sequence[Any] | None = None) -> BackwardStep:
         """For these gradients of the outputs, some of which may be None, or for all."""
@@ -101,7 +126,7 @@ class Plan:
         if (step, saves) not in self._programs:
             with _compiling():
                 if (step, saves) not in self._programs:
-                    self._programs[step, saves] = _compile_pass(self.loop, step, saves)
+                    self._programs[step, saves] = _compile_pass(self.loop, step, saves, self._warn)
         return self._programs[step, saves]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._torch_private import outside_transforms
 from .._compiler.autodiff.joint import outside_any_trace
-from .library import define
+from .._library import define
 
 States = dict[torch.device, Tensor]
 _random_state = torch.ops._tensorarray_internal.random_state

@@ -12,6 +12,7 @@ from .._compiler.ir.instructions import (
     AtenCall,
     Body,
     Branch,
+    FailedCheck,
     HostCode,
     Instruction,
     Kernel,
@@ -146,7 +147,12 @@ class Executable:
             results = self.native.allocate(self.results, numbers)
         except RuntimeError as error:
             raise too_large(error, symbols[0]) from None
-        failure = self.native.run([*itertools.compress(operands, self.is_used), *results], numbers)
+        try:
+            failure = self.native.run(
+                [*itertools.compress(operands, self.is_used), *results], numbers
+            )
+        except FailedCheck as failed:
+            failure = failed.args
         if failure is not None:
             fault = self.faults[failure[0]]
             fault.raise_error(values, *failure[1])

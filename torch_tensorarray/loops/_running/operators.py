@@ -9,8 +9,8 @@ from torch import Tensor
 from ..._native import binding
 from .._compiler import Plan, find_plan
 from .._compiler.ir.steps import BackwardStep
+from .._library import define
 from . import outer_graphs, passes
-from .library import define
 
 
 def _fake_results(plan: Plan, step: BackwardStep | None, inputs: Sequence[Any]) -> list[Tensor]:

@@ -23,8 +23,8 @@ from ..._torch_private import (
 from .._compiler.ir.interface import split
 from .._compiler.ir.values import Type
 from .._compiler.registry import find_plan, register
+from .._library import define
 from .._running import generators, outer_graphs
-from .._running.library import define
 from .._running.operators import LOOP_SCHEMA, call_for_a_loop
 from .batches import new_noise, randomness_of, without_older_vmap
 from .steps import merged

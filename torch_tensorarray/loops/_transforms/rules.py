@@ -21,7 +21,17 @@ from .._compiler.ir.interface import Inputs, Repeat, split
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
 from .._running import generators, run_loop
-from .batches import new_noise, randomness_of, without_older_vmap
+from .batches import (
+    Batch,
+    Following,
+    following,
+    for_members,
+    member_types,
+    new_noise,
+    randomness_of,
+    with_a_batch,
+    without_older_vmap,
+)
 from .opaque import Opaque
 from .probes import is_inexact
 from .steps import Groups, Recurrence, Tensors, merged
@@ -56,11 +66,14 @@ def _types(given: Groups) -> Groups:
 
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
     """Returns the carries, and then the `ys`."""
-    if not binding.is_transformed([control, *given.flat()]):
+    # A plan's own backward would not refuse a derivative of too high an order.
+    if loop.orders > 0 and not binding.is_transformed([control, *given.flat()]):
         return run_loop(loop.plan(_types(given)), (), given.as_inputs(control), omits_zeros=True)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
     types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
-    may_record = loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
+    may_record = (
+        loop.orders > 0 and loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
+    )
     if may_record and any(type.needs_grad for type in types.flat()):
         loop, recorded = (
             loop.recording(types, True),
@@ -83,33 +96,6 @@ def _again(loop: Recurrence, past: Past) -> Any:
             "takes no dual tensor through vmap; use torch.func.jvp"
         )
     return generators.as_in(past.states)
-
-
-def _followed(tensor: Tensor, dim: int | None, takes_steps: Tensor) -> Tensor:
-    """A member that takes no step has no real one to repeat, so it follows one that has."""
-    if dim is None or len(takes_steps) == 0:
-        return tensor
-    members = torch.arange(len(takes_steps), device=takes_steps.device)
-    members = torch.where(takes_steps, members, takes_steps.int().argmax())
-    return tensor.index_select(dim, members.to(tensor.device))
-
-
-class _Following(torch.autograd.Function):
-    """`_followed` from within any vmaps, for tensors without a history."""
-
-    @staticmethod
-    def forward(takes_steps: Tensor, tensor: Tensor) -> Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.mark_non_differentiable(output)
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, takes_steps: Tensor, tensor: Tensor) -> Any:
-        if dims[0] is not None:
-            tensor, takes_steps = _followed(tensor, dims[1], takes_steps), takes_steps.any()
-        return _Following.apply(takes_steps, tensor), dims[1]
 
 
 def _pull_back_later(
@@ -146,7 +132,7 @@ def _pull_back_through_a_while(
     if of_all_members(taken).dim() == 0:
         return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
     if 0 in counts:
-        followed = (_Following.apply(takes_steps, t.detach()) for t in given.flat())
+        followed = (Following.apply(takes_steps, t.detach()) for t in given.flat())
         given = given.like(
             [
                 torch.where(takes_steps, own, other) if is_inexact(own) else other
@@ -240,67 +226,35 @@ def _push_forward(
     return merged(zeros, (*carries, *ys), [*d_new, *d_outputs])
 
 
-def _with_a_batch(tensor: Tensor, dim: int | None, place: int, size: int) -> Tensor:
-    if dim is None:
-        tensor, dim = tensor.expand(size, *tensor.shape), 0
-    return tensor.movedim(dim, place)
-
-
-class _Batch(NamedTuple):
-    size: int
-    randomness: str
-    noise: Tensor | None
-
-    def marker(self) -> Tensor:
-        return torch.empty(self.size, 0, dtype=torch.bool, device=CPU)
-
-
-def _member_types(given: Groups, dims: Groups) -> Groups:
-    def of_a_member(tensor: Tensor, dim: int | None) -> Type:
-        shape = tuple(int(size) for n, size in enumerate(tensor.shape) if n != dim)
-        return Type(shape, tensor.dtype, tensor.device)
-
-    types = given.like(list(map(of_a_member, given.flat(), dims.flat())))
-    return types._replace(xs=tuple(type._replace(shape=type.shape[1:]) for type in types.xs))
-
-
 def _until_all_have_stopped(
-    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: _Batch
+    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: Batch
 ) -> Tensors:
-    firsts = [_with_a_batch(*pair, 0, batch.size) for pair in zip(given.carries, dims.carries)]
-    takes_steps, count = firsts[0], len(firsts)
-    carries = [_followed(carry, 0, takes_steps) for carry in firsts]
-    closure = [_followed(*pair, takes_steps) for pair in zip(given.closure, dims.closure)]
-    both = Groups(
-        [*carries, *(c.detach() for c in carries)],
-        [],
-        closure,
-    )
-    types = _member_types(both, Groups([0] * 2 * count, [], dims.closure))
+    takes_steps = with_a_batch(given.carries[0], dims.carries[0], 0, batch.size)
+    firsts, both = following(given, dims, batch.size, takes_steps)
+    both = both._replace(carries=[*both.carries, *(carry.detach() for carry in both.carries)])
+    count = len(firsts)
+    types = member_types(both, Groups([0] * 2 * count, [], dims.closure))
     step = loop.standing_still(types).batched(
         types, (True,) * 2 * count, dims.closure, batch.randomness
     )[0]
     whole = [takes_steps.any(), torch.zeros((), dtype=torch.int64, device=takes_steps.device)]
     given = Groups([*whole, *both.carries], [], [*both.closure, batch.marker()])
     lasts = _run(step.while_any(types), control, given, batch.noise)[2 : 2 + count]
-    return [
-        torch.where(takes_steps.view(-1, *[1] * (last.dim() - 1)).to(last.device), last, first)
-        for last, first in zip(lasts, firsts)
-    ]
+    return for_members(takes_steps, lasts, firsts)
 
 
 def _over_a_batch(
-    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: _Batch
+    loop: Recurrence, control: Tensor, given: Groups, dims: Groups, batch: Batch
 ) -> tuple[Tensors, Sequence[int | None]]:
     """Returns the results, and where each has its batch."""
     flags = tuple(dim is not None for dim in (*dims.carries, *dims.xs))
-    types = _member_types(given, dims)
+    types = member_types(given, dims)
     step, carries, ys = loop.batched(types, flags, dims.closure, batch.randomness)
     if loop.repeat is Repeat.WHILE and carries[0]:
         return _until_all_have_stopped(loop, control, given, dims, batch), [0] * len(carries)
     mapped = Groups(
         [
-            _with_a_batch(carry, dim, 0, batch.size) if flag else carry
+            with_a_batch(carry, dim, 0, batch.size) if flag else carry
             for carry, dim, flag in zip(given.carries, dims.carries, carries)
         ],
         [x if dim is None else x.movedim(dim, 1) for x, dim in zip(given.xs, dims.xs)],
@@ -308,6 +262,16 @@ def _over_a_batch(
     )
     places = [*(0 if flag else None for flag in carries), *(1 if flag else None for flag in ys)]
     return _run(step, control, mapped, batch.noise), places
+
+
+def _for_some_members(
+    loop: Recurrence, flags: Tensor, given: Groups, dims: Groups, batch: Batch
+) -> tuple[Tensors, Sequence[int | None]]:
+    """A branch of a torch.cond. It runs if any member takes it."""
+    firsts, followers = following(given, dims, batch.size, flags)
+    dims = dims._replace(carries=[0] * len(firsts))
+    lasts = _over_a_batch(loop, flags.any(), followers, dims, batch)[0]
+    return for_members(flags, lasts, firsts), [0] * len(firsts)
 
 
 class _Transformed(torch.autograd.Function):
@@ -347,15 +311,9 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: Any, facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> Any:
         loop, groups = facts.loop, facts.groups
-        if dims[1] is not None:
-            raise RuntimeError(
-                f"{CANNOT_ROLL}under vmap, the members differ in the predicate of a torch.cond; "
-                "use torch.where"
-            )
-        batch = _Batch(info.batch_size, randomness_of(dims[2]), noise)
-        results, places = _over_a_batch(
-            loop, control, groups.like(flat), groups.like(dims[3:]), batch
-        )
+        batch = Batch(info.batch_size, randomness_of(dims[2]), noise)
+        rule = _over_a_batch if dims[1] is None else _for_some_members
+        results, places = rule(loop, control, groups.like(flat), groups.like(dims[3:]), batch)
         return tuple(results), tuple(places)
 
 

@@ -1,6 +1,7 @@
 """A loop's step as a pure function, and the steps that each transform makes of it."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -21,6 +22,7 @@ from ..._torch_private import (
 from .._compiler import Plan, make_plan
 from .._compiler.ir.interface import Inputs, Repeat, Signature, split
 from .._compiler.ir.values import Type
+from .._errors import CANNOT_ROLL
 from .._running.generators import set_state_in_a_step, state_in_a_step
 from . import probes
 from .probes import Flags
@@ -28,6 +30,10 @@ from .probes import Flags
 Tensors = Sequence[Tensor]
 Function = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 Dims = tuple[int | None, ...]
+_ONLY_ONCE = (
+    f"{CANNOT_ROLL}a step that uses an autograd.Function has no second derivative and no forward "
+    "mode; use compile=False"
+)
 
 
 class Groups(NamedTuple):
@@ -85,6 +91,7 @@ class Recurrence:
     function: Function
     repeat: Repeat
     generators: Sequence[torch.device]  # Those from which it may draw random numbers.
+    orders: float  # How often it can be differentiated. An autograd.Function allows once.
     descends: bool = False
     # The places of the carries that are only added to. No derivative needs their history.
     sums: Collection[int] = ()
@@ -151,6 +158,8 @@ class Recurrence:
     @_remembered
     def with_tangents(self, types: Groups, flags: Flags) -> tuple["Recurrence", Flags, Flags]:
         """Also says which carries and `ys` have a tangent. Those come last in their group."""
+        if self.orders != math.inf:
+            raise RuntimeError(_ONLY_ONCE)
         given = types.like(flags)
 
         def pushed(carries: Flags, groups: Groups, tangents: Tensors, choose: Any) -> Any:
@@ -215,6 +224,8 @@ class Recurrence:
     @_remembered
     def reach(self, types: Groups, present: Flags, wanted: Flags) -> tuple[Flags, Flags]:
         """The results and the inputs that lie between a gradient and an input that wants one."""
+        if self.orders == 0:
+            raise RuntimeError(_ONLY_ONCE)
         sources, count = probes.sources(self.function, *types), len(types.carries)
 
         def follow(carries: Flags) -> Flags:
@@ -265,7 +276,9 @@ class Recurrence:
             return [*d_carries, *(total + term for total, term in zip(sums, terms))], d_xs
 
         sums = range(sum(chosen.carries), sum(chosen.carries) + sum(chosen.closure))
-        return replace(self, function=function, descends=not self.descends, sums=sums)
+        return replace(
+            self, function=function, orders=self.orders - 1, descends=not self.descends, sums=sums
+        )
 
     @_remembered
     def counted(self, types: Groups) -> "Recurrence":

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Interpreter
 
 from ...._torch_private import (
     OpOverload,
+    of_all_members,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -21,7 +22,7 @@ def copy_quietly(tensor: Tensor, value: Tensor) -> None:
     """As batch norm updates its statistics: a backward pass that has saved them does not mind."""
     with torch.no_grad(), unsafe_preserve_version_counter(tensor):
         tensor.copy_(value)
-    vars(tensor.untyped_storage())["is_edited_quietly"] = True
+    vars(of_all_members(tensor).untyped_storage())["is_edited_quietly"] = True
 
 
 def take_quiet_edit(tensor: Tensor) -> bool:

@@ -58,8 +58,8 @@ def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
 
 
 def note_copy(copy: Tensor, original: Tensor) -> None:
-    if copy.requires_grad:
-        _traces.calls.originals[_edge(copy)] = _edge(original)
+    if copy.requires_grad and (calls := getattr(_traces, "calls", None)) is not None:
+        calls.originals[_edge(copy)] = _edge(original)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,10 @@ class Fault(NamedTuple):
     raise_error: Callable[..., Any]  # Takes the symbols' values, and what the check saw.
 
 
+class FailedCheck(Exception):
+    """Has the number of its fault, and what the check saw."""
+
+
 @dataclass(eq=False)
 class Map(Instruction):
     """`result = op(*operands)` for each element. All the views have one shape.

@@ -115,10 +115,13 @@ class Cuda(Target):
         """The code of each kernel that the source defines."""
         key = source, nvrtc.options(self.gpu.architecture), nvrtc.version()
         binary = cached(key, lambda: nvrtc.compile_source(source, self.gpu.architecture))
-        return [
+        codes = [
             DeviceCode(binary, name, device, launch.blocks, launch.threads, launch.shared_bytes)
             for name, launch in launches.items()
         ]
+        for code in codes:  # So that a failure to load shows while there is still a way out.
+            binding.device_kernel(*code, [], [])
+        return [*codes]
 
 
 @functools.cache
@@ -128,9 +131,6 @@ def find(device: torch.device) -> Cuda | None:
         return None
     target, name = Cuda(gpu), nvrtc.KERNEL_NAME
 
-    def load_nothing() -> None:
-        source = _source([f'extern "C" __global__ void {name}() {{}}'])
-        (code,) = target.build(source, {name: Launch(1, 1, 1, 1, {})}, device)
-        binding.device_kernel(*code, [], [])  # type: ignore[call-arg, arg-type]
-
+    source = _source([f'extern "C" __global__ void {name}() {{}}'])
+    load_nothing = functools.partial(target.build, source, {name: Launch(1, 1, 1, 1, {})}, device)
     return target if works_or_warn(load_nothing) else None

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import never_compile_as_frame
+from .._torch_private import never_compile_as_frame
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 
 
-def define(schema: str, function: Any, fake: Any, is_random: bool = False) -> Any:
+def define(schema: str, function: Any, fake: Any = None, is_random: bool = False) -> Any:
     """As torch.library.custom_op, whose handling of lists would cost as much as a short loop."""
     # It runs Python, and may wait for the device.
     tags = [torch.Tag.cudagraph_unsafe, *[torch.Tag.nondeterministic_seeded] * is_random]
@@ -17,5 +17,6 @@ def define(schema: str, function: Any, fake: Any, is_random: bool = False) -> An
     never_compile_as_frame(function)
     _library.impl(name, function, "CompositeExplicitAutograd")
     operator = getattr(torch.ops._tensorarray_internal, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
+    if fake is not None:
+        torch.library.register_fake(operator, fake, lib=_library)
     return operator
