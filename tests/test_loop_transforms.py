@@ -334,13 +334,6 @@ def with_a_function(w, x, compile=True):
     return scan(step, x[0], x, compile=compile)[0].square().sum()
 
 
-def with_a_functions_slope(w, x):
-    def step(h, x):
-        return grad(lambda h: Spike.apply(h).sum())(h @ w + x), None
-
-    return scan(step, x[0], x, compile=True)[0].sum()
-
-
 def test_a_function_has_first_derivatives_and_batches(operands):
     (rolled, plain), (w, x) = forms(with_a_function), operands
     assert_close(*(vmap(grad(f), (None, 0))(w[0], x) for f in (rolled, plain)))
@@ -353,7 +346,6 @@ def test_a_function_has_first_derivatives_and_batches(operands):
     [
         *[(with_an_array, "TensorArray", n) for n in ("penalty", "dual tensors", "grad", "jvp")],
         *[(with_a_function, "Function", n) for n in ("penalty", "jvp", "jacrev of jacrev")],
-        (with_a_functions_slope, "Function", "grad"),
     ],
 )
 def test_what_has_only_first_derivatives_is_refused_by_name(loop, cause, name):

@@ -1,7 +1,7 @@
 """Lets the loops of a derivative draw the random numbers that the loop itself has drawn."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -34,14 +34,16 @@ set_state_in_a_step = define(
 )
 
 
-def present(devices: Iterable[torch.device]) -> States:
+def present(devices: Collection[torch.device]) -> States:
+    if not devices:
+        return {}
     with outside_transforms():
         return {device: _random_state(device) for device in devices}
 
 
 def restore(states: States) -> None:
-    with outside_transforms():
-        for device, state in states.items():
+    for device, state in states.items():
+        with outside_transforms():
             set_state(state, device)
 
 

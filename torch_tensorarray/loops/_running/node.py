@@ -77,11 +77,7 @@ class _Loop(torch.autograd.Function):
         parts, ctx.again, ctx.omits_zeros = options
         loop, is_watched = plan.loop, binding.has_dispatch_mode()
         has_rules = not (is_watched or loop.backward is None or isinstance(plan.recurrence, str))
-        ctx.states = (
-            generators.present(loop.random_states)
-            if (has_rules or ctx.again) and loop.random_states
-            else {}
-        )
+        ctx.states = generators.present(loop.random_states if has_rules or ctx.again else ())
         if parts:
             ctx.shapes = [tensor.shape for tensor in inputs]
             grown = growing.run(plan, Inputs.of(plan.signature, inputs), parts)
