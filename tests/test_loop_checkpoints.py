@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled, sample
-from modes import compiled
+from modes import compiled, eager
 from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -140,6 +140,18 @@ TRANSFORMS = {
 def test_segments_under_transforms(loop, name, dropout, random):
     x, w = random(3, 7, 2, 3).double(), random(3, 3).double()
     assert_close(*(TRANSFORMS[name](squared(loop, n, dropout), x, w) for n in (3, False)))
+
+
+@pytest.mark.parametrize("segments", [False, 2])
+@pytest.mark.parametrize("wrap", [eager, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_a_carry_that_the_loss_ignores_gives_no_nan_before_the_loop(segments, wrap):
+    def loss(w):
+        step = lambda carry, _: ((carry[0] * w[0], carry[1] * 2), None)  # noqa: E731
+        return scan(step, (w[0], w[1].sqrt()), length=3, compile=True, checkpoint=segments)[0][0]
+
+    w = torch.tensor([2.0, 0.0])
+    assert wrap(grad(loss))(w).tolist() == [32, 0]
+    assert torch.autograd.grad(wrap(loss)(w.requires_grad_()), w)[0].tolist() == [32, 0]
 
 
 def test_under_a_transform_no_pass_takes_more_than_a_segment(monkeypatch):

@@ -303,51 +303,42 @@ def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():
         torch.autograd.grad(y, x, create_graph=True)
 
 
-class Spike(torch.autograd.Function):
-    """A step function with the slope of a smooth one."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return (x > 0).to(x.dtype)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(inputs[0], output)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, output = ctx.saved_tensors
-        return gradient * (1 + output) / (1 + x * x)
+def accumulating(w, compile):
+    total = torch.zeros(())
+    scan(lambda h, _: (h * w + 0 * total.add_(h), None), torch.ones(()), length=3, compile=compile)
+    return total
 
 
-def with_an_array(w, x):
-    ta = TensorArray(size=len(x))
-    return scan(lambda ta, x: (ta.append(x @ w), None), ta, x, compile=True)[0].stack().sum()
+def test_an_edit_gives_a_tensor_its_first_tangents():
+    assert jacfwd(functools.partial(accumulating, compile=True))(torch.tensor(3.0)) == 7
 
 
-def with_a_function(w, x, compile=True):
-    def step(h, x):
-        return Spike.apply(h @ w + x) + h.sin(), None
+def test_each_member_edits_until_it_stops():
+    def count(n):
+        total = n * 0
+        while_loop(lambda t: t < n, lambda t: total.add_(1).clone(), total.clone(), compile=True)
+        return total
 
-    return scan(step, x[0], x, compile=compile)[0].square().sum()
-
-
-def test_a_function_has_first_derivatives_and_batches(operands):
-    (rolled, plain), (w, x) = forms(with_a_function), operands
-    assert_close(*(vmap(grad(f), (None, 0))(w[0], x) for f in (rolled, plain)))
-    w.requires_grad_()
-    assert_close(*(torch.autograd.grad(vmap(f)(w, x).sum(), w) for f in (rolled, plain)))
+    assert vmap(count)(torch.tensor([1.0, 0, 3])).tolist() == [1, 0, 3]
 
 
-@pytest.mark.parametrize(
-    ("loop", "cause", "name"),
-    [
-        *[(with_an_array, "TensorArray", n) for n in ("penalty", "dual tensors", "grad", "jvp")],
-        *[(with_a_function, "Function", n) for n in ("penalty", "jvp", "jacrev of jacrev")],
-    ],
-)
-def test_what_has_only_first_derivatives_is_refused_by_name(loop, cause, name):
-    with pytest.raises(RuntimeError, match=f"cannot be rolled.*{cause}"):
+@pytest.mark.slow
+def test_a_branch_that_draws():
+    def power(w):
+        branches = lambda h: h * w * (torch.rand(()) + 1), lambda h: h * w * 2
+        step = lambda h, _: (torch.cond(w > 1, *branches, (h,)), None)  # noqa: E731
+        return scan(step, torch.ones(()), length=3, compile=True)[0]
+
+    w = torch.tensor([0.5, 2, 3])
+    slopes, values = vmap(torch.func.grad_and_value(power), randomness="different")(w)
+    assert_close(slopes, 3 * values / w)
+
+
+@pytest.mark.parametrize("name", ["penalty", "dual tensors", "grad", "jvp"])
+def test_an_array_is_refused_by_name(name):
+    def loop(w, x):
+        ta = TensorArray(size=len(x))
+        return scan(lambda ta, x: (ta.append(x @ w), None), ta, x, compile=True)[0].stack().sum()
+
+    with pytest.raises(RuntimeError, match=r"cannot be rolled.*TensorArray"):
         TRANSFORMS[name](loop, torch.ones(2, 2), torch.ones(3, 2))

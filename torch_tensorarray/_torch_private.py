@@ -57,7 +57,9 @@ PLACES = [
     "torch._guards:tracing",
     "torch._dynamo.variables.functions:LocalGeneratorObjectVariable",
     "torch._dynamo.variables.iter:IteratorVariable",
+    "torch._dynamo.variables.misc:AutogradFunctionVariable",
     "torch._dynamo.variables.misc:GetAttrVariable",
+    "torch._dynamo.variables.tensor:TensorVariable",
     "torch._dynamo.variables.user_defined:UserDefinedObjectVariable",
     "torch._higher_order_ops.cond:cond_op",
     "torch._higher_order_ops.scan:scan_op",
@@ -451,11 +453,17 @@ def is_only_in_vmaps() -> bool:
     return {level.key().name for level in _find("get_interpreter_stack")() or ()} == {"Vmap"}
 
 
+def wrapped_in(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """That tensor, and what is under each of torch.func's wrappers."""
+    layers = [tensor]
+    while _find("is_functorch_wrapped_tensor")(layers[-1]):
+        layers.append(_find("get_unwrapped")(layers[-1]))
+    return layers
+
+
 def of_all_members(tensor: torch.Tensor) -> torch.Tensor:
-    """Without torch.func's wrappers, and so with a dimension for each vmap that batches it."""
-    while _find("is_functorch_wrapped_tensor")(tensor):
-        tensor = _find("get_unwrapped")(tensor)
-    return tensor
+    """Without those wrappers, and so with a dimension for each vmap that batches it."""
+    return wrapped_in(tensor)[-1]
 
 
 def older_vmap_level() -> int:
@@ -476,9 +484,10 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
                 blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
                 if blank.dim() == 0:  # Dynamo would guard on a scalar's value, but not on NaN.
                     blank.fill_(torch.nan if blank.is_floating_point() else 0)
-                blank.requires_grad_(tensor.requires_grad)
+                # A wrapper does not say whether what it wraps needs a gradient.
+                blank.requires_grad_(blank.is_floating_point() or blank.is_complex())
                 with torch.enable_grad():  # A step may edit only what is no leaf.
-                    tensor = blank if tensor.is_leaf else blank.clone()
+                    tensor = blank if tensor.is_leaf and tensor.requires_grad else blank.clone()
         return usual(converter, mode, tensor, *args, **kwargs)
 
     with mock.patch.object(owner, "from_real_tensor", convert):

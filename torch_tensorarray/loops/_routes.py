@@ -27,6 +27,8 @@ def _hidden(plan: Plan, types: Sequence[Type], run: Run, inputs: Inputs) -> Any:
         passes.sized(plan.loop, types, inputs.flat()),
         list(plan.loop.random_states),
     )
+    if binding.has_dispatch_mode() and not isinstance(plan.recurrence, str):
+        opaque.reach = _transforms.reach_of(plan.recurrence, inputs)
     return opaque(*inputs.flat())
 
 
@@ -55,6 +57,4 @@ def run_transformed(plan: Plan, inputs: Inputs, checkpoint: Checkpoint) -> Seque
             return _hidden(plan, types, whole, inputs)
     if not checkpoint.steps:
         return run(inputs)
-    return in_checkpoints(
-        plan, inputs, checkpoint, lambda part, *_: _hidden(plan, types, run, part)
-    )
+    return in_checkpoints(plan, inputs, checkpoint, lambda part, _: _hidden(plan, types, run, part))

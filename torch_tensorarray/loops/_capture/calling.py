@@ -17,6 +17,7 @@ from ...tensor_array import TensorArray
 from .._carry import cannot_roll
 from .._trees import flatten
 from .assignments import undone_assignments
+from .functions import marking_functions
 from .guards import guard_all_that_was_read
 from .indexing import StepMode, call_in_mode
 from .iterators import note_iterators
@@ -40,6 +41,7 @@ def _tracing_a_step(frame: Any) -> Iterator[None]:
     with (
         attributes_in_the_current_graph(frame.output),
         lengths_as_returned(TensorArray),
+        marking_functions(),
         undone_assignments(frame),
     ):
         yield

@@ -1,16 +1,70 @@
-"""An autograd.Function in a step under torch.func, for which Dynamo's own form has no vmap."""
+"""Makes up for what Dynamo leaves out of an autograd.Function in a step."""
 
+from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ..._torch_private import tree_flatten, tree_map_only, tree_unflatten
+from ..._native import binding
+from ..._torch_private import (
+    AutogradFunctionVariable,
+    TensorVariable,
+    is_batchedtensor,
+    member,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+    wrapped_in,
+)
+from .._errors import CANNOT_ROLL
+
+
+@torch.fx.node.has_side_effect
+def function_marker(constants: Sequence[Tensor], with_own_vmap: Sequence[Tensor]) -> None:
+    """Stands before a Function. A replay calls `check_arguments` in its place."""
+
+
+def marking_functions() -> Any:
+    """A context for Dynamo's trace of a step, under the compile lock.
+
+    Dynamo drops a Function's derivative for each argument that it takes for a constant, and
+    inlines the forward if all are. But it sees no tangent, and no gradient under vmap's wrappers.
+    """
+    usual = member(AutogradFunctionVariable, "call_apply")
+
+    def call_apply(variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        given = (argument.realize() for argument in (*args, *kwargs.values()))
+        tensors = [argument for argument in given if isinstance(argument, TensorVariable)]
+        constants = [t for t in tensors if not (t.requires_grad and torch.is_grad_enabled())]
+        has_own_vmap = variable.fn_cls.vmap is not torch.autograd.Function.vmap
+        groups = tuple([t.as_proxy() for t in g] for g in (constants, tensors * has_own_vmap))
+        frame.output.create_proxy("call_function", function_marker, groups, {})
+        return usual(variable, frame, args, kwargs)
+
+    return mock.patch.object(AutogradFunctionVariable, "call_apply", call_apply)
+
+
+def check_arguments(
+    constants: Sequence[Tensor], with_own_vmap: Sequence[Tensor], is_transformed: bool
+) -> None:
+    for layer in (layer for tensor in constants for layer in wrapped_in(tensor)):
+        if binding.has_tangent(layer) or (layer.requires_grad and torch.is_grad_enabled()):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}Dynamo has left out an autograd.Function's derivative, as it does "
+                "in forward mode and under a torch.func that it traces; use compile=False"
+            )
+    if is_transformed and any(is_batchedtensor(t) for a in with_own_vmap for t in wrapped_in(a)):
+        raise RuntimeError(
+            f"{CANNOT_ROLL}the step uses an autograd.Function with a vmap of its own; set "
+            "generate_vmap_rule, or use compile=False"
+        )
 
 
 def applied(forward: GraphModule, backward: GraphModule, *arguments: Any, **options: Any) -> Any:
-    """Takes the arguments of Dynamo's `autograd_function_apply`."""
+    """As Dynamo's `autograd_function_apply`, which has no vmap."""
     structure: Any = None
     saved: list[Any] = []  # Its tensors are extra results, since vmap has to see them.
 

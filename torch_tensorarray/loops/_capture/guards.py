@@ -91,10 +91,16 @@ def _changeable_classes(kind: type) -> list[type]:
     ]
 
 
+def _is_class_method(value: Any) -> bool:
+    """Such as `apply`, for which Dynamo does not tell an autograd.Function from its subclass."""
+    return isinstance(value, types.MethodType) and isinstance(value.__self__, type)
+
+
 def _method_owners(value: Any) -> list[Any]:
     """The classes in which the step may have looked up a method of `value`."""
     if isinstance(value, Tensor):
         return [Tensor]
+    value = value.__self__ if _is_class_method(value) else value
     return _changeable_classes(value if isinstance(value, type) else type(value))
 
 
@@ -199,6 +205,8 @@ def _checks_of_value(value: Any) -> Iterator[Check]:
     elif isinstance(value, types.BuiltinFunctionType):
         is_of_a_module = isinstance(value.__self__, (types.ModuleType, types.NoneType))
         yield (_Is(value) if is_of_a_module else _same(_builtin_identity, value))
+    elif _is_class_method(value):
+        yield _same(_builtin_identity, value)
     elif isinstance(value, types.FunctionType):
         if is_callable_allowed(value):  # Dynamo has not looked at its closure.
             yield _Is(value)

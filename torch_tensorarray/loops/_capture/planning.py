@@ -274,12 +274,14 @@ class Plans:
         results = list(results)
         steps = results[1] if self.repeat is Repeat.WHILE else operands.control.shape[0]
         for position, tensor in self._edited(call).items():
-            if not (call.is_real and steps == 0):
+            if is_transformed or not (call.is_real and steps == 0):
                 edits.write_back(tensor, results[position], position in self.edited_quietly)
             results[position] = tensor
         return [*results[: call.carry_count], *results[len(call.carries) :]]
 
-    def _recurrence(self, flat_step: Any, plan: Plan) -> _transforms.Recurrence | str:
+    def _recurrence(
+        self, flat_step: Any, plan: Plan, edited: list[int]
+    ) -> _transforms.Recurrence | str:
         """The step as it runs now, whatever the modes are when a derivative is taken."""
         signature = plan.signature
         if cause := "uses a TensorArray" if signature.elements else self.obstacle_to_transforms:
@@ -295,7 +297,7 @@ class Plans:
             return carries, ys
 
         generators, orders = list(plan.loop.random_states), 1 if self.has_a_function else math.inf
-        return _transforms.Recurrence(function, self.repeat, generators, orders)
+        return _transforms.Recurrence(function, self.repeat, generators, orders, edited)
 
     def _edited(self, call: _Call) -> dict[int, Tensor]:
         """By their places among the plan's carries."""
@@ -323,7 +325,7 @@ class Plans:
             note_fixed_sizes(error)
             self.names = [[None] * len(group) for group in self.names]
             return None
-        plan.recurrence = self._recurrence(flat_step, plan)
+        plan.recurrence = self._recurrence(flat_step, plan, list(self._edited(call)))
         self.count += 1
         if self.choices:
             note_plan(self.count, _cause(self.choices[0], key, examples, fixed))

@@ -26,7 +26,7 @@ from .._compiler.ir.interface import Repeat
 from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL
 from .floats import call_with_floats
-from .functions import applied
+from .functions import applied, check_arguments, function_marker
 from .indexing import assign, gradient
 from .markers import enter, enter_array, leave
 from .planning import Operands, Plans
@@ -187,6 +187,8 @@ class Replay(Unwinding):
             return args[0]
         if _name(node) == "register_hook":
             return _register_hook(*args)
+        if node.target is function_marker:
+            return check_arguments(args[0], args[1], self.is_transformed)
         if node.target is gradient:
             return _checked_gradients(gradient(*args, **kwargs), node)
         if node.target is enter:

@@ -34,12 +34,8 @@ def run_loop(
     parts: Sequence[growing.Part],
     inputs: Inputs,
     again: Again | None = None,
-    omits_zeros: bool = False,
 ) -> Sequence[Tensor]:
-    """Returns the carries, the `ys` and the blocks.
-
-    If it `omits_zeros`, a first carry that no gradient reaches gets none.
-    """
+    """Returns the carries, the `ys` and the blocks."""
     loop = plan.loop
     if loop.backward is None and not inputs.blocks and not binding.has_dispatch_mode():
         return passes.run(plan, None, inputs.flat())
@@ -48,7 +44,7 @@ def run_loop(
         if inputs.blocks:
             elements = passes.sized(loop, plan.signature.elements, inputs.flat())
             inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
-        outputs = _Loop.apply(plan, (parts, again, omits_zeros), *inputs.flat())
+        outputs = _Loop.apply(plan, (parts, again), *inputs.flat())
     return outputs[: len(loop.users_types)]
 
 
@@ -74,7 +70,7 @@ class _Loop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, options: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        parts, ctx.again, ctx.omits_zeros = options
+        parts, ctx.again = options
         loop, is_watched = plan.loop, binding.has_dispatch_mode()
         has_rules = not (is_watched or loop.backward is None or isinstance(plan.recurrence, str))
         ctx.states = generators.present(loop.random_states if has_rules or ctx.again else ())
@@ -180,9 +176,9 @@ def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None
     else:
         results = iter(passes.run(plan, step, [*inputs, *kept, *gradients]))
     spread = [next(results) if flag else None for flag in step.has_gradient]
-    # Zeros would make a loop before this one compute what nothing reaches, which may give NaN.
+    # Zeros would make what came before compute what nothing reaches, which may give NaN.
     for position, is_reached in enumerate(step.is_reached, 1):
-        if not is_reached and ctx.omits_zeros:
+        if not is_reached and not hasattr(ctx.next_functions[position][0], "variable"):  # No leaf.
             spread[position] = None
     for position, shape in enumerate(getattr(ctx, "shapes", ())):
         if (gradient := spread[position]) is not None and gradient.shape != shape:

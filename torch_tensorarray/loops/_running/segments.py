@@ -4,7 +4,6 @@ With a checkpoint, each node saves only its inputs and runs again in backward. W
 frees what it has saved as soon as its own backward is done.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -67,8 +66,7 @@ class Again(NamedTuple):
     recall_blocks: Callable[[list[int]], list[tuple[Tensor, Tensor]]] | None = None
 
 
-# It is also told whether another segment has come before.
-Run = Callable[[Inputs, Again | None, bool], Sequence[Tensor]]
+Run = Callable[[Inputs, Again | None], Sequence[Tensor]]
 
 
 def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
@@ -106,17 +104,13 @@ def _while(inputs: Inputs, checkpoint: int, run: Callable[[Inputs], Outputs]) ->
     return outputs
 
 
-def _in_turn(plan: Plan, run: Run) -> Callable[..., Outputs]:
-    numbers = itertools.count()
-    return lambda part, again=None: plan.loop.outputs.like(run(part, again, next(numbers) > 0))
-
-
 def in_checkpoints(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> list[Tensor]:
     history = BlockHistory(inputs.blocks) if inputs.blocks and not checkpoint.overwrites else None
-    run_next, inputs = _in_turn(plan, run), inputs.with_own_carries()
+    inputs = inputs.with_own_carries()
 
     def run_again(part: Inputs) -> Outputs:
-        return run_next(part, Again(history.note(part.blocks) if history else None))
+        again = Again(history.note(part.blocks) if history else None)
+        return plan.loop.outputs.like(run(part, again))
 
     if plan.signature.repeat is Repeat.WHILE:
         outputs = _while(inputs, checkpoint.steps, run_again)
@@ -135,5 +129,7 @@ def in_segments(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) ->
             return in_checkpoints(plan, inputs, checkpoint, run)
         if plan.signature.repeat is Repeat.COUNT and type(inputs.control) is Tensor:
             if (length := _length_that_frees(plan, inputs)) < inputs.control.shape[0]:
-                return _scan(inputs, length, _in_turn(plan, run)).flat()
-    return run(inputs, None, False)
+                return _scan(
+                    inputs, length, lambda part: plan.loop.outputs.like(run(part, None))
+                ).flat()
+    return run(inputs, None)

@@ -6,7 +6,7 @@
 
 from .opaque import Opaque
 from .probes import is_inexact
-from .rules import Past, pull_back, run
+from .rules import Past, pull_back, reach_of, run
 from .steps import Recurrence
 
-__all__ = ["Opaque", "Past", "Recurrence", "is_inexact", "pull_back", "run"]
+__all__ = ["Opaque", "Past", "Recurrence", "is_inexact", "pull_back", "reach_of", "run"]

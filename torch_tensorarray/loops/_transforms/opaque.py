@@ -27,21 +27,29 @@ from .._library import define
 from .._running import generators, outer_graphs
 from .._running.operators import LOOP_SCHEMA, call_for_a_loop
 from .batches import new_noise, randomness_of, without_older_vmap
+from .probes import Flags
 from .steps import merged
 
 Results = Sequence[Tensor | None]  # None stands for zeros that nothing needs to compute with.
 
+Reach = Callable[[Flags, Flags], Flags]
+
 
 class Opaque:
-    """`types` are those of the function's results. It may draw random numbers on `devices`."""
+    """`types` are those of the function's results. It may draw random numbers on `devices`.
+
+    An operator has to return zeros in place of None. So `reach` says beforehand which inputs get a
+    gradient, from which results have one and which inputs want one.
+    """
 
     def __init__(
         self,
         function: Callable[..., Results],
         types: Sequence[Type],
         devices: Sequence[torch.device] = (),
+        reach: Reach = lambda present, wanted: wanted,
     ) -> None:
-        self.function, self.devices = function, devices
+        self.function, self.devices, self.reach = function, devices, reach
         self.types = [type.specialized() for type in types]
 
     def __call__(self, *tensors: Any) -> Results:
@@ -110,7 +118,8 @@ def _gradients(
             reached: Any = torch.func.vjp(take, *primals, has_aux=True)[-1]
             return merged(found, (gradient is not None for gradient in found), reached)
         # Without a transform, a loop takes its plan's own backward.
-        take(*(t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in primals))
+        tracked = (t if t.requires_grad else t.detach().requires_grad_() for t in primals)
+        take(*(tensor.view_as(tensor) for tensor in tracked))
     return found
 
 
@@ -122,7 +131,8 @@ def _of_some(opaque: Opaque, inputs: Sequence[Tensor], chosen: Sequence[bool]) -
 def _pull_back(ctx: Any, *gradients: Tensor | None) -> Results:
     opaque, (noise, *saved) = ctx.opaque, ctx.saved_tensors
     count, present = len(saved), [gradient is not None for gradient in gradients]
-    wanted = [*[False] * len(opaque.devices), *ctx.needs_input_grad[2:]]
+    reached = opaque.reach(tuple(present[: len(opaque.types)]), ctx.needs_input_grad[2:])
+    wanted = [*[False] * len(opaque.devices), *reached]
 
     def function(*tensors: Tensor) -> Results:
         inputs, given = split(tensors, [count])
@@ -210,7 +220,12 @@ class _Call(torch.autograd.Function):
             found = torch.vmap(on_members, (0, *dims[2:]), randomness=randomness)(marker, *batches)
             return merged([None] * len(present), present, found[1:])
 
-        batched = Opaque(function, [type.stacked(size) for type in opaque.types], opaque.devices)
+        batched = Opaque(
+            function,
+            [type.stacked(size) for type in opaque.types],
+            opaque.devices,
+            lambda present, wanted: (False, *opaque.reach(present, wanted[1:])),
+        )
         marker = torch.empty(size, 0, dtype=torch.bool, device="cpu")
         results = list(batched.apply(noise, marker, *tensors))
         places: list[int | None] = [None] * len(results)

@@ -32,8 +32,8 @@ from .batches import (
     with_a_batch,
     without_older_vmap,
 )
-from .opaque import Opaque
-from .probes import is_inexact
+from .opaque import Opaque, Reach
+from .probes import Flags, is_inexact
 from .steps import Groups, Recurrence, Tensors, merged
 
 Gradients = Sequence[Tensor | None]
@@ -64,11 +64,23 @@ def _types(given: Groups) -> Groups:
     )
 
 
+def _by_a_plan(loop: Recurrence, control: Tensor, given: Groups) -> Tensors:
+    types = _types(given)
+    if loop.repeat is Repeat.IF and not binding.has_dispatch_mode():
+        # A branch runs by itself only in an opaque call, and there the host can read its flag.
+        loop, control = loop.counted(types), _control(int(control))
+    return run_loop(loop.plan(types), (), given.as_inputs(control))
+
+
+def _control(steps: int) -> Tensor:
+    return torch.empty(steps, 0, dtype=torch.float32, device=CPU)
+
+
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
     """Returns the carries, and then the `ys`."""
     # A plan's own backward would not refuse a derivative of too high an order.
     if loop.orders > 0 and not binding.is_transformed([control, *given.flat()]):
-        return run_loop(loop.plan(_types(given)), (), given.as_inputs(control), omits_zeros=True)
+        return _by_a_plan(loop, control, given)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
     types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
     may_record = (
@@ -89,6 +101,16 @@ def run(loop: Recurrence, inputs: Inputs) -> Tensors:
     return _run(loop, inputs.control, Groups(*inputs[1:4]), new_noise(loop.generators))
 
 
+def _reached(loop: Recurrence, types: Groups, present: Flags, wanted: Flags) -> Flags:
+    return tuple(a and b for a, b in zip(wanted, loop.reach(types, present, wanted)[1]))
+
+
+def reach_of(loop: Recurrence, inputs: Inputs) -> Reach:
+    """For an opaque call on those flat inputs."""
+    types = _types(Groups(*inputs[1:4]))
+    return lambda present, wanted: (False, *_reached(loop, types, present, wanted[1:]))
+
+
 def _again(loop: Recurrence, past: Past) -> Any:
     if len(past.states) != len(loop.generators):
         raise RuntimeError(
@@ -103,7 +125,7 @@ def _pull_back_later(
 ) -> Gradients:
     """`_pull_back_through_a_while`, as an operator."""
     types, present = _types(given), tuple(gradient is not None for gradient in gradients)
-    reached = [a and b for a, b in zip(wanted, loop.reach(types, present, tuple(wanted))[1])]
+    reached = _reached(loop, types, present, tuple(wanted))
 
     def function(*tensors: Tensor) -> Gradients:
         flat, real = split(tensors, [len(wanted)])
@@ -123,12 +145,11 @@ def _pull_back_through_a_while(
     if binding.has_dispatch_mode():  # A tracer cannot count them.
         return _pull_back_later(loop, given, past, gradients, wanted)
     types, count, takes_steps = _types(given), len(given.carries), given.carries[0]
-    control = torch.empty(0, 0, dtype=torch.float32, device=CPU)
     with torch.no_grad(), _again(loop, past):
-        taken = _run(loop, control, given, past.noise)[1] - given.carries[1]
+        taken = _run(loop, _control(0), given, past.noise)[1] - given.carries[1]
     with outside_transforms():
         counts = of_all_members(taken).flatten().tolist()
-    control = torch.empty(max(counts, default=0), 0, dtype=torch.float32, device=CPU)
+    control = _control(max(counts, default=0))
     if of_all_members(taken).dim() == 0:
         return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
     if 0 in counts:
@@ -279,7 +300,7 @@ class _Transformed(torch.autograd.Function):
     def forward(facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> tuple[Tensor, ...]:
         loop, given = facts.loop, facts.groups.like(flat)
         with torch.no_grad():
-            return tuple(run_loop(loop.plan(_types(given)), (), given.as_inputs(control)))
+            return tuple(_by_a_plan(loop, control, given))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:

@@ -92,9 +92,12 @@ class Recurrence:
     repeat: Repeat
     generators: Sequence[torch.device]  # Those from which it may draw random numbers.
     orders: float  # How often it can be differentiated. An autograd.Function allows once.
+    edited: Collection[int]  # The places of the carries that it edits in place.
     descends: bool = False
     # The places of the carries that are only added to. No derivative needs their history.
     sums: Collection[int] = ()
+    # An edit in place cannot give its tensor a batch, so under vmap such a tangent starts with one.
+    edited_tangents: Collection[int] = ()
     plans: dict[Signature, Plan] = field(default_factory=dict, init=False)
     derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -146,7 +149,8 @@ class Recurrence:
             probes.on_fakes(mapped(carries, look), given.carries, given.xs, closure)
             return tuple(found)
 
-        carries, ys = probes.spread(carry_flags, step)
+        first = tuple(flag or n in self.edited_tangents for n, flag in enumerate(carry_flags))
+        carries, ys = probes.spread(first, step)
 
         def function(*given: Tensors) -> Any:
             # Within another vmap, torch cannot return a result without a batch.
@@ -206,9 +210,12 @@ class Recurrence:
             d_new, d_outputs = split(derivatives, [sum(carries)])
             return [*new, *d_new], [*outputs, *d_outputs]
 
-        places = enumerate(compress(range(len(carries)), carries), len(carries))
-        sums = [*self.sums, *(place for place, primal in places if primal in self.sums)]
-        return replace(self, function=function, sums=sums), carries, ys
+        def tangents_of(places: Collection[int]) -> list[int]:
+            return [len(carries) + sum(carries[:place]) for place in places if carries[place]]
+
+        sums = [*self.sums, *tangents_of(self.sums)]
+        edited = [*self.edited_tangents, *tangents_of([*self.edited, *self.edited_tangents])]
+        return replace(self, function=function, sums=sums, edited_tangents=edited), carries, ys
 
     @_remembered
     def recording(self, types: Groups, keeps_ys: bool) -> "Recurrence":
@@ -276,13 +283,12 @@ class Recurrence:
             return [*d_carries, *(total + term for total, term in zip(sums, terms))], d_xs
 
         sums = range(sum(chosen.carries), sum(chosen.carries) + sum(chosen.closure))
-        return replace(
-            self, function=function, orders=self.orders - 1, descends=not self.descends, sums=sums
-        )
+        orders, descends = self.orders - 1, not self.descends
+        return Recurrence(function, self.repeat, self.generators, orders, (), descends, sums)
 
     @_remembered
     def counted(self, types: Groups) -> "Recurrence":
-        """A while_loop's step, for a number of steps that is known."""
+        """A while_loop's step or a branch, for a number of steps that is known."""
         return replace(self, repeat=Repeat.COUNT)
 
     @_remembered
@@ -310,4 +316,4 @@ class Recurrence:
             new = self.function(carries[2:], xs, closure)[0]
             return [new[0].any(), carries[1] + 1, *new], []
 
-        return replace(self, function=function, repeat=Repeat.WHILE)
+        return Recurrence(function, Repeat.WHILE, self.generators, self.orders, ())

@@ -150,7 +150,8 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
         captured_gradients,
         has_gradient.flat(),
         reads.flat(),
-        [carry is not None and carry.new.buffer not in zero for carry in carries],
+        # A loop that takes no step passes on the gradient that it is given.
+        [c is not None and (flag or c.new.buffer not in zero) for c, flag in zip(carries, present)],
     )
 
 
