@@ -25,11 +25,12 @@ WIDE = [torch.float32, torch.float64]
 
 
 def _on(device, dtype):
-    """The emulator shares its formulas with the CPU, so a dtype of each kind is enough there."""
+    """The emulator shares its formulas with the CPU, so a float and an integer are enough there."""
     marks = {"cpu": [], "cuda": [pytest.mark.cuda], "emulated": [pytest.mark.slow]}[device]
-    if device == "emulated" and dtype not in (torch.float32, torch.bfloat16, torch.int64):
+    if device == "emulated" and dtype not in (torch.float32, torch.int64):
         marks.append(pytest.mark.exhaustive)
-    if device == "cpu" and dtype in (torch.int16, torch.int8):  # They compute as int32 does.
+    # These compute as int32 and bfloat16 do.
+    if device == "cpu" and dtype in (torch.int16, torch.int8, torch.float16):
         marks.append(pytest.mark.exhaustive)
     return pytest.param(dtype, device, marks=marks, id=f"{dtype}-{device}")
 
