@@ -154,6 +154,16 @@ def test_a_carry_that_the_loss_ignores_gives_no_nan_before_the_loop(segments, wr
     assert torch.autograd.grad(wrap(loss)(w.requires_grad_()), w)[0].tolist() == [32, 0]
 
 
+@pytest.mark.slow
+def test_compiled_autograd_with_a_carry_that_the_loss_ignores():
+    w = torch.tensor(2.0, requires_grad=True)
+    step = lambda carry, _: ((carry[0] * w, carry[1] * 2), None)  # noqa: E731
+    loss = scan(step, (w * 1, w * 3), length=3, compile=True)[0][0]
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert w.grad == 32
+
+
 def test_under_a_transform_no_pass_takes_more_than_a_segment(monkeypatch):
     lengths, run = set(), passes.run
 

@@ -52,17 +52,32 @@ def by_backward(f, w):
     return torch.autograd.grad(f(w.requires_grad_()).sum(), w)
 
 
+def with_a_constant(w, compile):
+    step = lambda h, _: (Rounded.apply(h * w, h.new_full((), 1.5)), None)  # noqa: E731
+    return scan(step, w, length=3, compile=compile)[0]
+
+
 @pytest.mark.parametrize(
-    "transform",
+    ("loop", "transform"),
     [
-        lambda f, w: vmap(grad(f))(w),
-        lambda f, w: grad(lambda w: vmap(f)(w).sum())(w),
-        lambda f, w: by_backward(vmap(f), w),
+        (power, lambda f, w: vmap(grad(f))(w)),
+        (with_a_constant, lambda f, w: grad(lambda w: vmap(f)(w).sum())(w)),
+        (with_a_constant, lambda f, w: by_backward(vmap(f), w)),
     ],
 )
-def test_first_derivatives_of_a_batch(transform, device):
+def test_first_derivatives_of_a_batch(loop, transform, device):
     w = torch.tensor([1.2, 2.2], device=device)
-    assert_close(*(transform(functools.partial(power, compile=c), w) for c in (True, False)))
+    assert_close(*(transform(functools.partial(loop, compile=c), w) for c in (True, False)))
+
+
+def test_an_argument_that_got_its_history_through_a_view():
+    def edited(h, w):
+        x = torch.zeros(2)
+        x[:1].copy_((h * w)[:1])
+        return Rounded.apply(x, torch.tensor(1.5)) + h
+
+    forms = (functools.partial(power, function=edited, compile=c) for c in (True, False))
+    assert_close(*(by_backward(form, torch.tensor([1.2, 2.2])) for form in forms))
 
 
 def test_a_subclass_with_another_backward_is_traced_again():
@@ -79,6 +94,7 @@ def test_a_subclass_with_another_backward_is_traced_again():
 
 REFUSED = {
     "second derivative": lambda w: grad(grad(power))(w[0]),
+    "batched closure": lambda w: by_backward(vmap(power), w),
     "forward mode": lambda w: jacfwd(power)(w),
     "own jvp": lambda w: torch.no_grad()(jacfwd(power))(w, WithTangents.apply),
     "own vmap": lambda w: vmap(lambda w: power(w, WithOwnVmap.apply))(w),

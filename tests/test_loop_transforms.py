@@ -303,6 +303,20 @@ def test_an_input_that_was_edited_is_noticed_only_by_a_second_derivative():
         torch.autograd.grad(y, x, create_graph=True)
 
 
+def test_the_closures_constants_stay_constants(operands):
+    """Batch norm refuses statistics that need a gradient, and a step may ask."""
+
+    def loss(w, statistics, compile):
+        def step(h, _):
+            h = F.batch_norm(h @ w, statistics[0], statistics[1].exp())
+            return h.sin() + statistics.requires_grad, None
+
+        return scan(step, w, length=2, compile=compile)[0].sum()
+
+    w, x = operands
+    assert_close(*(vmap(grad(f))(w, x) for f in forms(loss)))
+
+
 def accumulating(w, compile):
     total = torch.zeros(())
     scan(lambda h, _: (h * w + 0 * total.add_(h), None), torch.ones(()), length=3, compile=compile)

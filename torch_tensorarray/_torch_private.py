@@ -38,6 +38,7 @@ PLACES = [
     "torch._C:_dynamo.eval_frame.reset_code",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "torch._C:_dynamo.eval_frame.set_eval_frame",
+    "torch._dynamo:compiled_autograd",
     "torch._dynamo:config",
     "torch._dynamo:eval_frame",
     "torch._dynamo:graph_break",
@@ -448,6 +449,10 @@ def outside_transforms() -> contextlib.ExitStack:
     return stack
 
 
+def is_in_compiled_autograd() -> bool:
+    return member(_find("compiled_autograd"), "in_compiled_autograd_region")
+
+
 def is_only_in_vmaps() -> bool:
     """Whether some of torch.func's transforms are active, and all of them are vmaps."""
     return {level.key().name for level in _find("get_interpreter_stack")() or ()} == {"Vmap"}
@@ -484,10 +489,9 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
                 blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
                 if blank.dim() == 0:  # Dynamo would guard on a scalar's value, but not on NaN.
                     blank.fill_(torch.nan if blank.is_floating_point() else 0)
-                # A wrapper does not say whether what it wraps needs a gradient.
-                blank.requires_grad_(blank.is_floating_point() or blank.is_complex())
+                blank.requires_grad_(tensor.requires_grad)
                 with torch.enable_grad():  # A step may edit only what is no leaf.
-                    tensor = blank if tensor.is_leaf and tensor.requires_grad else blank.clone()
+                    tensor = blank if tensor.is_leaf else blank.clone()
         return usual(converter, mode, tensor, *args, **kwargs)
 
     with mock.patch.object(owner, "from_real_tensor", convert):

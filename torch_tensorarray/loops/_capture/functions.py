@@ -14,6 +14,7 @@ from ..._torch_private import (
     TensorVariable,
     is_batchedtensor,
     member,
+    peek_interpreter_stack,
     tree_flatten,
     tree_map_only,
     tree_unflatten,
@@ -38,6 +39,9 @@ def marking_functions() -> Any:
     def call_apply(variable: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         given = (argument.realize() for argument in (*args, *kwargs.values()))
         tensors = [argument for argument in given if isinstance(argument, TensorVariable)]
+        if peek_interpreter_stack() is None:  # Dynamo misses that an edit of a view gave a history.
+            for tensor in tensors:
+                tensor.requires_grad = tensor.as_proxy().node.meta["example_value"].requires_grad
         constants = [t for t in tensors if not (t.requires_grad and torch.is_grad_enabled())]
         has_own_vmap = variable.fn_cls.vmap is not torch.autograd.Function.vmap
         groups = tuple([t.as_proxy() for t in g] for g in (constants, tensors * has_own_vmap))
@@ -53,8 +57,9 @@ def check_arguments(
     for layer in (layer for tensor in constants for layer in wrapped_in(tensor)):
         if binding.has_tangent(layer) or (layer.requires_grad and torch.is_grad_enabled()):
             raise RuntimeError(
-                f"{CANNOT_ROLL}Dynamo has left out an autograd.Function's derivative, as it does "
-                "in forward mode and under a torch.func that it traces; use compile=False"
+                f"{CANNOT_ROLL}an argument of an autograd.Function has a gradient or a tangent "
+                "that Dynamo did not see, as under torch.func or after a later edit in place, so "
+                "the Function's own derivative would be lost; use compile=False"
             )
     if is_transformed and any(is_batchedtensor(t) for a in with_own_vmap for t in wrapped_in(a)):
         raise RuntimeError(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._native import binding
-from ..._torch_private import never_compile_as_frame
+from ..._torch_private import is_in_compiled_autograd, never_compile_as_frame
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Repeat, split
 from .._compiler.ir.steps import LoweredLoop
@@ -161,6 +161,11 @@ def _run_again(ctx: Any, flat: Any, kept: Any, gradients: Sequence[Any]) -> tupl
     return flat, plan.loop.outputs.like(outputs).kept
 
 
+def _may_go_without(ctx: Any, position: int) -> bool:
+    """Programs may ask for a leaf's gradient, and compiled autograd counts on every one."""
+    return not (is_in_compiled_autograd() or hasattr(ctx.next_functions[position][0], "variable"))
+
+
 def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None]) -> list[Any]:
     plan: Plan = ctx.plan
     step, gradients = (
@@ -178,7 +183,7 @@ def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None
     spread = [next(results) if flag else None for flag in step.has_gradient]
     # Zeros would make what came before compute what nothing reaches, which may give NaN.
     for position, is_reached in enumerate(step.is_reached, 1):
-        if not is_reached and not hasattr(ctx.next_functions[position][0], "variable"):  # No leaf.
+        if not is_reached and _may_go_without(ctx, position):
             spread[position] = None
     for position, shape in enumerate(getattr(ctx, "shapes", ())):
         if (gradient := spread[position]) is not None and gradient.shape != shape:

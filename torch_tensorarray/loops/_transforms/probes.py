@@ -38,11 +38,15 @@ def _leaves_behind(tensor: Tensor) -> set[int]:
     return found
 
 
-def sources(function: Any, *groups: Sequence[Type]) -> list[set[int]]:
-    """For each new carry and each `y`: the flat inputs that its gradient reaches."""
+def sources(function: Any, flags: Flags, *groups: Sequence[Type]) -> list[set[int]]:
+    """For each new carry and each `y`: the flat inputs with a flag that its gradient reaches.
+
+    The others stay constants, since some operators refuse an argument that needs a gradient.
+    """
 
     def follow(*given: list[Tensor]) -> list[set[int]]:
-        inputs = [tensor.requires_grad_(is_inexact(tensor)) for group in given for tensor in group]
+        flat = (tensor for group in given for tensor in group)
+        inputs = [t.requires_grad_(flag and is_inexact(t)) for t, flag in zip(flat, flags)]
         with torch.enable_grad():
             carries, ys = function(*given)
         behind = [_leaves_behind(t) if t.requires_grad else set() for t in (*carries, *ys)]

@@ -233,11 +233,11 @@ class Recurrence:
         """The results and the inputs that lie between a gradient and an input that wants one."""
         if self.orders == 0:
             raise RuntimeError(_ONLY_ONCE)
-        sources, count = probes.sources(self.function, *types), len(types.carries)
+        sources, count = list[set[int]](), len(types.carries)
 
         def follow(carries: Flags) -> Flags:
-            flags = *carries, *wanted[count:]
-            return tuple(any(flags[n] for n in inputs) for inputs in sources)
+            sources[:] = probes.sources(self.function, (*carries, *wanted[count:]), *types)
+            return tuple(map(bool, sources))
 
         def go_back(carries: Flags) -> Flags:
             flags = (a and b for a, b in zip((*carries, *present[count:]), (*varied, *varied_ys)))
