@@ -14,7 +14,7 @@ from torch_tensorarray import _torch_private
 from torch_tensorarray._torch_private import PLACES, never_compile_as_frame
 from torch_tensorarray._tracing import tracer
 
-SAMPLE = [p for n, p in enumerate(PLACES) if n % 4 == 0 or p.endswith((":make_fx", ":scan_op"))]
+SAMPLE = [p for n, p in enumerate(PLACES) if n % 8 == 0 or p.endswith((":make_fx", ":scan_op"))]
 OTHERS = [place for place in PLACES if place not in SAMPLE]
 
 
