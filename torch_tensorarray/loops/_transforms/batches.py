@@ -26,10 +26,6 @@ def new_noise(generators: Sequence[torch.device]) -> Tensor | None:
     return torch.rand(0, device=CPU) if generators else None
 
 
-def randomness_of(noise_dim: int | None) -> str:
-    return "same" if noise_dim is None else "different"
-
-
 def without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """`function(*tensors)`, with torch.func's vmap in place of that of `is_grads_batched`."""
     flags = [t is not None and is_legacy_batchedtensor(t) for t in tensors]
@@ -87,6 +83,10 @@ class Batch(NamedTuple):
     size: int
     randomness: str
     noise: Tensor | None
+
+    @staticmethod
+    def of(size: int, noise: Tensor | None, noise_dim: int | None) -> "Batch":
+        return Batch(size, "same" if noise_dim is None else "different", noise)
 
     def marker(self) -> Tensor:
         return torch.empty(self.size, 0, dtype=torch.bool, device=CPU)

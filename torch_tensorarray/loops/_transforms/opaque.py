@@ -26,7 +26,7 @@ from .._compiler.registry import find_plan, register
 from .._library import define
 from .._running import generators, outer_graphs
 from .._running.operators import LOOP_SCHEMA, call_for_a_loop
-from .batches import new_noise, randomness_of, without_older_vmap
+from .batches import Batch, new_noise, without_older_vmap
 from .probes import Flags
 from .steps import merged
 
@@ -205,7 +205,8 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, opaque: Opaque, noise: Any, *tensors: Tensor) -> Any:
-        size, randomness = info.batch_size, randomness_of(dims[1])
+        batch = Batch.of(info.batch_size, noise, dims[1])
+        size, randomness = batch.size, batch.randomness
         has_a_batch = [True] * len(opaque.types)  # A tracer cannot wait to see which have none.
 
         def function(marker: Tensor, *batches: Tensor) -> Results:
@@ -226,8 +227,7 @@ class _Call(torch.autograd.Function):
             opaque.devices,
             lambda present, wanted: (False, *opaque.reach(present, wanted[1:])),
         )
-        marker = torch.empty(size, 0, dtype=torch.bool, device="cpu")
-        results = list(batched.apply(noise, marker, *tensors))
+        results = list(batched.apply(noise, batch.marker(), *tensors))
         places: list[int | None] = [None] * len(results)
         for n, (result, flag) in enumerate(zip(results, has_a_batch)):
             if result is not None:

@@ -28,7 +28,6 @@ from .batches import (
     for_members,
     member_types,
     new_noise,
-    randomness_of,
     with_a_batch,
     without_older_vmap,
 )
@@ -332,7 +331,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: Any, facts: Any, control: Tensor, noise: Any, *flat: Tensor) -> Any:
         loop, groups = facts.loop, facts.groups
-        batch = Batch(info.batch_size, randomness_of(dims[2]), noise)
+        batch = Batch.of(info.batch_size, noise, dims[2])
         rule = _over_a_batch if dims[1] is None else _for_some_members
         results, places = rule(loop, control, groups.like(flat), groups.like(dims[3:]), batch)
         return tuple(results), tuple(places)
