@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..._tracing import tracer
 from .numbers import call_with_numbers, numpy_operand
 from .prefixes import attention, has_a_steps_size
 from .recurrent import as_cells, is_recurrent
-from .views import link_edited_rows, pick, put
+from .views import Place, copy_rows, link_edited_rows, pick, put
 from .windows import as_counter, window_length
 
 _FAR_OUTSIDE = 2**40  # An index at which a read raises.
@@ -23,62 +24,57 @@ def _is_scalar_index(part: Any) -> bool:
     return isinstance(part, Tensor) and part.dim() == 0 and part.dtype in (torch.int32, torch.int64)
 
 
-def _is_at_a_counter(part: Any) -> bool:
-    return _is_scalar_index(part) or window_length(part) is not None
+def _is_everything(part: Any) -> bool:
+    if isinstance(part, slice):
+        return all(isinstance(n, NoneType) for n in (part.start, part.stop, part.step))
+    return isinstance(part, EllipsisType)
 
 
 def _dimensions(part: Any) -> int:
-    is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
-    return part.dim() if is_mask else int(part is not None and not isinstance(part, bool))
+    if isinstance(part, Tensor) and part.dtype == torch.bool:
+        return part.dim()
+    return int(not isinstance(part, (NoneType, EllipsisType, bool)))
 
 
-def _first_counter(tensor: Tensor, key: tuple[Any, ...]) -> tuple[int, int] | None:
-    """Where `key` first has a 0-d tensor or a slice at one, and which dimension that indexes."""
-    for position, part in enumerate(key):
-        if _is_at_a_counter(part):
-            before, after = key[:position], key[position + 1 :]
-            if any(other is Ellipsis for other in before):
-                return position, tensor.dim() - 1 - sum([_dimensions(other) for other in after])
-            return position, sum([_dimensions(other) for other in before])
-    return None
-
-
-def _at_counter(key: tuple[Any, ...], position: int) -> tuple[Tensor, int | None, tuple[Any, ...]]:
-    """Where that part of the key starts, how many it takes, and what it leaves of the key."""
-    part, before, after = key[position], key[:position], key[position + 1 :]
-    if isinstance(part, Tensor):
-        return part, None, (*before, *after)
-    start, length = as_counter(part.start), window_length(part) or 0
-    # In a slice, an end of 0 is the start and not the end.
-    start = torch.where((start < 0) & (start + length >= 0), _FAR_OUTSIDE, start)
-    return start, length, (*before, slice(None, None, part.step), *after)
-
-
-def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """`tensor[key]`. Torch would turn a 0-d tensor in it into a Python int."""
-    found = _first_counter(tensor, key)
-    if found is None:
-        return tensor[key]
-    start, length, rest = _at_counter(key, found[0])
-    return _index(pick(tensor, found[1], start, length), rest)
+def _at_counters(tensor: Any, key: Any) -> tuple[Place, tuple[Any, ...]]:
+    """Where `key` has 0-d tensors or slices at them, and what it takes of that part in turn."""
+    parts = key if isinstance(key, tuple) else (key,)
+    left_out = tensor.dim() - sum([_dimensions(part) for part in parts])
+    if left_out < 0:  # Torch has the error for that.
+        return [], parts
+    place: Place = []
+    rest, dim = [], 0
+    for part in parts:
+        if _is_scalar_index(part):
+            place.append((dim, part, None))
+        elif (length := window_length(part)) is not None:
+            start = as_counter(part.start)
+            # In a slice, an end of 0 is the start and not the end.
+            start = torch.where((start < 0) & (start + length >= 0), _FAR_OUTSIDE, start)
+            place.append((dim, start, length))
+            rest.append(slice(None, None, part.step))
+        else:
+            rest.append(part)
+        dim += left_out if isinstance(part, EllipsisType) else _dimensions(part)
+    return place, tuple(rest)
 
 
 def assign(tensor: Any, key: Any, value: Any) -> None:
-    """`tensor[key] = value`, likewise."""
-    parts = key if isinstance(key, tuple) else (key,)
-    found = _first_counter(tensor, parts) if isinstance(tensor, Tensor) else None
-    if found is None:
+    """`tensor[key] = value`. Torch would turn a 0-d tensor in the key into a Python int."""
+    place, rest = _at_counters(tensor, key) if isinstance(tensor, Tensor) else ([], ())
+    if not place:
         tensor[key] = value
         return
-    start, length, rest = _at_counter(parts, found[0])
-    part = pick(tensor, found[1], start, length)
-    assign(part, rest or ..., value)
-    put(tensor, found[1], start, length, part)
+    part = copy_rows(tensor, place)
+    if all(_is_everything(other) for other in rest):
+        part = torch.empty_like(part)  # Then neither pass has to read what it replaces.
+    part[rest or ...] = value
+    put(tensor, place, part)
 
 
 def _narrow(tensor: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
     start = torch.where((start < 0) & (start + length > 0), _FAR_OUTSIDE, start.long())
-    return pick(tensor, dim % tensor.dim(), start, length)
+    return pick(tensor, [(dim % tensor.dim(), start, length)])
 
 
 @torch.compiler.allow_in_graph
@@ -107,16 +103,16 @@ class StepMode(TorchFunctionMode):
     ) -> Any:
         # Strict export passes the operator in place of the method.
         if function is Tensor.__getitem__ or function is operator.getitem:
-            key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(_is_at_a_counter(part) for part in key):
-                return _index(args[0], key)
+            place, rest = _at_counters(*args)
+            if place:
+                return pick(args[0], place)[rest]
         if function is Tensor.__setitem__:
             return assign(*args)
         if len(args) > 2 and not kwargs and _is_scalar_index(args[2]):
             if function is Tensor.narrow or function is torch.narrow:
                 return _narrow(*args)
             if function is Tensor.select or function is torch.select:
-                return pick(args[0], args[1] % args[0].dim(), args[2], None)
+                return pick(args[0], [(args[1] % args[0].dim(), args[2], None)])
         if function is torch.autograd.grad:
             function = gradient
         if function is Tensor.requires_grad_:

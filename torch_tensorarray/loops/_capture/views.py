@@ -16,23 +16,52 @@ from ..._tracing import tracer
 from .._compiler.autodiff.functional import edits_a_list
 from .._errors import CANNOT_ROLL
 
+# For some dimensions, in their order: the dimension, a start and a length. It stands for `narrow`
+# along each, or with no length for `select`.
+Place = list[tuple[int, Tensor, int | None]]
 
-def _key(dim: int, start: Tensor, length: int | None) -> tuple[Any, ...]:
-    if length is None:  # Autograd saves the index, and the step may go on to edit its counter.
-        return (*[slice(None)] * dim, start.reshape(1).clone())
-    return (*[slice(None)] * dim, start + torch.arange(length, device=start.device))
+
+def _key(place: Place) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for position, (dim, start, length) in enumerate(place, 1):
+        if length is None:  # Autograd saves the index, and the step may go on to edit its counter.
+            index = start.reshape(1).clone()
+        else:
+            index = start + torch.arange(length, device=start.device)
+        key += [*[slice(None)] * (dim - len(key)), index.view(-1, *[1] * (len(place) - position))]
+    return tuple(key)
+
+
+def _scattered_dims(place: Place) -> list[int]:
+    """Unless they are neighbours, since indexing then moves them to the front."""
+    dims = [dim for dim, _, _ in place]
+    return [] if dims[-1] - dims[0] == len(dims) - 1 else dims
 
 
 @torch.compiler.allow_in_graph
-def pick(tensor: Tensor, dim: int, start: Tensor, length: int | None) -> Tensor:
-    """A copy of `tensor.narrow(dim, start, length)`, or with no length of `select`."""
-    rows = tensor[_key(dim, start, length)]
-    return rows.squeeze(dim) if length is None else rows
+def copy_rows(tensor: Tensor, place: Place) -> Tensor:
+    """All dimensions are indexed at once, so that a cell of a table does not cost its row."""
+    rows = tensor[_key(place)]
+    if dims := _scattered_dims(place):
+        rows = rows.movedim(list(range(len(dims))), dims).contiguous()
+    for dim, _, length in reversed(place):
+        rows = rows.squeeze(dim) if length is None else rows
+    return rows
 
 
-def put(tensor: Tensor, dim: int, start: Tensor, length: int | None, rows: Tensor) -> None:
-    """Writes back what `pick` has copied."""
-    tensor[_key(dim, start, length)] = rows.unsqueeze(dim) if length is None else rows
+@torch.compiler.allow_in_graph
+def pick(tensor: Tensor, place: Place) -> Tensor:
+    """The same copy for the user, to whom it has to act as a view."""
+    return copy_rows(tensor, place)
+
+
+def put(tensor: Tensor, place: Place, rows: Tensor) -> None:
+    """Writes back what `copy_rows` has copied."""
+    for dim, _, length in place:
+        rows = rows.unsqueeze(dim) if length is None else rows
+    if dims := _scattered_dims(place):
+        rows = rows.movedim(dims, list(range(len(dims))))
+    tensor[_key(place)] = rows
 
 
 def _version(tensor: Tensor) -> int:
@@ -42,10 +71,8 @@ def _version(tensor: Tensor) -> int:
 class _Link:
     """Ties a picked row to its place. The row holds it, and so is passed to each method."""
 
-    def __init__(
-        self, row: Tensor, base: Tensor, dim: int, start: Tensor, length: int | None
-    ) -> None:
-        self.base, self.place = base, (dim, start.clone(), length)
+    def __init__(self, row: Tensor, base: Tensor, place: Place) -> None:
+        self.base, self.place = base, [(dim, start.clone(), length) for dim, start, length in place]
         self.shapes = base.shape, row.shape
         self._note_versions(row)
 
@@ -62,23 +89,24 @@ class _Link:
     def write_back(self, row: Tensor) -> None:
         if _version(row) != self.row_version:
             self._check_shapes(row)
-            put(self.base, *self.place, row)
+            put(self.base, self.place, row)
             self._note_versions(row)
 
     def refresh(self, row: Tensor) -> None:
         if _version(self.base) != self.base_version:
             self._check_shapes(row)
-            row.copy_(pick(self.base, *self.place))
+            row.copy_(pick(self.base, self.place))
             self._note_versions(row)
 
 
-def pick_linked(tensor: Tensor, dim: int, start: Tensor, length: int | None) -> Tensor:
-    row = pick(tensor, dim, start, length)
-    view = tensor.select(dim, 0) if length is None else tensor.narrow(dim, 0, length)
+def pick_linked(tensor: Tensor, place: Place) -> Tensor:
+    row, view = pick(tensor, place), tensor
+    for dim, _, length in reversed(place):
+        view = view.select(dim, 0) if length is None else view.narrow(dim, 0, length)
     if not view.is_contiguous() and 0 not in view.stride():
         # The strides decide whether `contiguous` and `reshape` give a copy.
         row = row.new_empty_strided(view.shape, view.stride()).copy_(row)
-    row.tensorarray_link = _Link(row, tensor, dim, start, length)  # type: ignore[attr-defined]
+    row.tensorarray_link = _Link(row, tensor, place)  # type: ignore[attr-defined]
     return row
 
 

@@ -4,6 +4,7 @@ Dynamo has called `item` on both bounds by the time that the step's mode sees on
 shows how far apart they are, and which tensor the start came from.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from ..._torch_private import InstructionTranslator, comptime, dynamo_frame, dyn
 
 _SIGNS = {"add": 1, "__add__": 1, "__radd__": 1, "sub": -1, "__sub__": -1}
 _SCALINGS = ("mul", "__mul__", "__rmul__")
+# Both bounds may spell out such a term, as in `ring[t % n : t % n + 2]`.
+_OTHER_ARITHMETIC = (*_SCALINGS, "mod", "__mod__", "remainder", "floordiv", "__floordiv__")
 
 
-def _as_sum(value: Any) -> dict[Node | None, int]:
-    """As multiples of nodes, with the constant under None. Nothing may have edited them."""
+def _as_sum(value: Any) -> dict[Hashable, int]:
+    """As multiples of terms, with the constant under None. Nothing may have edited them."""
     if not isinstance(value, Node):
         return {None: value}
     name = getattr(value.target, "__name__", value.target)
     is_plain = len(value.args) == 2 and not value.kwargs and _is_unedited_int64(value)
-    if is_plain and all(type(a) is int or _is_unedited_int64(a) for a in value.args):
+    if is_plain and all(_is_int(a) or _is_unedited_int64(a) for a in value.args):
         left, right = map(_as_sum, value.args)
         if name in _SIGNS:
             return {
@@ -32,7 +35,15 @@ def _as_sum(value: Any) -> dict[Node | None, int]:
         if name in _SCALINGS and [None] in (list(left), list(right)):
             terms, factor = (left, right[None]) if list(right) == [None] else (right, left[None])
             return {key: factor * count for key, count in terms.items()}
+        if name in _OTHER_ARITHMETIC:
+            return {(name, frozenset(left.items()), frozenset(right.items())): 1}
     return {value: 1}
+
+
+def _is_int(value: Any) -> bool:
+    """Also one that varies from call to call, such as a size."""
+    number = value.meta.get("example_value") if isinstance(value, Node) else value
+    return type(number) in (int, torch.SymInt)
 
 
 def _is_unedited_int64(node: Any) -> bool:
