@@ -14,7 +14,7 @@ _MOST_MAPS_TO_REPEAT = 2
 _LEAST_EXPANSION = 4
 
 
-def _needed_for(results: set[Buffer], tasks: list[Task]) -> tuple[list[Task], set[Buffer]]:
+def needed_for(results: set[Buffer], tasks: list[Task]) -> tuple[list[Task], set[Buffer]]:
     """The tasks that lead to `results` or to an effect, and all the values that are used."""
     needed = with_inputs(tasks, lambda t: t.has_effect or not results.isdisjoint(t.writes))
     return needed, results.union(*(task.reads for task in needed))
@@ -81,7 +81,7 @@ def choose_what_to_save(
 ) -> tuple[list[Task], list[Saved]]:
     """Returns the tasks of the backward step, and what they need of the forward one."""
     made = dict.fromkeys(value for task in forward.tasks for value in task.writes)
-    _, used = _needed_for(results, derivative)
+    _, used = needed_for(results, derivative)
     histories = _histories(forward.carries, varying.intersection(made))
     rows = [{old, following or old} for old, _, following in histories]
     in_saved_carries = {value for values in rows if values & used for value in values}
@@ -109,7 +109,7 @@ def choose_what_to_save(
         )
 
     repeated = list(filter(is_repeated, forward.tasks))
-    tasks, used = _needed_for(results, [*repeated, *derivative])
+    tasks, used = needed_for(results, [*repeated, *derivative])
     computed_again = {value for task in repeated for value in task.writes}
     used -= computed_again
     saved = [

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
@@ -11,8 +11,15 @@ import torch
 
 from .instructions import Body
 from .interface import Block, Inputs, Outputs, Signature
-from .sizes import Symbol
+from .sizes import Symbol, most
 from .values import Buffer, Type, View
+
+# Up to here, a copy costs less than what the tasks lose by being tied to their order.
+_MOST_BYTES_TO_COPY = 512
+
+
+def is_worth_updating_in_place(carry: Type) -> bool:
+    return most(carry.nbytes) > _MOST_BYTES_TO_COPY
 
 
 @dataclass(eq=False)
@@ -23,6 +30,8 @@ class Task:
     writes: list[Buffer]  # The values that it makes, or the sum that it adds to.
     has_effect: bool = False  # Then it runs at every step, in order, even if nothing uses it.
     follows: Sequence[Buffer] = ()  # It counts as reading these too.
+    # The values that it makes by copying another one and editing that, each with the other one.
+    updates: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -67,6 +76,15 @@ def with_users(tasks: Sequence[Task], is_chosen: Callable[[Task], bool]) -> list
 class Carry(NamedTuple):
     old: Buffer
     new: View
+
+    def is_mostly_kept(self, tasks: Sequence[Task]) -> bool:
+        """Whether it is large, and a step of these tasks changes at most some parts of it."""
+        is_edited = any(self.old in task.updates.values() for task in tasks)
+        return is_worth_updating_in_place(self.old.type) and (is_edited or self.is_idle)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.new == self.old.view
 
 
 @dataclass

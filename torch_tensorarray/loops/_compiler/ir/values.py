@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .sizes import Size, Symbol, evaluate, for_any_step, quotient, step_symbols_in
+from .sizes import Size, Symbol, evaluate, for_any_step, least, quotient, step_symbols_in, typical
 
 CPU = torch.device("cpu")
 # Of `Size`s. In a signature a name stands for a symbol, and while tracing one of torch's integers.
@@ -155,6 +155,24 @@ class View:
     def is_whole(self) -> bool:
         """Whether it covers its buffer, in order."""
         return self.is_contiguous() and self.numel == self.buffer.numel
+
+    def dims_by_stride(self) -> list[int]:
+        """From the outermost in memory to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda dim: -typical(self.strides[dim]))
+
+    @property
+    def footprint(self) -> Any:
+        """Views of one buffer that agree in this have the same elements, in whatever order."""
+        return self.offset, self.permute(self.dims_by_stride()).runs
+
+    def has_distinct_elements(self) -> bool:
+        """False if that is not easy to see."""
+        extent: Size = 1
+        for size, stride in reversed(self.footprint[1]):
+            if least(stride - extent) < 0:
+                return False
+            extent += (size - 1) * stride
+        return True
 
     def expand(self, shape: Iterable[Any]) -> "View":
         shape = tuple(shape)

@@ -19,35 +19,17 @@ from ..ir.instructions import AtenCall, Body, InnerLoop, views_in
 from ..ir.sizes import are_fixed
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
-from ..registry import find_plan
 from . import activations, arrays, copies, indexing, linalg, pointwise, reductions, slices  # noqa: F401
 from . import views as view_rules
 from .aten import aten_call, takes_any_layout
+from .inner_loops import Pass, is_inner_loop
 from .matmul import Matmuls, Product
 from .terms import RULES, Builder, NotCompiled, Term, copy_instruction, fits, require
+from .versions import GATHERS, Versions
 
 aten = torch.ops.aten
 
 MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
-_VIEW_OF_SCATTER: dict[Any, Any] = {
-    aten.as_strided_scatter.default: None,
-    aten.diagonal_scatter.default: view_rules.diagonal,
-    aten.select_scatter.default: view_rules.select,
-    aten.slice_scatter.default: view_rules.slice,
-}
-_LOOP_OPERATORS = ("loop", "random_loop", "loop_backward")
-
-
-def _is_view(node: Node) -> bool:
-    target: Any = node.target
-    if not (target in view_rules.VIEWS or getattr(target, "is_view", False)):
-        return False
-    source = node.all_input_nodes[0].meta["val"]
-    return all(
-        v.dtype == source.dtype
-        and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
-        for v in tree_leaves(node.meta["val"])
-    )
 
 
 def _new_result(example: Any) -> View | None:
@@ -62,7 +44,11 @@ class Lowering:
     """`views` has what each node has become, and `tasks` what computes that."""
 
     def __init__(
-        self, module: GraphModule, varying: set[Node], carried: list[arrays.Array]
+        self,
+        module: GraphModule,
+        varying: set[Node],
+        carried: list[arrays.Array],
+        carries: Iterable[tuple[Node, Node]] = (),
     ) -> None:
         self.module, self.varying, self.arrays = module, varying, carried
         self.views: dict[Node, Any] = {}
@@ -70,6 +56,7 @@ class Lowering:
         self.twins: dict[Node, Node] = {}
         self.first_with: dict[tuple[Any, str], Node] = {}
         self.matmuls = Matmuls(self.tasks.append)
+        self.versions = Versions(self, carries)
 
     def view_of(self, node: Node) -> Any:
         """Lowers `node` if that is still to do."""
@@ -107,7 +94,10 @@ class Lowering:
         return target
 
     def arguments(self, node: Node) -> tuple[list[Any], dict[str, Any]]:
-        return _arguments(node, self.view_of)
+        args, kwargs = _arguments(node, self.view_of)
+        if node.target in GATHERS:
+            args[0] = self.versions.place_of(node.all_input_nodes[0])
+        return args, kwargs
 
     def product_of(self, node: Node, result: View) -> Product:
         *addend, a, b = self.arguments(node)[0]
@@ -138,21 +128,24 @@ class Lowering:
             constant = operator.attrgetter(op)(self.module)
             constant = getattr(constant, "constant", constant)
             return View.new(Type.of(constant), constant.detach().contiguous())
+        with contextlib.suppress(NotCompiled):
+            if (version := self.versions.lower(node)) is not None:
+                return version
         if op is operator.getitem:
             return self.view_of(node.args[0])[node.args[1]]  # type: ignore[arg-type]
         if not isinstance(op, OpOverload):
             raise RuntimeError(f"{CANNOT_ROLL}the step uses {op}, which is no operator")
         if op is aten._conj.default and not node.all_input_nodes:  # Of a number, in a derivative.
             return View.filled(traced(node).type, node.args[0].conjugate())  # type: ignore[union-attr]
-        if _is_view(node):
+        if view_rules.is_view(node):
             with contextlib.suppress(NotCompiled):
-                return self._view(node)
+                return self.view(node, self.view_of(node.all_input_nodes[0]))
         if op in markers.SLICES:
             return self._slice(node)
         out = tree_map(_new_result, traced(node))
         if op in markers.ALL:
             return self._array_access(node, out)
-        if op.namespace == "_tensorarray_internal" and op.name().endswith(_LOOP_OPERATORS):
+        if is_inner_loop(op):
             return self._inner_loop(node, out)
         if not must_run(node) and not _buffers_of(views_in(out)):
             return out
@@ -164,7 +157,7 @@ class Lowering:
         for special in (self._scatter_into_copy, self._as_constant, self._by_matmul, self._by_rule):
             with contextlib.suppress(NotCompiled):
                 return special(node, out)
-        if op in _VIEW_OF_SCATTER:  # It would copy all of its operand's storage, with every step.
+        if op in view_rules.OF_SCATTERS:  # It would copy all of its operand's storage each step.
             (whole, *rest), kwargs = self.arguments(node)
             self._add([aten_call(op, [self.copy(whole), *rest], kwargs, out)], [out])
             return out
@@ -173,11 +166,14 @@ class Lowering:
         self._add([call], views_in(out), call.has_effect)
         return out
 
-    def _view(self, node: Node) -> Any:
+    def view(self, node: Node, source: Any) -> Any:
+        """The node's view, with `source` for its operand."""
+        if node.target is operator.getitem:
+            return source[node.args[1]]
         if node.target is aten.as_strided.default:
             return replace(traced(node), buffer=self._storage(node.all_input_nodes[0]).buffer)
         require(node.target in view_rules.VIEWS)
-        (source, *args), kwargs = self.arguments(node)
+        (_, *args), kwargs = self.arguments(node)
         rule = view_rules.VIEWS[node.target]
         views = rule(source, traced(node), *args, **kwargs)
         return rule(self.copy(source), traced(node), *args, **kwargs) if views is None else views
@@ -200,9 +196,7 @@ class Lowering:
 
     def _storage(self, node: Node) -> View:
         """The tensor that `node` is a view of, with each element where the trace had it."""
-        while node.all_input_nodes and _is_view(
-            node.all_input_nodes[0] if node.target is operator.getitem else node
-        ):
+        while view_rules.is_view(node):
             node = node.all_input_nodes[0]
         example = node.meta["val"]
         if example.untyped_storage().nbytes() != example.numel() * example.itemsize:
@@ -216,18 +210,23 @@ class Lowering:
             return own
         return view
 
+    def scatter_target(self, node: Node, whole: View) -> tuple[View, View]:
+        """For one of `OF_SCATTERS` on `whole`: that tensor, and the part that it replaces."""
+        args: Any = node.args
+        operand, part, *where = args
+        if node.target is aten.as_strided_scatter.default:
+            whole = replace(traced(operand), buffer=self._storage(operand).buffer)
+        rule = view_rules.OF_SCATTERS[node.target]
+        return whole, rule(whole, traced(part), *where, **node.kwargs)
+
     def _scatter_into_copy(self, node: Node, result: View) -> View:
-        require(node.target in _VIEW_OF_SCATTER)
-        (source, part, *where), kwargs = self.arguments(node)
-        if view_rule := _VIEW_OF_SCATTER[node.target]:
-            target, place = result, view_rule(result, part, *where, **kwargs)
-        else:
-            source, whole = self._storage(node.all_input_nodes[0]), traced(node.all_input_nodes[0])
-            target = replace(source, buffer=Buffer(source.buffer.type))
-            result = replace(whole, buffer=target.buffer)
-            sizes, strides, offset, *_ = *where, kwargs.get("storage_offset")
-            offset = result.offset if offset is None else offset
-            place = View(target.buffer, tuple(sizes), tuple(strides), offset)
+        require(node.target in view_rules.OF_SCATTERS)
+        source, part, *_ = self.arguments(node)[0]
+        whole, place = self.scatter_target(node, result)
+        target = result
+        if node.target is aten.as_strided_scatter.default:  # It may write anywhere in the storage.
+            source, target = whole.buffer.view, Buffer(whole.buffer.type).view
+            result, place = (replace(view, buffer=target.buffer) for view in (whole, place))
         self._add([copy_instruction(target, source), copy_instruction(place, part)], [result])
         return result
 
@@ -305,13 +304,13 @@ class Lowering:
         return rows, _new_result(flow)
 
     def _inner_loop(self, node: Node, out: list[View]) -> list[View]:
-        key, inputs, *rest = self.arguments(node)[0]
-        plan, backward, operands = find_plan(key), None, inputs
-        if len(rest) == 2:
-            kept, gradients = rest
-            backward, operands = plan.backward_step(gradients), [*inputs, *kept, *gradients]
-        loop = InnerLoop(plan.loop, backward, list(map(self._contiguous, operands)), list(out))
-        self._add([loop], out, must_run(node))
+        inner = Pass.of(self.arguments(node)[0])
+        inner = inner._replace(operands=list(map(self._contiguous, inner.operands)))
+        updates = {
+            out[n].buffer: old.buffer for n, old in inner.updated().items() if old.is_whole()
+        }
+        loop = InnerLoop(*inner, list(out))
+        self.tasks.append(Task([loop], _buffers_of(out), must_run(node), updates=updates))
         return out
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ir.instructions import Map
-from ..ir.operators import Op
+from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import Size
 from ..ir.values import View
 from .pointwise import scaled
@@ -34,8 +34,7 @@ class Places(NamedTuple):
 
     def write(self, value: Term, adds: bool = False) -> None:
         dtype, shape = self.view.dtype, self.view.shape
-        # A narrower type would have to be rounded after each addition.
-        require(not adds or (dtype is value.dtype and dtype is not torch.bool))
+        require(not adds or (REGISTER_DTYPES.get(dtype) is value.dtype and dtype is not torch.bool))
         value = value.to(dtype)
         if len(value.shape) > len(shape):
             value = value.reshape(value.shape[len(value.shape) - len(shape) :])

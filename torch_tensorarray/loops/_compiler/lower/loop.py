@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..autodiff.graphs import ancestors, descendants
 from ..autodiff.joint import Joint, is_random, must_run
-from ..autodiff.saving import choose_what_to_save
+from ..autodiff.saving import choose_what_to_save, needed_for
 from ..autodiff.sums import find_terms, reached_by
 from ..autodiff.symbolic import traced
 from ..autodiff.zeros import without_zeros
@@ -20,7 +20,7 @@ from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Saved, Tas
 from ..ir.values import CPU, Buffer, Type, View
 from .arrays import Array
 from .graph import Lowering
-from .sums import add_to_sum, adds_in_place
+from .sums import add_to_sum, is_matmul
 
 
 @dataclass
@@ -63,7 +63,7 @@ def _lower_derivative(
     terms = find_terms(joint, lowering.varying)
     wanted: list[Any] = [*joint.carry_gradients, *joint.x_gradients, *effects]
     for term in terms:
-        wanted += term.all_input_nodes if adds_in_place(term) else [term]
+        wanted += term.all_input_nodes if is_matmul(term) else [term]
     lowering.lower(ancestors(wanted))
     sums = {term: add_to_sum(lowering, term) for term in terms}
 
@@ -77,6 +77,13 @@ def _lower_derivative(
         forward, lowering.tasks[len(forward.tasks) :], {*results, *sums.values()}, varying
     )
     return _Derivative(joint, lowering, tasks, sums), saved
+
+
+def _used_tasks(forward: ForwardStep, saved: list[Saved]) -> list[Task]:
+    """A node is lowered before it is known whether its users read it, or only take its shape."""
+    results = {view.buffer for view in (*(new for _, new in forward.carries), *forward.ys)}
+    results.update(value for value, _, _ in saved)
+    return needed_for(results, forward.tasks)[0]
 
 
 def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task], list[Any]]:
@@ -98,6 +105,12 @@ def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task
     return lowering.tasks, [node and lowering.view_of(node) for node in results]
 
 
+def _left_alone(carry: Carry) -> Carry:
+    """A gradient that stays zero is one of the zeros, and no step touches its own memory."""
+    own = Buffer(carry.old.type)
+    return Carry(own, own.view)
+
+
 def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> BackwardStep:
     joint, signature, lowering = derivative.joint, derivative.joint.signature, derivative.lowering
     count = len(signature.carries)
@@ -111,7 +124,8 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
     tasks, zero = without_zeros(derivative.tasks, live, absent, list(filter(None, carries)))
     finish, captured_gradients = _lower_finish(derivative, zero)
     x_gradients = [lowering.view_of(node) if node else None for node in joint.x_gradients]
-    results = [*(carry.new for carry in carries if carry), *x_gradients, *captured_gradients]
+    news = [carry.new for carry in carries if carry and carry.old not in zero]
+    results = [*news, *x_gradients, *captured_gradients]
     used = dict.fromkeys(buffer for task in (*tasks, *finish) for buffer in task.reads)
     used.update(dict.fromkeys(view.buffer for view in results if view))
     gradient_blocks = [
@@ -139,8 +153,7 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
     return BackwardStep(
         present,
         tasks,
-        # A carry that stays zero is one of the zeros, and nothing reads its own memory.
-        [c and (Carry(Buffer(c.old.type), c.new) if c.old in zero else c) for c in carries],
+        [c and (_left_alone(c) if c.old in zero else c) for c in carries],
         [buffer if buffer in used and buffer not in zero else None for buffer in incoming[count:]],
         x_gradients,
         gradient_blocks,
@@ -212,7 +225,11 @@ def lower_loop(joint: Joint) -> LoweredLoop:
     derived = descendants(graph, cotangents)
     sized = [node for node in graph.nodes if node.meta.get("has_step_symbols")]
     varying = descendants(graph, [*joint.carries, *joint.xs, *cotangents, *effects, *sized])
-    lowering = Lowering(joint.module, varying, arrays)
+    pairs = [
+        *zip(joint.carries[:count], joint.new_carries),
+        *zip(joint.new_carry_gradients[:count], joint.carry_gradients),
+    ]
+    lowering = Lowering(joint.module, varying, arrays, [(a, b) for a, b in pairs if a and b])
     forward = _lower_forward(joint, count, lowering, [n for n in effects if n not in derived])
     states = _random_states(joint)
     saved, backward, kept = None, None, []
@@ -221,6 +238,7 @@ def lower_loop(joint: Joint) -> LoweredLoop:
         derivative, saved = _lower_derivative(joint, lowering, forward, backward_effects)
         backward = functools.partial(_backward_step, derivative)
         kept = _kept_types(signature, saved, steps, list(states.values()), blocks)
+    forward.tasks = _used_tasks(forward, saved or [])
 
     flows = joint.carry_gradients[count:]
     saved_by_autograd = Inputs(

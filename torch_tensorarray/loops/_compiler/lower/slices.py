@@ -3,7 +3,7 @@
 A slice is a view of the block, whose size and offset are symbols that each step reads.
 """
 
-import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from ..ir.sizes import Size
 from ..ir.steps import Task
 from ..ir.values import View
 from . import arrays
+from .edits import add_to
 from .terms import Builder, NotCompiled, Term, copy_instruction, where
 
-aten = torch.ops.aten
 _NO_SLOT = 2**31 - 1
 _MISFIT = (
     f"{CANNOT_ROLL}shape mismatch: in one step, a slice of a TensorArray has a length that "
@@ -124,9 +124,4 @@ def read(
 
 def add_gradient(array: arrays.Array, start: View | None, rows: View) -> Task:
     place = array.gradients.view.narrow(0, _first_slot(start, array), rows.shape[0])
-    builder = Builder(place.device)
-    with contextlib.suppress(NotCompiled):
-        builder.assign(place, Term(place, builder) + Term(rows, builder))
-        return Task(builder.instructions, builder.made, has_effect=True)
-    call = AtenCall(aten.add_.Tensor, [place, rows], edits=[place], has_effect=True)
-    return Task([call], [], has_effect=True)
+    return replace(add_to(place, rows), has_effect=True)

@@ -248,3 +248,12 @@ def copy_instruction(target: View, source: View) -> Instruction:
     except NotCompiled:
         return AtenCall(torch.ops.aten.copy_.default, [target, source], edits=[target])
     return builder.instructions[0]
+
+
+def copies_onto_itself(instruction: Instruction) -> bool:
+    match instruction:
+        case Map(Op.COPY, target, (source,), None):
+            return target == source
+        case AtenCall(torch.ops.aten.copy_.default, [target, source]):
+            return target == source
+    return False

@@ -1,12 +1,15 @@
 """Rules for ATen's views. Each takes a view, the result as it was traced, and the arguments."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.fx import Node
 
+from ...._torch_private import tree_leaves
 from ..ir.sizes import Size, least, most
 from ..ir.values import View
 from .terms import NotCompiled, require
@@ -50,6 +53,12 @@ def diagonal(x: View, result: View, offset: Size = 0, dim1: int = 0, dim2: int =
         x = x.narrow(dim1, max(-offset, 0), size).narrow(dim2, max(offset, 0), size)
     others = [dim for dim in range(rank) if dim not in (dim1 % rank, dim2 % rank)]
     return replace(x.permute([*others, dim1, dim2]).diagonal(), shape=result.shape)
+
+
+def _strided(x: View, _: Any, size: Any, stride: Any, storage_offset: Size | None = None) -> View:
+    """For a tensor whose elements lie in its buffer where the trace had them."""
+    offset = x.offset if storage_offset is None else storage_offset
+    return View(x.buffer, tuple(size), tuple(stride), offset)
 
 
 def _transpose(x: View, _: Any, first: int = 0, second: int = -1) -> View:
@@ -109,3 +118,25 @@ VIEWS: dict[Any, Callable[..., Any]] = {
     aten.unbind.int: _unbind,
     aten.unfold.default: _unfold,
 }
+# The operators that replace a view of their first argument by their second, each with that view.
+OF_SCATTERS: dict[Any, Callable[..., View]] = {
+    aten.as_strided_scatter.default: _strided,
+    aten.diagonal_scatter.default: diagonal,
+    aten.select_scatter.default: select,
+    aten.slice_scatter.default: slice,
+}
+
+
+def is_view(node: Node) -> bool:
+    """Also for one of several views that an operator gives."""
+    target: Any = node.target
+    if target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    if not (target in VIEWS or getattr(target, "is_view", False)) or not node.all_input_nodes:
+        return False
+    source = node.all_input_nodes[0].meta["val"]
+    return all(
+        v.dtype == source.dtype
+        and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
+        for v in tree_leaves(node.meta["val"])
+    )

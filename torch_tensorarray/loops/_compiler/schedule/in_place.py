@@ -1,49 +1,71 @@
 """Lets a step update a carry where it lies, as when it writes one row of a cache.
 
-The step's graph is functional, so there each such write starts with a copy of the whole carry.
+Lowering has made a version of the carry for each such write, which starts as a copy of the last.
 """
 
+import heapq
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ..ir.instructions import Map
-from ..ir.operators import Op
-from ..ir.sizes import typical
 from ..ir.steps import Carry, Task
 from ..ir.values import Buffer, View
+from ..lower.terms import copies_onto_itself
 
-# Below this, a copy costs less than what the tasks lose by being tied to their order.
-_LEAST_ELEMENTS = 512
-
-
-def _copied_into(task: Task, value: Buffer) -> tuple[Map, Buffer] | None:
-    """If the task fills `value` by copying another buffer as it lies: that map, and that buffer."""
-    first = next(i for i in task.instructions if any(v.buffer is value for v in i.writes()))
-    if not (isinstance(first, Map) and first.op is Op.COPY and first.combine is None):
-        return None
-    (source,) = first.operands
-    is_alike = source.dtype is value.type.dtype and source.buffer.numel == value.numel
-    is_same_layout = (source.runs, source.offset) == (first.result.runs, first.result.offset)
-    return (
-        (first, source.buffer) if is_alike and is_same_layout and first.result.is_whole() else None
-    )
+_Waits = dict[Task, set[Task]]  # For each task, those that have to come before it.
 
 
-def _copies_between(tasks: list[Task], carry: Carry, kept: Container[Buffer]) -> list[Map] | None:
-    """The copies that lead from the old carry to the new one, if each is its source's last use."""
-    instructions = [i for task in tasks for i in task.instructions]
-    makers = {value: task for task in tasks for value in task.writes}
-    copies, value = [], carry.new.buffer
-    while value is not carry.old:
-        found = _copied_into(makers[value], value) if value in makers else None
-        if found is None or value in kept:
-            return None
-        copy, value = found
-        later = instructions[instructions.index(copy) + 1 :]
-        if any(view.buffer is value for instruction in later for view in instruction.views()):
-            return None
-        copies.append(copy)
-    return copies
+def _waits(tasks: list[Task]) -> _Waits:
+    """What the tasks' results and effects call for."""
+    waits: _Waits = {}
+    writers: dict[Buffer | None, set[Task]] = defaultdict(set)
+    readers: dict[Buffer | None, set[Task]] = defaultdict(set)
+    for task in tasks:
+        written = [*task.writes, *(view.buffer for i in task.instructions for view in i.writes())]
+        changed = [*written, None] if task.stays_in_the_step else [*written]  # None is the effects.
+        waits[task] = set().union(
+            *(writers[value] for value in (*task.reads, *changed)),
+            *(readers[value] for value in changed),
+        )
+        for value in changed:
+            writers[value], readers[value] = {task}, set()
+        for value in task.reads:
+            readers[value].add(task)
+    return waits
+
+
+def _in_order(tasks: list[Task], waits: _Waits) -> list[Task] | None:
+    """As near to their given order as they can be, or None if they wait for each other."""
+    left = [len(waits[task]) for task in tasks]
+    followers: dict[Task, list[int]] = defaultdict(list)
+    for position, task in enumerate(tasks):
+        for earlier in waits[task]:
+            followers[earlier].append(position)
+    ready, ordered = [position for position, count in enumerate(left) if count == 0], []
+    while ready:
+        ordered.append(tasks[heapq.heappop(ready)])
+        for position in followers[ordered[-1]]:
+            left[position] -= 1
+            if left[position] == 0:
+                heapq.heappush(ready, position)
+    return ordered if len(ordered) == len(tasks) else None
+
+
+def _editors(tasks: list[Task], carry: Carry) -> dict[Buffer, Task]:
+    """Each version before the new one, with the task that makes the next. Empty without any."""
+    makers = {value: task for task in tasks for value in task.updates}
+    editors, version = {}, carry.new.buffer
+    while version in makers:
+        task = makers[version]
+        version = task.updates[version]
+        editors[version] = task
+    return editors if version is carry.old and carry.new.is_whole() else {}
+
+
+def _reads_while_editing(task: Task, version: Buffer) -> bool:
+    """Whether it needs that version for more than to start from."""
+    return sum(view.buffer is version for i in task.instructions for view in i.reads()) > 1
 
 
 def update_in_place(
@@ -51,28 +73,37 @@ def update_in_place(
 ) -> tuple[list[Task], list[Carry]]:
     """The values that are `kept` have memory of their own."""
     for position, carry in enumerate(carries):
-        old, new = carry
-        if typical(old.numel) < _LEAST_ELEMENTS or not new.is_whole() or old in kept:
-            continue
-        copies = _copies_between(tasks, carry, kept) or []
-        same = {old, *(copy.result.buffer for copy in copies)}
+        editors = _editors(tasks, carry)
+        versions = {*editors, carry.new.buffer}
         others = [other.new.buffer for other in carries if other is not carry]
-        if copies and same.isdisjoint(others):
-            tasks = [_in_one_buffer(task, copies, same, old) for task in tasks]
-            carries = [*carries[:position], Carry(old, old.view), *carries[position + 1 :]]
+        if not editors or not versions.isdisjoint(others) or any(v in kept for v in versions):
+            continue
+        if any(_reads_while_editing(task, version) for version, task in editors.items()):
+            continue
+        waits = _waits(tasks)
+        for version, editor in editors.items():
+            waits[editor] |= {task for task in tasks if version in task.reads} - {editor}
+        if (ordered := _in_order(tasks, waits)) is not None:
+            tasks = [_in_one_buffer(task, versions, carry.old) for task in ordered]
+            same = Carry(carry.old, carry.old.view)
+            carries = [*carries[:position], same, *carries[position + 1 :]]
     return tasks, carries
 
 
-def _in_one_buffer(task: Task, copies: list[Map], same: set[Buffer], buffer: Buffer) -> Task:
-    if same.isdisjoint([*task.reads, *task.writes]):
+def _in_one_buffer(task: Task, versions: set[Buffer], buffer: Buffer) -> Task:
+    if versions.isdisjoint([*task.reads, *task.writes]):
         return task
 
     def moved(view: View) -> View:
-        return replace(view, buffer=buffer) if view.buffer in same else view
+        return replace(view, buffer=buffer) if view.buffer in versions else view
 
-    instructions = [i.with_views(moved) for i in task.instructions if i not in copies]
-    # As for an array, that keeps it in the recurrence, and in its order.
-    return Task(instructions, [value for value in task.writes if value not in same], True)
+    instructions = [i.with_views(moved) for i in task.instructions]
+    return Task(
+        [i for i in instructions if not copies_onto_itself(i)],
+        [value for value in task.writes if value not in versions],
+        has_effect=True,  # As for an array, that keeps it in the recurrence.
+        updates={new: old for new, old in task.updates.items() if new not in versions},
+    )
 
 
 def made_in_place(tasks: list[Task], carries: Sequence[Carry]) -> list[Carry]:

@@ -9,7 +9,7 @@ import torch
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
 from ..ir.interface import Block, Inputs, Outputs, Repeat, flatten_blocks, split
 from ..ir.sizes import Formula, Size, Symbol, evaluate, symbols_in
-from ..ir.steps import BackwardStep, Carry, LoweredLoop, Span
+from ..ir.steps import BackwardStep, Carry, LoweredLoop, Span, Task
 from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
 from .steps import Home, Steps, at_home, counted, placed, until_stopped
@@ -22,8 +22,13 @@ def _copies(targets: Sequence[View | None], sources: Sequence[View | None]) -> B
     return [
         copy_instruction(target, source or View.filled(target.type, 0))
         for target, source in zip(targets, sources)
-        if target is not None and 0 not in target.shape
+        if target is not None and 0 not in target.shape and target != source
     ]
+
+
+def _state(carry: Carry, tasks: list[Task], result: View) -> View:
+    """Where a carry lives between steps. An outer loop may give it that memory as its input too."""
+    return result if carry.is_mostly_kept(tasks) else View.new(carry.old.type)
 
 
 def _homes(
@@ -65,7 +70,7 @@ def _forward(
 ) -> Body:
     """Saves into `outputs.kept`. Without an extent, it goes on until the first carry stops it."""
     step, saved = loop.forward, loop.saved if outputs.kept else None
-    states = [View.new(carry.old.type) for carry in step.carries]
+    states = [_state(c, step.tasks, result) for c, result in zip(step.carries, outputs.carries)]
     blocks = flatten_blocks(outputs.blocks)
     body = [*_copies(states, inputs.carries), *_copies(blocks, flatten_blocks(inputs.blocks))]
     homes = _homes(step.xs, inputs.xs, has_rows=True) | _homes(step.captured, inputs.captured)
@@ -119,7 +124,7 @@ def _backward(
 ) -> Body:
     forward, carried = loop.forward, [n for n, carry in enumerate(step.carries) if carry]
     carries: list[Carry] = list(filter(None, step.carries))
-    states = [View.new(carry.old.type) for carry in carries]
+    states = [_state(carry, step.tasks, results.carries[n]) for carry, n in zip(carries, carried)]
     blocks: list[Any] = [
         buffer
         and (

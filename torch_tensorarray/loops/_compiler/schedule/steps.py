@@ -104,7 +104,7 @@ def _with_outputs(steps: Steps) -> Steps:
 
 
 def _updates(carries: Iterable[Carry]) -> Body:
-    return [copy_instruction(old.view, new) for old, new in carries if new != old.view]
+    return [copy_instruction(c.old.view, c.new) for c in carries if not c.is_idle]
 
 
 def _states(steps: Steps) -> dict[Buffer, Home]:
@@ -210,8 +210,20 @@ def _chunk(
     return body
 
 
+def _without_idle_carries(steps: Steps) -> Steps:
+    """A large carry that no step changes is as good as captured, so no phase needs rows of it."""
+    idle = {
+        carry.old: Home.at(state)
+        for carry, state in steps.carries
+        if carry.is_idle and carry.is_mostly_kept(steps.tasks) and carry.old not in steps.homes
+    }
+    carries = [(carry, state) for carry, state in steps.carries if carry.old not in idle]
+    return replace(steps, carries=carries, homes=steps.homes | idle)
+
+
 def _after_setup(steps: Steps) -> tuple[Body, Steps, set[Buffer]]:
     """What runs once, the rest, and the values that are the same at every step."""
+    steps = _without_idle_carries(steps)
     with_rows = {value for value, home in steps.homes.items() if home.has_rows}
     given = set(steps.homes) - with_rows - steps.edited - {v for t in steps.tasks for v in t.writes}
     setup, rest = split_off_setup(steps.tasks, given, with_rows | steps.edited)

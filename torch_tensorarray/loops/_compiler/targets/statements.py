@@ -211,6 +211,8 @@ class _Writer:
     def _combined_store(self, map: Map, address: str, value: str) -> str:
         if map.combine is not None:
             value = map.combine.code.format(self._load(map.result, address), value)
+            if REGISTER_DTYPES[map.result.dtype] is not map.result.dtype:
+                value = f"rounded<{C_TYPES[map.result.dtype]}>({value})"
         return self._store(map.result, address, value)
 
     def _scatter(self, map: Map) -> None:
