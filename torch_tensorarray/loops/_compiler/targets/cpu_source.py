@@ -33,6 +33,7 @@ _WORK_FOR_A_THREAD = 2**18  # In simple instructions on single elements.
 _MULTIPLY_ADDS_FOR_A_THREAD = 2**18
 # The processor foresees reads of long rows, and those of short ones that ascend.
 _ROW_BYTES_TO_PREFETCH = range(64, 2**14 + 1)
+_MOST_BYTES_IN_THE_CACHE = 2**17
 
 
 def tile_vectors(instruction_set: InstructionSet) -> int:
@@ -98,6 +99,16 @@ class CpuWriter(KernelWriter):
         bytes = abs(typical(distance)) * view.dtype.itemsize
         return distance if bytes in _ROW_BYTES_TO_PREFETCH else 0
 
+    def _next_row(self, map: Map) -> Size:
+        """One index for a whole row is likely a counter, which moves with the loop."""
+        assert map.indirect is not None
+        is_one_row = not any(map.operands[1].strides) and self.loops
+        is_large = typical(map.indirect.buffer.nbytes) > _MOST_BYTES_IN_THE_CACHE
+        bytes = typical(map.scale) * map.result.dtype.itemsize
+        if not (is_one_row and is_large and bytes in _ROW_BYTES_TO_PREFETCH):
+            return 0
+        return -map.scale if self.loops[-1].descends else map.scale
+
     def _loops(
         self, nest: Nest, traversal: Traversal, statements: Statements, is_tiny: bool
     ) -> Lines:
@@ -141,7 +152,7 @@ class CpuWriter(KernelWriter):
         nest = merged(nest)
         traversal = choose_traversal(nest, self.instruction_set.vector_bytes)
         statements = write_statements(
-            nest, traversal, Dialect(self._check, self._prefetch_distance)
+            nest, traversal, Dialect(self._check, self._prefetch_distance, self._next_row)
         )
         sizes = [typical(size) for size in nest.shape]
         turns = [

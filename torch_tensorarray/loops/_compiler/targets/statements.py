@@ -89,6 +89,7 @@ class Dialect(NamedTuple):
 
     check: Callable[[Map, list[str]], str]  # The statement for a CHECK, from its operands.
     next_step: Callable[[View], Size]  # How many elements on to prefetch, or 0.
+    next_row: Callable[[Map], Size] = lambda map: 0  # Likewise for a gather or a scatter.
     total: str = "combine_lanes({total}, {function})"  # What makes a reduction's partial sums one.
     store_total: str = "{store}"
 
@@ -158,6 +159,11 @@ class _Writer:
             bytes = self.lines.size(distance * view.dtype.itemsize)
             self.lines.before[depth].append(f"prefetch({self._address(view)}, {bytes});")
 
+    def _prefetch_next_row(self, map: Map, address: str) -> None:
+        if distance := self.dialect.next_row(map):
+            bytes = self.lines.size(distance * map.result.dtype.itemsize)
+            self.lines.before[-1].append(f"prefetch({address}, {bytes});")
+
     def _value(self, view: View) -> str:
         if view not in self.values:
             depth, type = self._depth(view), self._type(view.dtype)
@@ -190,8 +196,9 @@ class _Writer:
         dtype = map.result.dtype
         if map.op is Op.GATHER:
             source, index = map.operands[0], self._index(map.operands[1])
-            load = self._load(source, self._address_at(map, source, index))
-            return f"{index} < 0 ? {self._number(0, dtype)} : {load}"
+            address = self._address_at(map, source, index)
+            self._prefetch_next_row(map, address)
+            return f"{index} < 0 ? {self._number(0, dtype)} : {self._load(source, address)}"
         operands = [self._value(view) for view in map.operands]
         if map.op is Op.CHECK:
             self.lines.before[-1].append(self.dialect.check(map, operands))
@@ -218,6 +225,7 @@ class _Writer:
     def _scatter(self, map: Map) -> None:
         value, index = self._value(map.operands[0]), self._index(map.operands[1])
         address = self._address_at(map, map.result, index)
+        self._prefetch_next_row(map, address)
         self.lines.before[-1].append(
             f"if ({index} >= 0) {self._combined_store(map, address, value)}"
         )
