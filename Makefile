@@ -62,7 +62,7 @@ sanitize-cuda: library
 benchmark: library
 	$(BIN)/pip install --editable '.[peers]'
 	for name in against_list stack compiled_loop contiguous rolled_compile short_loops \
-		varying_batches loops against_jax arrays_in_loops transforms; do \
+		varying_batches loops against_jax arrays_in_loops row_writes transforms; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 
