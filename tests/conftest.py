@@ -4,6 +4,9 @@ import pytest
 import torch
 from loop_helpers import in_a_graph, rolled
 from modes import MODES
+from rotation import seed_of_this_commit, waiting_for_their_turn
+
+SEED = seed_of_this_commit()
 
 
 def pytest_addoption(parser):
@@ -11,7 +14,7 @@ def pytest_addoption(parser):
         "--require-cuda", action="store_true", help="fail the CUDA tests if there is no GPU"
     )
     parser.addoption(
-        "--all-cases", action="store_true", help="run all cases where the default is a sample"
+        "--all-cases", action="store_true", help="also run the cases whose turn it is not"
     )
     parser.addoption(
         "--emulate-gpu", action="store_true", help="plan the CPU cases' loops as for a GPU"
@@ -22,18 +25,29 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
-    config.addinivalue_line("markers", "sample(count): runs on that many of the recorded cases")
     config.addinivalue_line("markers", "uniform: runs on the cases with one element shape")
     config.addinivalue_line("markers", "slow: compiles, or starts processes; not a core test")
-    config.addinivalue_line("markers", "exhaustive: a costly variation, run with --all-cases")
+    config.addinivalue_line("markers", "rotated(n): each case runs at one commit in n")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -k and -m, which must not change whose turn it is.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all-cases") or any("::" in argument for argument in config.args):
+        return
+    waiting = dict.fromkeys(waiting_for_their_turn(items, SEED))
+    config.hook.pytest_deselected(items=list(waiting))
+    items[:] = [item for item in items if item not in waiting]
+
+
+def pytest_terminal_summary(terminalreporter):
+    torch_version = torch.__version__.partition("+")[0]
+    terminalreporter.line(f"To repeat this run: make test SEED={SEED} TORCH=torch=={torch_version}")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("exhaustive") and not item.config.getoption("--all-cases"):
-        pytest.skip("needs --all-cases")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         if item.config.getoption("--require-cuda"):
             pytest.fail("--require-cuda was given, and there is no GPU")

@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 from modes import compiled, gradients
 from torch.testing import assert_close
@@ -18,14 +17,6 @@ def rolled(function):
 
 def in_a_graph(function, **options):
     return functools.partial(compiled(function, **options), compile=None)
-
-
-def sample(cases, usual):
-    """The others run only with --all-cases."""
-    return [
-        case if case in usual else pytest.param(*case, marks=pytest.mark.exhaustive)
-        for case in cases
-    ]
 
 
 def results_of(function, arguments, parameters=()):

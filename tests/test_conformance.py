@@ -1,7 +1,6 @@
 """The cases recorded from TensorFlow, in each mode."""
 
 import functools
-import random
 
 import pytest
 import torchscript
@@ -37,9 +36,6 @@ def pytest_generate_tests(metafunc):
         cases = load_cases(metafunc.config.getoption("--cases"))
         if metafunc.definition.get_closest_marker("uniform"):
             cases = [case for case in cases if has_one_element_shape(case["options"])]
-        sample = metafunc.definition.get_closest_marker("sample")
-        if sample and not metafunc.config.getoption("--all-cases"):
-            cases = random.Random(metafunc.function.__name__).sample(cases, *sample.args)
         metafunc.parametrize("case", cases, ids=[case["id"] for case in cases])
 
 
@@ -57,20 +53,20 @@ def compiler_for(case, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(15)
+@pytest.mark.rotated(64)
 @pytest.mark.parametrize("placement", [built_inside, passed_in])
 def test_compiled_case(case, placement, device):
     replay(case, placement(compiler_for(case, "aot_eager")), device)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(5)
+@pytest.mark.rotated(128)
 def test_case_with_inductor(case, device):
     replay(case, built_inside(compiler_for(case, "inductor")), device)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(8)
+@pytest.mark.rotated(80)
 def test_compiled_case_with_tensor_indices(case, device):
     if (
         device.type == "cuda"
@@ -88,7 +84,7 @@ def test_contiguous_case(case, runner, device):
 
 @pytest.mark.slow
 @pytest.mark.uniform
-@pytest.mark.sample(8)
+@pytest.mark.rotated(80)
 @pytest.mark.parametrize("placement", [built_inside, passed_in])
 def test_compiled_contiguous_case(case, placement, device):
     replay(case, placement(compiler_for(case, "aot_eager")), device, contiguous=True)

@@ -71,7 +71,7 @@ def test_beam_search():
     assert words[0] == "the" and len(set(words)) == 5 and len({len(word) for word in words}) > 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.rotated(4)
 def test_kalman():
     output = run_example("kalman.py", "--series", 30)
     rows = re.findall(r"mean (\S+), spread (\S+); expected (\S+)", output)

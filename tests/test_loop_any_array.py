@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch_tensorarray import TensorArray, scan, while_loop
 
 
+@pytest.mark.rotated(2)
 def test_append_len_and_negative_indices(random, contiguous):
     def loop(x, compile):
         def step(ta, x):
@@ -22,6 +23,7 @@ def test_append_len_and_negative_indices(random, contiguous):
 
 
 @pytest.mark.parametrize("stride", [1, 7])
+@pytest.mark.rotated(2)
 def test_a_while_loop_grows_its_array(random, contiguous, stride, monkeypatch):
     monkeypatch.setattr("torch_tensorarray.loops._running.growing._LEAST_BYTES", 0)
 
@@ -65,6 +67,7 @@ def test_overwrite_gives_each_value_its_own_gradient(roll, random):
     assert_like_plain(roll, loop, random(6, 2), slots)
 
 
+@pytest.mark.rotated(2)
 def test_arrays_of_the_closure_are_read_and_written(random, contiguous):
     def loop(x, compile):
         inputs = TensorArray(size=len(x), contiguous=contiguous).unstack(x.exp())
@@ -137,6 +140,7 @@ def _fill(size=3, **options):
         ({}, lambda ta, t: ta.append(torch.ones(2), mask=t), "invalid argument"),
     ],
 )
+@pytest.mark.rotated(3)
 def test_errors_are_those_of_the_plain_loop_and_change_nothing(options, use, phrase):
     def step(ta, t):
         use(ta, t)

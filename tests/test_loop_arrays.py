@@ -34,6 +34,7 @@ def test_one_trace_serves_all_array_sizes(random, traces):
 
 
 @pytest.mark.parametrize("known", [False, True])
+@pytest.mark.rotated(4)
 def test_masked_append_in_a_while_loop(roll, random, known):
     def loop(x, w, compile):
         def body(carry):

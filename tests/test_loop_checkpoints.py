@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled, sample
+from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled
 from modes import compiled, eager
 from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
@@ -87,7 +87,8 @@ def test_segments_inside_compile(random):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [stopped, pytest.param(scanned, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("loop", [stopped, scanned])
+@pytest.mark.rotated(2)
 def test_random_segments_inside_compile(loop, random):
     x, w = random(10, 2, 3), random(3, 3)
     got = results_of(compiled(lambda x, w: loop(x, w, 4, True, 0.3)), (x, w))
@@ -132,11 +133,9 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize(
     ("loop", "name", "dropout"),
-    sample(
-        itertools.product([scanned, until_large], TRANSFORMS, [0.0, 0.3]),
-        [(scanned, "grad", 0.3), (until_large, "per sample", 0.0)],
-    ),
+    list(itertools.product([scanned, until_large], TRANSFORMS, [0.0, 0.3])),
 )
+@pytest.mark.rotated(8)
 def test_segments_under_transforms(loop, name, dropout, random):
     x, w = random(3, 7, 2, 3).double(), random(3, 3).double()
     assert_close(*(TRANSFORMS[name](squared(loop, n, dropout), x, w) for n in (3, False)))
@@ -185,6 +184,7 @@ def test_under_a_transform_no_pass_takes_more_than_a_segment(monkeypatch):
     [{"size": 12, "contiguous": True}, {"dynamic_size": True}, {"size": 12, "overwrite": True}],
 )
 @pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.rotated(3)
 def test_segments_with_an_array(options, stops, random):
     def loop(x, compile):
         def body(ta):

@@ -90,6 +90,7 @@ def total(step):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated(3)
 def test_another_process_finds_the_same_kernels():
     check = "assert total(lambda h, x: (h * w + x.roll(1), None)) == [5.25, [2, 2, 2]]"
     run_python(LOOP + check)
@@ -98,6 +99,7 @@ def test_another_process_finds_the_same_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+@pytest.mark.rotated(4)
 def test_without_a_compiler_loops_run_with_one_warning(compiler):
     source = """
 with warnings.catch_warnings(record=True) as seen:
@@ -110,6 +112,7 @@ assert ["call ATen for every operator" in str(w.message) for w in seen].count(Tr
 
 
 @pytest.mark.slow
+@pytest.mark.rotated(3)
 def test_all_that_is_generated_can_be_left_to_aten(programs):
     from emulated_gpu import for_the_cpu
 

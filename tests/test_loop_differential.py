@@ -180,12 +180,14 @@ def check(names, loop, place, change):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PIECES)
+@pytest.mark.rotated(4)
 def test_each_piece(name):
     check([name], by_scan, "eager", "nothing")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("place", [p for p in PLACES if p not in DRAWS_IN_ANOTHER_ORDER])
+@pytest.mark.rotated(4)
 def test_a_float_and_random_numbers_in_each_place(place):
     check(["a_float", "dropout"], by_scan, place, "nothing")
 
@@ -215,15 +217,31 @@ def drawn_case(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 12))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 36))))
+@pytest.mark.rotated(9)
 def test_a_random_program(seed):
     case = drawn_case(seed)
     print(case)
     check(**vars(case))
 
 
+# All that a transform refuses beyond the pieces' own refusals. A new one fails its test.
+CUSTOM, DATA = "cannot be rolled.*calls a custom operator", "cannot be rolled.*uses .data"
+REFUSED_UNDER_THEIR_TRANSFORM = {
+    "a_redefined_operator": CUSTOM,
+    "a_redefined_derivative": CUSTOM,
+    "a_number_in_a_derivative": CUSTOM,
+    "a_replaced_composite": CUSTOM,
+    "noise_from_an_operator": CUSTOM,
+    "an_edit_of_a_picked_rows_data": DATA,
+    "an_edit_through_data": DATA,
+    # Torch forbids that for any other operator in the plain loop too.
+    "a_foreach_edit_of_the_closure": "would mutate a captured Tensor",
+}
+
+
 def check_transformed(name, loop, transform):
-    """The rolled loop agrees or is refused, wherever torch can transform the plain one."""
+    """Wherever torch can transform the plain loop, the rolled one agrees or is a known refusal."""
     with contextlib.closing(PIECES[name].start()) as life:
         function = next(life)
 
@@ -242,22 +260,16 @@ def check_transformed(name, loop, transform):
             wanted = transformed(False)
         except (RuntimeError, AssertionError) as error:
             pytest.skip(f"torch cannot transform the plain loop: {error}")
-        try:
-            got = transformed(True)
-        except RuntimeError as error:
-            assert "cannot be rolled" in str(error)
-            pytest.skip(str(error))
-        assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+        if refusal := PIECES[name].refusal or REFUSED_UNDER_THEIR_TRANSFORM.get(name):
+            with pytest.raises(RuntimeError, match=refusal):
+                transformed(True)
+        else:
+            assert_close(transformed(True), wanted, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed",
-    [
-        seed if seed % 24 == 0 else pytest.param(seed, marks=pytest.mark.exhaustive)
-        for seed in range(len(PIECES))
-    ],
-)
+@pytest.mark.parametrize("seed", range(len(PIECES)))
+@pytest.mark.rotated(24)
 def test_a_piece_under_a_random_transform(seed):
     rng = random.Random(seed)
     case = list(PIECES)[seed], rng.choice([by_scan, by_while_loop]), rng.choice(list(TRANSFORMS))

@@ -260,6 +260,7 @@ class State:
         lambda state, x: state.members.add(3),
     ],
 )
+@pytest.mark.rotated(2)
 def test_assignments_that_last(change):
     def run(state, compile):
         step = lambda _, x: (None, change(state, x))  # noqa: E731
@@ -275,6 +276,7 @@ def test_assignments_that_last(change):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
 @torch.no_grad()
+@pytest.mark.rotated(4)
 def test_a_hugging_face_model_with_its_static_cache(kind, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -71,6 +71,7 @@ def export(module, strict):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("model", [Scanning, Halving, Recording])
+@pytest.mark.rotated(3)
 def test_another_length(model, strict):
     module, x = model(), torch.randn(9, 3)
     program = export(module, strict)
@@ -84,6 +85,7 @@ def test_an_example_of_no_steps_is_refused(strict):
         torch.export.export(Scanning(), (torch.ones(0, 3),), strict=strict)
 
 
+@pytest.mark.rotated(3)
 def test_a_loop_rolls_after_the_first_one_was_exported():
     run_python("""
         import torch
@@ -116,6 +118,7 @@ def test_backward_is_right_or_refused(model):
 
 
 @pytest.mark.parametrize("model", [Scanning, Halving])
+@pytest.mark.rotated(2)
 def test_onnx(model, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     module, x = model().eval().requires_grad_(False), torch.randn(9, 3)
@@ -178,6 +181,7 @@ def assert_exports(model, strict, lengths=(5,)):
 
 @both_exports
 @pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+@pytest.mark.rotated(4)
 def test_a_closure_whose_tensors_share_memory(loop, strict):
     def run(m, xs):
         back, top, bottom, last = m.w.T, m.w[:2], m.tied[2:], xs[-1]
@@ -190,6 +194,7 @@ def test_a_closure_whose_tensors_share_memory(loop, strict):
 @both_exports
 @pytest.mark.parametrize("inner", [by_scan, by_while_loop])
 @pytest.mark.parametrize("outer", [by_scan, by_while_loop])
+@pytest.mark.rotated(4)
 def test_nested_loops(outer, inner, strict):
     def update(m, h, rows):
         return inner(m, lambda h, row: (h @ m.w + row).tanh(), h, rows)
@@ -221,11 +226,13 @@ STEPS = {
 
 @both_exports
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.rotated(4)
 def test_a_step(name, strict):
     assert_exports(updating(STEPS[name]), strict)
 
 
 @pytest.mark.parametrize("name", [name for name in UPDATES if name != "jacfwd"])
+@pytest.mark.rotated(4)
 def test_what_a_rolled_step_takes(name):
     def run(m, xs):
         return by_scan(m, lambda h, t: UPDATES[name](h, m.w, t), xs[0], torch.arange(3))
@@ -235,6 +242,7 @@ def test_what_a_rolled_step_takes(name):
 
 @both_exports
 @pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+@pytest.mark.rotated(4)
 def test_batch_norm_in_training(loop, strict):
     model = updating(lambda m, h, x: m.layer(h @ m.w + x).tanh(), loop, nn.BatchNorm1d(4, eps=0.1))
     assert_exports(model, strict, lengths=(2, 3))
@@ -243,6 +251,7 @@ def test_batch_norm_in_training(loop, strict):
 @both_exports
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.rotated(4)
 def test_a_recurrent_module_for_one_step(kind, strict):
     def run(m, xs):
         return scan(lambda state, x: m.layer(x[None], state)[::-1], None, xs, compile=m.rolls)
@@ -262,9 +271,10 @@ def test_dataclasses(strict):
 
 @pytest.mark.parametrize(
     ("strict", "lengths"),
-    [(False, (5,)), pytest.param(False, (2, 7), marks=pytest.mark.exhaustive), (True, (2, 7))],
+    [(False, (5,)), (False, (2, 7)), (True, (2, 7))],
 )
 @pytest.mark.parametrize("name", FIRST_STEPS)
+@pytest.mark.rotated(3)
 def test_a_first_step_that_changes_the_carry(name, strict, lengths):
     init, step = FIRST_STEPS[name]
     model = Looping(lambda m, xs: scan(step, init, xs[..., 0], reverse=True, compile=m.rolls))
@@ -326,6 +336,7 @@ REFUSED = {
 
 @both_exports
 @pytest.mark.parametrize("cause", REFUSED)
+@pytest.mark.rotated(2)
 def test_a_refusal_is_a_few_lines(cause, strict):
     with pytest.raises(RuntimeError, match=f"^The loop cannot be rolled: .*{cause}") as raised:
         torch.export.export(REFUSED[cause](), (torch.randn(5, 2, 4),), strict=strict)

@@ -66,7 +66,7 @@ def test_only_backward_fails(roll, monkeypatch):
     assert_one_warning(roll)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.rotated(12)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32])
 def test_each_operator(dtype, broken, programs):
     assert "map" in check_cases(cases_for(dtype), dtype, torch.device("cpu"), programs)

@@ -25,13 +25,12 @@ WIDE = [torch.float32, torch.float64]
 
 
 def _on(device, dtype):
-    """The emulator shares its formulas with the CPU, so a float and an integer are enough there."""
-    marks = {"cpu": [], "cuda": [pytest.mark.cuda], "emulated": [pytest.mark.slow]}[device]
-    if device == "emulated" and dtype not in (torch.float32, torch.int64):
-        marks.append(pytest.mark.exhaustive)
-    # These compute as int32 and bfloat16 do.
-    if device == "cpu" and dtype in (torch.int16, torch.int8, torch.float16):
-        marks.append(pytest.mark.exhaustive)
+    """The emulator shares its formulas with the CPU, so it gets fewer turns."""
+    marks = {
+        "cpu": [pytest.mark.rotated(5)],
+        "cuda": [pytest.mark.cuda],
+        "emulated": [pytest.mark.slow, pytest.mark.rotated(10)],
+    }[device]
     return pytest.param(dtype, device, marks=marks, id=f"{dtype}-{device}")
 
 
@@ -129,6 +128,7 @@ def random_step(rng, dtype):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", 22))))
+@pytest.mark.rotated(4)
 def test_a_random_step(seed, device, monkeypatch, programs):
     dtypes = [*WIDE, *FLOATS, *INTEGERS]
     rng, dtype = random.Random(seed), dtypes[seed % len(dtypes)]
@@ -376,6 +376,7 @@ def test_a_failed_check_raises_atens_own_error(function, programs):
 
 
 @pytest.mark.parametrize("dtype", [*WIDE, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.rotated(2)
 def test_rows_that_end_within_a_vector(dtype, device, one_step):
     def function(x, mask, by_row):
         chosen = torch.where(mask & (x < by_row), x, by_row)
@@ -410,6 +411,7 @@ def test_matmul_and_reductions_at_any_width(shape, device, one_step):
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 1), (1, 4, 7), (4, 256, 16), (2, 3, 5, 37), (2, 300, 9)])
+@pytest.mark.rotated(2)
 def test_broadcasts_and_reductions_in_any_dimension(shape, device, one_step):
     def function(x):
         results = []
@@ -457,6 +459,7 @@ def has_wide_vectors():
 @pytest.mark.parametrize(
     ("rows", "inner", "columns"), [(1, 65, 128), (7, 300, 65), (29, 40, 211), (64, 129, 64)]
 )
+@pytest.mark.rotated(2)
 def test_the_cpu_matmul_on_panels_of_weights(rows, inner, columns, two_threads, programs):
     def loop(x, up, down, bias, compile):
         def step(h, x):
@@ -480,6 +483,7 @@ def test_large_steps_on_threads(two_threads, programs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["default", "avx2"])
+@pytest.mark.rotated(4)
 def test_the_kernels_for_older_processors(capability):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this processor has no newer kernels")

@@ -72,6 +72,7 @@ def two_layers(x, up, down, compile):
         (2, 3, 4100),  # Too wide for a block.
     ],
 )
+@pytest.mark.rotated(3)
 def test_matmuls_and_reductions_of_any_size(device, batch, narrow, wide):
     x = leaf(3, batch, narrow, device=device)
     up, down = weights(narrow, wide, device), weights(wide, narrow, device)
@@ -136,6 +137,7 @@ def with_cell(cell, x, compile):
 
 @on(CUDA, EMULATED)
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.LSTMCell, nn.GRUCell])
+@pytest.mark.rotated(3)
 def test_torchs_cells_take_no_launch_for_each_step(device, kind):
     cell, x = kind(20, 48, device=device), leaf(300, 2, 20, device=device)
     loop = functools.partial(with_cell, cell)

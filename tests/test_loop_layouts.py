@@ -71,6 +71,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.rotated(3)
 def test_an_operator_gets_the_strides_that_were_traced(name, random):
     def loop(h, x, compile):
         def step(h, x):

@@ -36,6 +36,7 @@ def total(rank=1, name="a"):
     return scan(step, torch.zeros([1] * rank), torch.ones(2), compile=True)[0]
 
 
+@pytest.mark.rotated(4)
 def test_old_traces_are_dropped(new_plans, monkeypatch):
     monkeypatch.setattr(eager, "MOST_TRACES", 8)
     for n in [*range(1, 13), 1]:
@@ -70,6 +71,7 @@ def recomputed(x, w, compile):
         (recomputed, "aot_eager"),
     ],
 )
+@pytest.mark.rotated(6)
 def test_a_reset_frees_all_but_what_a_graph_needs(loop, backend, new_plans):
     x, w = torch.randn(3, 2, 4), torch.randn(4, 4, requires_grad=True)
     function = loop if backend is None else compiled(loop, backend=backend)

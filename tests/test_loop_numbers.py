@@ -1,5 +1,7 @@
 """Python numbers in the carry, which a rolled loop keeps in tensors."""
 
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -43,6 +45,7 @@ CASES = [(time_and_state, 0.0), (in_a_branch, 0), *[(step, 0) for step in STEPS]
 
 @pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize(("step", "start"), CASES)
+@pytest.mark.rotated(3)
 def test_they_act_as_numbers(step, start, shape):
     def run(compile):
         init = start, torch.ones(shape)
@@ -72,3 +75,73 @@ def test_a_sum_that_starts_as_a_float_beside_an_array():
     init = 0, 0.0, TensorArray(size=3, contiguous=True)
     _, total, seen = scan(step, init, torch.arange(3.0), compile=True)[0]
     assert total == 3 and seen.stack().tolist() == [0, 1, 6]
+
+
+# Each with the first carry at which Python raises, or leaves what a tensor of that dtype can hold.
+FAULTS = {
+    "a division": (lambda t: 1 / (t - 3), 0, ZeroDivisionError),
+    "a floor division": (lambda t: 7.0 // (t - 3), 0.0, ZeroDivisionError),
+    "a remainder": (lambda t: 7 % (t - 3), 0, ZeroDivisionError),
+    "a power of zero": (lambda t: (t - 3) ** -1.0, 0.0, ZeroDivisionError),
+    "a large power": (lambda t: (t * 1e100) ** (t + 1), 0.0, OverflowError),
+    "a shift": (lambda t: 8 >> (2 - t), 0, ValueError),
+}
+REFUSED = {
+    "a large product": (lambda t: t * 2**62 % 7, 0, "outgrows int64"),
+    "a large shift": (lambda t: (t << 62) % 7, 0, "outgrows int64"),
+    "a negative power": (lambda t: 2 ** (2 - t), 0, "is a float"),
+    "a complex root": (lambda t: abs((2 - t) ** 0.5), 0.0, "is complex"),
+}
+
+
+def total_of(term, start, steps, compile):
+    step = lambda c, _: ((c[0] + 1, c[1] + term(c[0])), None)  # noqa: E731
+    return scan(step, (start, torch.zeros((), dtype=torch.float64)), None, steps, False, compile)[
+        0
+    ][1]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_arithmetic_raises_as_pythons_does(name):
+    term, start, error = FAULTS[name]
+    assert_close(total_of(term, start, 2, True), total_of(term, start, 2, False))
+    for compile in (False, True):
+        with pytest.raises(error):
+            total_of(term, start, 5, compile)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_or_is_refused_where_python_changes_its_type(name):
+    term, start, phrase = REFUSED[name]
+    assert_close(total_of(term, start, 2, True), total_of(term, start, 2, False))
+    with pytest.raises((OverflowError, RuntimeError), match=f"cannot be rolled.*{phrase}"):
+        total_of(term, start, 5, True)
+
+
+@pytest.mark.parametrize(
+    ("term", "error"),
+    [
+        (lambda gap: 1 / (gap - 1.0), ZeroDivisionError),
+        (lambda gap: (gap - 1.0) ** -2, ZeroDivisionError),
+        (lambda gap: math.sqrt(gap - 1.5), ValueError),
+        (lambda gap: 10.0 ** (400 / gap), OverflowError),
+    ],
+)
+def test_so_does_a_float_that_varies(term, error):
+    def run(gap, compile=True):
+        step = lambda h, _: (h + h * term(gap), None)  # noqa: E731
+        return scan(step, torch.ones((), dtype=torch.float64), length=1, compile=compile)[0]
+
+    for gap in (3.0, 2.5, 2.0):
+        assert_close(run(gap), run(gap, compile=False))
+    with pytest.raises(error):
+        run(1.0)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_number_as_y(compile):
+    times = scan(lambda t, dt: (t + dt, t), 0.0, torch.ones(3, 2), compile=compile)[1]
+    assert_close(times, torch.arange(3.0)[:, None].expand(3, 2))
+    counts = scan(lambda t, _: (t + 1, (t, 0.5, t > 0)), 0, length=2, compile=compile)[1]
+    wanted = torch.tensor([0, 1]), torch.full((2,), 0.5).double(), torch.tensor([False, True])
+    assert_close(counts, wanted)

@@ -283,6 +283,7 @@ def unused_inner_carry(h, x, w):
         lambda h, x, w: ((h + x).t(), h * x),
     ],
 )
+@pytest.mark.rotated(3)
 def test_values_that_are_outputs_and_are_saved_too(step, random):
     def loop(h, x, w, compile):
         return scan(lambda h, x: step(h, x, w), h, x, compile=compile)[1]

@@ -37,7 +37,6 @@ outside = TensorArray(size=3, contiguous=True)
             "dtype mismatch",
         ),
         (lambda h, x: ((h, h), None), "structure"),
-        (lambda h, x: h, r"must return \(carry, y\)"),
     ],
 )
 def test_a_step_that_cannot_be_rolled(step, cause):
@@ -98,6 +97,8 @@ def test_bad_arguments(compile):
     ]:
         with pytest.raises((TypeError, ValueError), match=phrase):
             scan(keep, None, compile=compile, **arguments)
+    with pytest.raises(TypeError, match=r"must return \(carry, y\)"):
+        scan(lambda h, _: h, torch.ones(2), length=1, compile=compile)
     with pytest.raises(TypeError, match="cond must return a bool"):
         while_loop(lambda x: x > 0, torch.neg, torch.ones(2), compile=compile)
 
@@ -136,6 +137,7 @@ def test_under_a_transform_a_default_loop_rolls_only_in_one_graph(traces):
         lambda x: scan(lambda h, i: (h + table(i), None), x[0], torch.arange(3))[0],
     ],
 )
+@pytest.mark.rotated(3)
 def test_a_default_loop_runs_plain_unless_one_graph_is_wanted(function):
     x = torch.randn(3, 2)
     for dynamic in (False, True):

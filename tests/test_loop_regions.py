@@ -86,6 +86,7 @@ LOOPS = [
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.rotated(3)
 def test_regions_and_their_gradients_call_nothing(loop, random, programs):
     x = random(8, 3, 4)
     if loop is branches:  # Eagerly, torch.cond would trace the plain inner loop.
@@ -107,6 +108,7 @@ def scan_with_branches(x, w, compile):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 @pytest.mark.parametrize("loop", [scan_in_a_scan, while_in_a_scan, branches])
+@pytest.mark.rotated(3)
 def test_regions_as_on_a_gpu(loop, random, programs):
     test_regions_and_their_gradients_call_nothing(loop, random, programs)
 

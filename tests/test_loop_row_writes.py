@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_helpers import assert_like_plain, in_a_graph, rolled, sample
+from loop_helpers import assert_like_plain, in_a_graph, rolled
 from torch.testing import assert_close
 
 from torch_tensorarray import scan, while_loop
@@ -291,38 +291,28 @@ def name_of(value):
     return getattr(value, "__name__", None)
 
 
-def some_edits(*usual):
-    cases = sample(list(EDITS.items()), [(e, EDITS[e]) for e in usual])
-    return pytest.mark.parametrize(("edit", "axis"), cases, ids=name_of)
+each_edit = pytest.mark.parametrize(("edit", "axis"), EDITS.items(), ids=name_of)
 
 
-@some_edits(
-    *(last_axis, cell, patch, window, window_in_a_ring, added_to_part_of_a_row, methods),
-    *(places_by_row, scattered, duplicates, functional, fixed_rows, through_views, inner_loop),
-)
+@each_edit
+@pytest.mark.rotated(3)
 def test_a_step_costs_its_rows(edit, axis, random, programs):
     assert_like_plain(rolled, in_the_carry(edit), *arguments(random, axis))
     assert_costs_rows(programs)
 
 
-LOOPS = [in_the_closure, in_reverse, with_a_gradient_only_for_ys, in_a_while_loop]
-USUAL = [
-    (in_the_closure, second_axis),
-    (in_reverse, delay_line),
-    (with_a_gradient_only_for_ys, first_axis),
-    (in_a_while_loop, two_writes),
-]
-
-
+@pytest.mark.rotated(32)
+@pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize(
-    ("loop", "edit"), sample([(loop, edit) for loop in LOOPS for edit in EDITS], USUAL), ids=name_of
+    "loop", [in_the_closure, in_reverse, with_a_gradient_only_for_ys, in_a_while_loop]
 )
 def test_each_kind_of_loop(loop, edit, random, programs):
     assert_like_plain(rolled, loop(edit), *arguments(random, EDITS[edit]))
     assert_costs_rows(programs)
 
 
-@some_edits(from_the_last_row)
+@each_edit
+@pytest.mark.rotated(32)
 def test_a_size_that_varies(edit, axis, random, programs):
     run = in_the_carry(edit)
     for rows in (ROWS, ROWS + 7, ROWS + 20):
@@ -330,7 +320,8 @@ def test_a_size_that_varies(edit, axis, random, programs):
     assert_costs_rows(programs, ROWS + 20)
 
 
-@some_edits(delay_line)
+@each_edit
+@pytest.mark.rotated(32)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(edit, axis, dtype, random, programs):
     given = arguments(random, axis, dtype=dtype)
@@ -340,13 +331,15 @@ def test_half_precision(edit, axis, dtype, random, programs):
 
 
 @pytest.mark.slow
-@some_edits(second_axis)
+@each_edit
+@pytest.mark.rotated(32)
 def test_in_a_graph(edit, axis, random, programs):
     assert_like_plain(in_a_graph, in_the_carry(edit), *arguments(random, axis))
     assert_costs_rows(programs)
 
 
-@some_edits(second_axis, duplicates)
+@each_edit
+@pytest.mark.rotated(32)
 @pytest.mark.parametrize("device", [EMULATED], indirect=True)
 def test_as_on_a_gpu(edit, axis, random, programs):
     assert_like_plain(rolled, in_the_carry(edit), *arguments(random, axis))
@@ -428,3 +421,17 @@ def test_a_write_out_of_range_edits_nothing():
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         scan(step, torch.tensor(0), torch.ones(4), compile=True)
     assert_close(out, torch.zeros(3, 1000))
+
+
+def test_an_update_of_a_column_under_a_transform(random):
+    def total(xs, compile):
+        def step(t, x):
+            out[:, t] += x * out[:, t - 1].clone()
+            return t + 1, None
+
+        out = xs.T.sin()
+        scan(step, torch.tensor(0), xs, compile=compile)
+        return out.sum()
+
+    xs = random(3, 2)
+    torch.testing.assert_close(*(torch.func.grad(total)(xs, compile) for compile in (True, False)))

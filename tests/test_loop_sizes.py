@@ -35,6 +35,7 @@ def varying(tensor, *dims):
 
 
 @on_each_target
+@pytest.mark.rotated(4)
 def test_an_attention_decoder(device, random, traces, programs):
     cell, head = nn.GRUCell(16, 8, device=device), nn.Linear(8, 5, device=device)
 
@@ -74,7 +75,7 @@ USES = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "device", ["cpu", CUDA, pytest.param("emulated", marks=pytest.mark.exhaustive)], indirect=True
+    "device", ["cpu", CUDA, pytest.param("emulated", marks=pytest.mark.rotated(6))], indirect=True
 )
 def test_operators(device, random, traces):
     cases = [case.strip() for case in USES.replace(";", "\n").splitlines() if case.strip()]
@@ -103,6 +104,7 @@ def test_operators(device, random, traces):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.rotated(4)
 def test_a_step_that_needs_more_of_a_size(use):
     def run(xs, compile):
         return scan(lambda h, x: (h * 0.5 + use(x), None), torch.zeros(()), xs, compile=compile)[0]
@@ -132,6 +134,7 @@ def nested(xs, memory, compile):
 
 @pytest.mark.slow
 @on_each_target
+@pytest.mark.rotated(4)
 def test_inner_loops_and_branches(random, traces):
     counts = []
     for batch, rows in [(2, 3), (4, 5), (7, 2), (3, 40)]:
@@ -143,6 +146,7 @@ def test_inner_loops_and_branches(random, traces):
 
 
 @on_each_target
+@pytest.mark.rotated(2)
 def test_arrays(device, random, traces):
     w = random(4, 4)
     for steps, batch in [(4, 3), (6, 5), (3, 2), (9, 8)]:
@@ -171,6 +175,7 @@ def test_marks_are_respected(traces):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.rotated(3)
 def test_an_outer_dynamic_graph(backend, random, traces):
     def run(xs, w, scale, compile):
         return scan(lambda h, x: ((h @ w * scale + x).tanh(), h), xs[0], xs, compile=compile)
@@ -215,6 +220,7 @@ def test_a_float_that_the_step_computes_with(random, traces):
 )
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*traced 16 times")
+@pytest.mark.rotated(2)
 def test_a_float_whose_value_the_step_needs(use, caplog):
     xs = torch.randn(2, 3)
     for value in (0.5, 1.5, 2.5, 0.0, -0.0, math.pi, 1.5):

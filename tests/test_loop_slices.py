@@ -93,6 +93,7 @@ def looking_back(use, x, w, compile, **options):
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.rotated(4)
 def test_uses_of_a_slice(use, random):
     assert_like_plain(rolled, looking_back, use, random(6, 3, 4), random(4, 4))
 
@@ -161,6 +162,7 @@ def test_dropout_on_a_prefix_has_one_mask_in_both_passes(device):
         (lambda ta, t, h, w: h if ta[:].shape[0] > 2 else -h, "cannot be rolled"),
     ],
 )
+@pytest.mark.rotated(3)
 def test_what_a_length_does_not_allow(use, phrase):
     with pytest.raises((RuntimeError, IndexError), match=phrase):
         looking_back(use, torch.randn(6, 3, 4), torch.randn(4, 4), compile=True)

@@ -47,6 +47,7 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.rotated(3)
 def test_an_update(name, random):
     def loop(h, w, compile):
         counter = torch.arange(3, device=h.device)
@@ -83,6 +84,7 @@ def test_a_window_that_the_plain_loop_would_cut_short_raises(window, start):
         lambda: nn.LSTM(4, 3, num_layers=2, bidirectional=True, proj_size=2),
     ],
 )
+@pytest.mark.rotated(3)
 def test_recurrent_modules(make, random, device, programs):
     module, x = make().to(device), random(3, 2, 2, 4)
 
@@ -136,6 +138,7 @@ FIRST_STEPS = {
 
 @pytest.mark.parametrize("steps", [1, 4])
 @pytest.mark.parametrize("name", FIRST_STEPS)
+@pytest.mark.rotated(2)
 def test_a_first_step_that_changes_the_carry(name, steps, programs):
     def loop(x, compile):
         init, step = FIRST_STEPS[name]
@@ -182,7 +185,6 @@ SPARSE = nn.Embedding(3, 2, sparse=True)
     [
         (lambda h, x: (h * math.sin(x.sum()), None), "depends on data", False),
         (lambda h, x: (h if x.sum() > 0 else -h, None), "torch.cond", True),
-        (lambda h, x: (h @ torch.ones(3), None), "size", True),
         (lambda h, x: (h, print(x)), "print", True),
         (lambda h, x: (h + SPARSE(x.long()).sum(), None), "sparse", False),
     ],

@@ -77,6 +77,7 @@ def masked_sum(w):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize(("in_a_checkpoint", "budget"), [(True, 1.0), (False, 0.1), (False, 0.0)])
+@pytest.mark.rotated(3)
 def test_recomputation_draws_the_same_numbers(device, backend, in_a_checkpoint, budget):
     def twice(w):
         return masked_sum(w) + masked_sum(w)
@@ -177,7 +178,7 @@ def test_no_grad_gives_no_gradients(random):
     w = random(4, 4)
     with torch.no_grad():
         (kept, h), ys = scan(lambda c, x: ((c[0], c[1] @ w), w), (w, w), length=2, compile=True)
-    assert not (kept.requires_grad or h.requires_grad or ys.requires_grad)
+    assert kept is w and not (h.requires_grad or ys.requires_grad)
 
 
 def test_gradients_for_an_array_under_no_grad_are_refused():

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
-from loop_helpers import sample
 from modes import compiled, eager
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
@@ -118,17 +117,9 @@ def forms(loop):
 
 @pytest.mark.parametrize(
     ("loop", "name"),
-    sample(
-        itertools.product([scanned, stopped, nested, implicit, editing, branching], TRANSFORMS),
-        [
-            (scanned, "hessian"),
-            (scanned, "jacfwd of jacfwd"),
-            (stopped, "penalty"),
-            (implicit, "grad"),
-            (editing, "penalty"),
-        ],
-    ),
+    list(itertools.product([scanned, stopped, nested, implicit, editing, branching], TRANSFORMS)),
 )
+@pytest.mark.rotated(16)
 def test_derivatives(loop, name, operands):
     assert_close(*(TRANSFORMS[name](f, operands[0][0], operands[1][0]) for f in forms(loop)))
 
@@ -138,9 +129,8 @@ def one_by_one(f, *batches):
     return torch.stack(results)
 
 
-@pytest.mark.parametrize(
-    "loop", [stopped, branching, *sample([(scanned,), (nested,), (implicit,), (editing,)], [])]
-)
+@pytest.mark.parametrize("loop", [stopped, branching, scanned, nested, implicit, editing])
+@pytest.mark.rotated(6)
 def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
     (rolled, plain), (w, x) = forms(loop), operands
     assert_close(
@@ -153,7 +143,8 @@ def test_each_member_of_a_batch_has_its_own_steps_and_gradient(loop, operands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [scanned, *sample([(stopped,)], [])])
+@pytest.mark.parametrize("loop", [scanned, stopped])
+@pytest.mark.rotated(4)
 def test_gradcheck(loop, operands):
     inputs = [tensor[0].clone().requires_grad_() for tensor in operands]
     batched = {"check_batched_grad": True}
@@ -165,11 +156,9 @@ def test_gradcheck(loop, operands):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "name"),
-    sample(
-        itertools.product([scanned, stopped, implicit], ["grad", "jvp", "hessian", "per sample"]),
-        [(scanned, "jvp"), (stopped, "per sample")],
-    ),
+    list(itertools.product([scanned, stopped, implicit], ["grad", "jvp", "hessian", "per sample"])),
 )
+@pytest.mark.rotated(12)
 def test_inside_compile(loop, name, operands, traces):
     transform = TRANSFORMS.get(name, lambda f, w, x: vmap(grad(f), (None, 0))(w, x[None]))
     (rolled, plain), (w, x) = forms(loop), (tensor[0].clone() for tensor in operands)
@@ -251,11 +240,9 @@ def dropped_in_rows(x):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "wrap", "randomness"),
-    sample(
-        itertools.product([dropped, dropped_in_rows], [eager, compiled], ["same", "different"]),
-        [(dropped, compiled, "different"), (dropped_in_rows, eager, "same")],
-    ),
+    list(itertools.product([dropped, dropped_in_rows], [eager, compiled], ["same", "different"])),
 )
+@pytest.mark.rotated(8)
 def test_derivatives_see_the_random_numbers_in_a_graph_or_a_step(loop, wrap, randomness, device):
     def with_slopes(x):
         ys, back = torch.func.vjp(loop, x)

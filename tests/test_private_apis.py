@@ -14,8 +14,7 @@ from torch_tensorarray import _torch_private
 from torch_tensorarray._torch_private import PLACES, never_compile_as_frame
 from torch_tensorarray._tracing import tracer
 
-SAMPLE = [p for n, p in enumerate(PLACES) if n % 8 == 0 or p.endswith((":make_fx", ":scan_op"))]
-OTHERS = [place for place in PLACES if place not in SAMPLE]
+SHARES = 12
 
 
 def test_no_other_file_names_a_private_or_deprecated_api():
@@ -30,7 +29,8 @@ def test_no_other_file_names_a_private_or_deprecated_api():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("places", [SAMPLE, pytest.param(OTHERS, marks=pytest.mark.exhaustive)])
+@pytest.mark.rotated(SHARES)
+@pytest.mark.parametrize("places", [PLACES[first::SHARES] for first in range(SHARES)])
 def test_without_an_api_only_the_features_that_need_it_fail(places):
     script = Path(__file__).with_name("without_an_api.py")
     source = f"import runpy; runpy.run_path({str(script)!r})['main']()"

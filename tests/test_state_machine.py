@@ -288,7 +288,7 @@ class LoopMachine(Machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("examples", [4, pytest.param(120, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [4, pytest.param(120, marks=pytest.mark.rotated(16))])
 def test_rolled_loops_against_the_model(examples):
     options = {"max_examples": examples, "stateful_step_count": 25, "phases": [Phase.generate]}
     run_state_machine_as_test(LoopMachine, settings=settings(SEEDED, **options))

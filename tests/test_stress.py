@@ -34,7 +34,8 @@ def stress(source):
     assert "survived" in run_python(f"{PRELUDE}{textwrap.dedent(source)}\nprint('survived')")
 
 
-@pytest.mark.parametrize("contiguous", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("contiguous", [False, True])
+@pytest.mark.rotated(2)
 def test_a_million_writes_backward_and_free(contiguous):
     stress(f"""
         x = torch.ones(1, requires_grad=True)

@@ -8,8 +8,8 @@ import, because most of them load Dynamo, which takes seconds.
 import contextlib
 import functools
 import pkgutil
+import threading
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 from unittest import mock
@@ -34,27 +34,36 @@ PLACES = [
     # Dynamo.
     "torch._C:_dynamo.eval_frame._FrameAction",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
-    "torch._C:_dynamo.eval_frame._debug_get_cache_entry_list",
-    "torch._C:_dynamo.eval_frame.reset_code",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
-    "torch._C:_dynamo.eval_frame.set_eval_frame",
     "torch._dynamo:compiled_autograd",
     "torch._dynamo:config",
+    "torch._dynamo:convert_frame",
     "torch._dynamo:eval_frame",
     "torch._dynamo:graph_break",
     "torch._dynamo:mark_static",
     "torch._dynamo:maybe_mark_dynamic",
+    "torch._dynamo.code_context:code_context",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.convert_frame:compile_lock",
+    "torch._dynamo.eval_frame:TorchPatcher",
+    "torch._dynamo.exc:ObservedException",
     "torch._dynamo.exc:Unsupported",
+    "torch._dynamo.guards:CheckFunctionManager",
     "torch._dynamo.guards:_get_closure_vars",
+    "torch._dynamo.guards:get_guard_fail_reason_helper",
     "torch._dynamo.guards:install_guard",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
+    "torch._dynamo.trace_rules:get_torch_obj_rule_map",
     "torch._dynamo.trace_rules:is_callable_allowed",
-    "torch._dynamo.utils:guard_failures",
+    "torch._dynamo.utils:chromium_event_timed",
+    "torch._dynamo.utils:get_metrics_context",
+    "torch._dynamo.utils:run_node",
     "torch._dynamo.variables.base:VariableTracker",
     "torch._dynamo.variables.torch:get_overridable_functions",
     "torch._guards:CompileContext",
+    "torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr",
+    "torch._guards:compile_context",
     "torch._guards:tracing",
     "torch._dynamo.variables.functions:LocalGeneratorObjectVariable",
     "torch._dynamo.variables.iter:IteratorVariable",
@@ -71,6 +80,7 @@ PLACES = [
     "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Symbolic sizes, and checks in a graph.
     "torch:_assert_async",
+    "torch:_is_all_true",
     "torch._dynamo.source:CallMethodItemSource",
     "torch._dynamo.source:ConstantSource",
     "torch.fx.experimental.symbolic_shapes:DimDynamic",
@@ -87,14 +97,17 @@ PLACES = [
     "torch.utils._sympy.reference:PythonReferenceAnalysis",
     # The dispatcher, and tracing on fake tensors.
     "torch._C:_DisableAutocast",
+    "torch._C:_PreserveDispatchKeyGuard",
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
     "torch._C:_dispatch_dump",
+    "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "torch._C:_functorch.get_interpreter_stack",
     "torch._C:_functorch.get_unwrapped",
     "torch._C:_functorch.is_batchedtensor",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._C:_functorch.is_legacy_batchedtensor",
+    "torch._C:_functorch.maybe_get_level",
     "torch._C:_enter_dual_level",
     "torch._C:_exit_dual_level",
     "torch._C:_vmapmode_decrement_nesting",
@@ -119,6 +132,7 @@ PLACES = [
     "torch._subclasses.fake_tensor:FakeTensorMode",
     "torch._subclasses.functional_tensor:disable_functional_mode",
     "torch.autograd:_unsafe_preserve_version_counter",
+    "torch.fx.experimental.proxy_tensor:PythonKeyTracer",
     "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.proxy_tensor:make_fx",
@@ -126,6 +140,7 @@ PLACES = [
     "torch.overrides:_pop_mode_temporarily",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._python_dispatch:_disable_current_modes",
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
 ]
 # Every trace reads classes of these modules, but only as its means of tracing.
@@ -153,8 +168,8 @@ vars(_unsupported)["_dynamo_marked_constant"] = True
 
 
 class _Missing:
-    def __init__(self, place: str) -> None:
-        self._path = place.replace(":", ".")
+    def __init__(self, place: str, error: Exception) -> None:
+        self._path = f"{place.replace(':', '.')} ({error})"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _unsupported(self._path)
@@ -182,8 +197,8 @@ class _Missing:
 def _find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(_PLACE_OF[name])
-    except Exception:  # Besides vanishing, a name may come to raise.
-        return _Missing(_PLACE_OF[name])
+    except (ImportError, AttributeError, RuntimeError) as error:  # A retired name may raise.
+        return _Missing(_PLACE_OF[name], error)
 
 
 def __getattr__(name: str) -> Any:
@@ -226,14 +241,9 @@ def optional_torchscript() -> Iterator[None]:
 
     If it fails, the user's own first use of TorchScript meets the same cause.
     """
-    with warnings.catch_warnings(), contextlib.suppress(Exception):
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError, OSError):
         warnings.simplefilter("ignore")
         yield
-
-
-def _set_frame_action(function: Any, name: str) -> None:
-    action = member(_find("FrameAction"), name)
-    _find("set_code_exec_strategy")(function.__code__, _find("FrameExecStrategy")(action, action))
 
 
 def never_compile_as_frame(function: Any) -> None:
@@ -241,29 +251,22 @@ def never_compile_as_frame(function: Any) -> None:
 
     That only saves compilations, so it is left out on a torch that cannot do it.
     """
-    if hasattr(function, "__code__"):
-        with contextlib.suppress(Exception):
-            _set_frame_action(function, "SKIP")
+    names = "FrameAction", "FrameExecStrategy", "set_code_exec_strategy"
+    if hasattr(function, "__code__") and _has(*names):
+        action, strategy, set_strategy = map(_find, names)
+        set_strategy(function.__code__, strategy(action.SKIP, action.SKIP))
 
 
-def compile_as_frame_again(function: Any) -> None:
-    """After some failures, Dynamo skips the function for good."""
-    _set_frame_action(function, "DEFAULT")
+@contextlib.contextmanager
+def replaced_in_this_thread(owner: type, name: str, method: Any) -> Iterator[None]:
+    """Under the compile lock. Other threads may use that class without the lock."""
+    usual, thread = member(owner, name), threading.get_ident()
 
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (method if threading.get_ident() == thread else usual)(*args, **kwargs)
 
-def forget_traces(function: Any) -> None:
-    """Drops what Dynamo has compiled for `function`, and what it would keep of that for good."""
-    entries = _find("debug_get_cache_entry_list")(function.__code__)
-    guards = {id(entry.guard_manager) for entry in entries}
-    # Guards wait in finalizers for the death of objects that never die, such as torch's functions.
-    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-        callback = (finalizer.peek() or (None, None))[1]
-        owner = getattr(getattr(callback, "func", callback), "__self__", None)
-        if type(owner).__name__ == "CheckFunctionManager":
-            if id(getattr(owner, "guard_manager", None)) in guards:
-                finalizer.detach()
-    _find("reset_code")(function.__code__)
-    _find("FakeTensorMode").cache_clear()  # It has entries for every shape that it has seen.
+    with mock.patch.object(owner, name, either):
+        yield
 
 
 def dynamo_frame(context: Any) -> Any:
@@ -275,6 +278,12 @@ def dynamo_variable(context: Any, name: str) -> Any:
     """Dynamo's stand-in for a local variable of that frame."""
     local = context.get_local(name)
     return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
+
+
+def guarded_attribute(frame: Any, variable: Any, name: str) -> Any:
+    """Of one of Dynamo's stand-ins, as a constant. The trace holds only while that is the same."""
+    function, key = (_find("VariableTracker").build(frame, value) for value in (getattr, name))
+    return function.call_function(frame, [variable, key], {}).as_python_constant()
 
 
 def _sources_of(number: Any) -> list[Any]:
@@ -364,18 +373,21 @@ def memory_budget() -> float:
     return member(pkgutil.resolve_name("torch._functorch.config"), "activation_memory_budget")
 
 
-@contextlib.contextmanager
-def as_a_compilation() -> Iterator[None]:
-    """Waits for other threads' compilations, and says that one is running.
+def without_fx_patches() -> Any:
+    """A context for `make_fx`, under the compile lock.
 
-    Up to torch 2.15, FX tracing sets a flag for the whole process. Unless the second flag is set
-    too, a compiled function that another thread calls meanwhile raises.
+    FX would patch nn.Module for all threads, and set a flag that makes their compiled functions
+    raise. Neither is needed to record the operators of a function.
     """
-    with _find("compile_lock"), contextlib.ExitStack() as stack:
-        if (was_set := getattr(torch.compiler, "_is_compiling_flag", None)) is not None:
-            stack.callback(setattr, torch.compiler, "_is_compiling_flag", was_set)
-            vars(torch.compiler)["_is_compiling_flag"] = True
-        yield
+
+    def trace(tracer: Any, function: Any, concrete_args: Any = None) -> torch.fx.Graph:
+        tracer.root, tracer.tensor_attrs = torch.nn.Module(), {}
+        tracer.graph = torch.fx.Graph(tracer_cls=type(tracer))
+        function, inputs = tracer.create_args_for_root(function, False, concrete_args)
+        tracer.create_node("output", "output", (tracer.create_arg(function(*inputs)),), {})
+        return tracer.graph
+
+    return replaced_in_this_thread(_find("PythonKeyTracer"), "trace", trace)
 
 
 @contextlib.contextmanager
@@ -405,30 +417,13 @@ def dynamo_settings(settings: dict[str, Any]) -> Any:
     return config.patch(settings)
 
 
-def call_if_compiled(function: Any, *arguments: Any) -> Any:
-    """Runs a compilation of `function` whose guards pass, or else `function` itself.
-
-    It skips all that torch.compile's wrapper sets up in case it has to compile. So it is only for
-    the default stance, and returns None under any other.
-    """
-    now = member(_find("eval_frame"), "_stance")
-    if now.stance != "default" or now.skip_guard_eval_unsafe:
-        return None
-    set_eval_frame = _find("set_eval_frame")
-    prior = set_eval_frame(False)
-    try:
-        return function(*arguments)
-    finally:
-        set_eval_frame(prior)
-
-
-def stance_for_tracing() -> Any:
-    """A context without the stances that delay a trace, replace its backend or skip its guards."""
-    now = member(_find("eval_frame"), "_stance")
-    delays = now.stance.endswith("_then_compile")
-    if delays or now.backend or now.skip_guard_eval_unsafe:
-        return torch.compiler.set_stance("default" if delays else now.stance)
-    return contextlib.nullcontext()
+def may_start_dynamo() -> bool:
+    """Not where the user has forbidden compiling, nor under a mode that watches operators."""
+    stance = member(_find("eval_frame"), "_stance").stance
+    is_forbidden = stance in ("force_eager", "eager_on_recompile", "fail_on_recompile")
+    modes = _find("get_current_dispatch_mode_stack")()
+    is_watched = not all(mode.ignore_compile_internals() for mode in modes)
+    return not (is_forbidden or is_watched or member(_find("config"), "disable"))
 
 
 def new_unbacked_size(fake: torch.Tensor) -> Any:
@@ -494,7 +489,7 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
                     tensor = blank if tensor.is_leaf else blank.clone()
         return usual(converter, mode, tensor, *args, **kwargs)
 
-    with mock.patch.object(owner, "from_real_tensor", convert):
+    with replaced_in_this_thread(owner, "from_real_tensor", convert):
         yield
 
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ScalarOps.h>
 
+#include "loop/generators.h"
 #include "loop/program.h"
 
 namespace tensorarray::loop {
@@ -56,7 +57,34 @@ c10::OperatorHandle find_operator(const c10::FunctionSchema& schema) {
   return *op;
 }
 
+// What another library's operator does is unknown. Ours draw only by running programs.
+bool may_draw_numbers(const c10::OperatorHandle& op) {
+  const auto library = op.operator_name().getNamespace();
+  if (library == "aten" || library == "prims") {
+    return op.hasTag(at::Tag::nondeterministic_seeded);
+  }
+  return library != "_tensorarray_internal";
+}
+
+void call_with_own_generators(const OperatorCall& call, const c10::OperatorHandle& op,
+                              std::vector<c10::IValue>& stack, const Frame& frame) {
+  const auto position = call.schema.argumentIndexWithName("generator");
+  if (!position || op.operator_name().getNamespace() != "aten" || call.results.empty() ||
+      !call.results[0]) {
+    return lend_default_generators([&] { op.callBoxed(stack); });
+  }
+  if (stack[*position].isNone()) {
+    stack[*position] = own_generator(frame.buffers[call.results[0]->buffer].device);
+  }
+  op.callBoxed(stack);
+}
+
 }  // namespace
+
+std::optional<size_t>& failed_call() {
+  thread_local std::optional<size_t> number;
+  return number;
+}
 
 struct BoundCall {
   explicit BoundCall(const OperatorCall& call)
@@ -73,6 +101,7 @@ struct BoundCall {
   }
 
   c10::OperatorHandle op;
+  bool needs_own_generators = has_own_generators() && may_draw_numbers(op);
   std::vector<c10::IValue> arguments;
   std::vector<std::optional<int64_t>> numbers;  // Those that `arguments` has now.
   std::vector<SlidingTensor> inputs;
@@ -104,7 +133,16 @@ void OperatorCall::run(Frame& frame) const {
   }
   std::vector<c10::IValue>& stack = bound.stack;
   stack.assign(bound.arguments.begin(), bound.arguments.end());
-  bound.op.callBoxed(stack);
+  try {
+    if (bound.needs_own_generators) {
+      call_with_own_generators(*this, bound.op, stack, frame);
+    } else {
+      bound.op.callBoxed(stack);
+    }
+  } catch (...) {
+    failed_call() = number;
+    throw;
+  }
   size_t position = 0;
   for (size_t k = 0; k < stack.size() && !results.empty(); ++k) {
     for (const c10::IValue& result :

@@ -1,14 +1,13 @@
 #include "loop/program.h"
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 #include <torch/library.h>
 
 #include "kernels/threads.h"
+#include "loop/generators.h"
 
 namespace tensorarray::loop {
 namespace {
@@ -29,18 +28,6 @@ Runtime new_runtime() {
     parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { part(context, begin, end); });
   };
   return {fail, poll, in_parallel, at::get_num_threads()};
-}
-
-at::Tensor random_state(c10::Device device) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const std::lock_guard lock(generator.mutex());
-  return generator.get_state();
-}
-
-void set_random_state(c10::Device device, const at::Tensor& state) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const std::lock_guard lock(generator.mutex());
-  generator.set_state(state);
 }
 
 // Backward runs a while_loop again, which must draw the numbers of the first run.
@@ -120,9 +107,7 @@ void Let::run(Frame& frame) const {
 }
 
 void Redraw::run(Frame& frame) const {
-  const at::Tensor present = random_state(device);
-  const auto restore = c10::make_scope_exit([&] { set_random_state(device, present); });
-  set_random_state(device, frame.tensor_of(state).clone());  // A generator ignores an offset.
+  const OwnGenerators as_in_forward({{device, frame.tensor_of(state)}});
   run_body(body, frame);
 }
 
@@ -149,6 +134,7 @@ void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> sym
   // The program already holds its casts and its derivative.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  failed_call().reset();
   symbols.resize(symbol_count);
   Frame frame{new_runtime(), buffers, {}, std::move(symbols), {}, on_poll, callers_keys};
   frame.places.resize(buffers.size());
@@ -180,7 +166,6 @@ void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> sym
 }
 
 TORCH_LIBRARY_FRAGMENT(_tensorarray_internal, library) {
-  library.def("random_state(Device device) -> Tensor", &random_state);
   library.def("check_second_run(Tensor[] first, Tensor[] second) -> ()", &check_second_run);
 }
 

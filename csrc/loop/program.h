@@ -63,6 +63,9 @@ struct OperatorCall {
   void run(Frame& frame) const;
 };
 
+// The number of the call that has made this thread's last run fail, if a call has.
+std::optional<size_t>& failed_call();
+
 struct Loop {
   size_t first;
   std::optional<size_t> count;

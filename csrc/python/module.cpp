@@ -11,8 +11,10 @@
 #include "python/conversions.h"
 #include "python/core_type.h"
 #include "python/dynamo.h"
+#include "python/edit_watch.h"
 #include "python/foreign_memory.h"
 #include "python/program.h"
+#include "python/signals.h"
 
 namespace tensorarray::python {
 namespace {
@@ -77,17 +79,16 @@ py::object call_with_all_of_torch(const py::function& function) {
   return function();
 }
 
-// Notices a later edit of a tensor, and keeps none of its memory alive.
-struct EditWatch {
-  explicit EditWatch(const at::Tensor& tensor)
-      : counter(tensor.unsafeGetTensorImpl()->version_counter()),
-        version(counter.current_version()) {}
-
-  bool saw_an_edit() const { return counter.current_version() != version; }
-
-  c10::VariableVersion counter;
-  uint32_t version;
-};
+// For this thread alone, where sys.setrecursionlimit would reach them all. It may be negative.
+void allow_deeper_calls(int frames) {
+#if PY_VERSION_HEX >= 0x030C0000
+  PyThreadState_Get()->py_recursion_remaining += frames;
+#elif PY_VERSION_HEX >= 0x030B0000
+  PyThreadState_Get()->recursion_remaining += frames;
+#else
+  PyThreadState_Get()->recursion_depth -= frames;
+#endif
+}
 
 }  // namespace
 
@@ -97,11 +98,13 @@ PYBIND11_MODULE(_C, module) {
   add_view_type(module);
   add_program_type(module);
   add_foreign_memory(module);
+  add_signal_functions(module);
   module.def("is_tracing", &is_tracing);
   module.def("has_dispatch_mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); });
   module.def("has_tangent", &has_tangent);
   module.def("is_transformed", &is_transformed);
   module.def("call_with_all_of_torch", &call_with_all_of_torch);
+  module.def("allow_deeper_calls", &allow_deeper_calls);
   py::class_<EditWatch>(module, "EditWatch", py::module_local())
       .def(py::init<const at::Tensor&>())
       .def("saw_an_edit", &EditWatch::saw_an_edit);

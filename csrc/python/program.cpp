@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include "loop/generators.h"
 #include "loop/program.h"
 
 namespace tensorarray::python {
@@ -98,6 +99,15 @@ std::optional<std::pair<int64_t, std::vector<int64_t>>> run_program(
   return std::nullopt;
 }
 
+// For a `with` block. In C++, so that Ctrl-C cannot come between a change and its undoing.
+struct GeneratorsBlock {
+  loop::GeneratorStates states;
+  std::unique_ptr<loop::OwnGenerators> generators = nullptr;
+
+  void enter() { generators = std::make_unique<loop::OwnGenerators>(states); }
+  void exit(const py::args&) { generators.reset(); }
+};
+
 }  // namespace
 
 void add_program_type(py::module_& module) {
@@ -121,7 +131,15 @@ void add_program_type(py::module_& module) {
       .def(py::init<std::vector<Buffer>, size_t, size_t, Body>())
       .def("allocate", torch::wrap_pybind_function(&allocate))
       .def("run", torch::wrap_pybind_function(&run_program));
+  py::class_<GeneratorsBlock>(module, "OwnGenerators", local)
+      .def(py::init<loop::GeneratorStates>())
+      .def("__enter__", &GeneratorsBlock::enter)
+      .def("__exit__", &GeneratorsBlock::exit);
 
+  module.def("has_own_generators", &loop::has_own_generators);
+  module.def("advance_default_generator",
+             torch::wrap_pybind_function(&loop::advance_default_generator));
+  module.def("failed_call", [] { return loop::failed_call(); });
   module.def("host_kernel", torch::wrap_pybind_function(&host_kernel));
   module.def("device_kernel", torch::wrap_pybind_function(&device_kernel));
   module.def("operator_call", torch::wrap_pybind_function(&operator_call));

@@ -153,10 +153,23 @@ def warn_before_giving_up(consequence: str) -> bool:
     return True
 
 
-@torch.compiler.assume_constant_result
-def _fail_briefly(message: str) -> NoReturn:
+def present_value(variable: Any) -> Any:
+    """Of one of Dynamo's stand-ins, for a message. A symbol gives its value in this call."""
+    variable = variable.realize()
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    if hasattr(variable, "format_string"):
+        named = {name: present_value(value) for name, value in variable.sym_kwargs.items()}
+        return variable.format_string.format(*map(present_value, variable.sym_args), **named)
+    if isinstance(getattr(variable, "items", None), list):
+        return list(map(present_value, variable.items))
+    number = getattr(variable, "sym_num", None)
+    return f"<{variable.python_type_name()}>" if number is None else number.node.hint
+
+
+def _fail_briefly(context: Any) -> NoReturn:
     """Dynamo would add its advice on graph breaks, and every frame of ours."""
-    error = Unsupported(message)
+    error = Unsupported(present_value(dynamo_variable(context, "message")))
     frames = [frame for frame in error.real_stack if not frame.filename.startswith(LIBRARIES)]
     error.real_stack = traceback.StackSummary.from_list(frames[-1:])
     raise error
@@ -166,7 +179,7 @@ def refuse(message: str) -> NoReturn:
     """Gives up on tracing this call. torch.compile runs it eagerly, unless it wants one graph."""
     if is_dynamo_compiling():
         if wants_one_graph():
-            _fail_briefly(message)
+            comptime(_fail_briefly)
         log(message)
         graph_break(msg=message)
     raise RuntimeError(message)

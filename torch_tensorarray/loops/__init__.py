@@ -4,6 +4,8 @@ A rolled loop goes through three stages: `_capture` turns the step into a graph,
 that into programs, and `_running` runs them behind one differentiable operator.
 """
 
+import functools
+import importlib
 import logging
 import operator
 import sys
@@ -58,6 +60,8 @@ def scan(
     length, checkpoint = _length(xs, length), _checkpoint("scan", checkpoint)
     strategy = _strategy("scan", init, compile)
     if strategy is _plain and length == 0:
+        if not is_dynamo_compiling():
+            _import_dynamo()
         from . import _empty
 
         return init, _empty.outputs(step, init, xs)
@@ -126,6 +130,12 @@ def _length(xs: Any, length: Any) -> Any:
     return lengths[0]
 
 
+@functools.cache
+def _import_dynamo() -> None:
+    """An import that Ctrl-C cut short could not be made again, since it registers operators."""
+    binding.call_holding_signals(importlib.import_module, f"{__name__}._exported")
+
+
 def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     """The module that runs this loop. All but `_plain` import Dynamo, so they load on demand."""
     if not (compile is None or isinstance(compile, bool)):
@@ -135,6 +145,8 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
     if not (compile or is_dynamo_compiling() or binding.is_tracing()):
         _log.info("%s runs plain, because torch.compile is not tracing it; pass compile=True", call)
         return _plain
+    if not is_dynamo_compiling():
+        _import_dynamo()
     from .._tracing import tracer
     from . import _carry, _exported, _rolled
 

@@ -13,9 +13,9 @@ from .._tracing.carried import Description
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
 from ._errors import CANNOT_ROLL
+from ._plain import NUMBER_DTYPES
 from ._trees import flatten, map_leaves
 
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 CHANGES_STRUCTURE = "the step changes the structure of the carry; return it as it came in"
 _NOT_ONE_BLOCK = "an array in the carry lacks contiguous=True or a fixed size"
 
@@ -30,7 +30,7 @@ class Layout:
         self.kinds = [_kind(leaf) for leaf in leaves]
         self.constants = [leaf for leaf, kind in zip(leaves, self.kinds) if kind == "constant"]
         for constant in self.constants:
-            if not (allows_constants or (allows_numbers and type(constant) in _NUMBER_DTYPES)):
+            if not (allows_constants or (allows_numbers and type(constant) in NUMBER_DTYPES)):
                 cannot_roll(_holds_a_constant(constant))
 
     def number_places(self) -> tuple[int, ...]:
@@ -155,12 +155,12 @@ def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray
 
 def with_tensors_for_numbers(carry: Any) -> Any:
     leaves = flatten(carry)[0]
-    if not any(type(leaf) in _NUMBER_DTYPES for leaf in leaves):
+    if not any(type(leaf) in NUMBER_DTYPES for leaf in leaves):
         return carry
     device: Any = [*[leaf.device for leaf in leaves if isinstance(leaf, Tensor)], "cpu"][0]
 
     def as_tensor(leaf: Any) -> Any:
-        dtype = _NUMBER_DTYPES.get(type(leaf))
+        dtype = NUMBER_DTYPES.get(type(leaf))
         return leaf if dtype is None else torch.full((), leaf, dtype=dtype, device=device)
 
     return map_leaves(as_tensor, carry)

@@ -12,6 +12,8 @@ from ..tensor_array import TensorArray
 from ._segments import segment_length, segment_lengths
 from ._trees import flatten
 
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
 
 def step_result(result: Any) -> tuple[Any, Any]:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -21,14 +23,23 @@ def step_result(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def output_leaves(y: Any) -> tuple[list[Tensor | None], Any]:
+def output_leaves(y: Any) -> tuple[list[Any], Any]:
     leaves, structure = flatten(y)
     for leaf in leaves:
-        if leaf is not None and not isinstance(leaf, Tensor):
+        if leaf is not None and not isinstance(leaf, Tensor) and type(leaf) not in NUMBER_DTYPES:
             raise TypeError(
-                f"scan: invalid argument: y holds a {type(leaf).__name__}, not a tensor"
+                f"scan: invalid argument: y holds a {type(leaf).__name__}, not a tensor or a number"
             )
     return leaves, structure
+
+
+def as_row(y: Any, like: Tensor | None = None) -> Any:
+    """A number takes the type of the other steps' tensors, as it would in arithmetic with them."""
+    if type(y) not in NUMBER_DTYPES:
+        return y
+    if like is None:
+        return torch.full((), y, dtype=NUMBER_DTYPES[type(y)], device="cpu")
+    return torch.full(like.shape, y, dtype=torch.result_type(like, y), device=like.device)
 
 
 def condition(result: Any) -> Tensor | bool:
@@ -45,6 +56,10 @@ def condition(result: Any) -> Tensor | bool:
 def _stacked(values: Any) -> Tensor | None:
     if all(value is None for value in values):
         return None
+    like = next((value for value in values if isinstance(value, Tensor)), None)
+    if like is None and all(value is not None for value in values):
+        like = as_row(sum(values) if any(type(v) is not bool for v in values) else False)
+    values = [as_row(value, like) for value in values]
     first = values[0]
     if any(v is None or v.shape != first.shape or v.dtype != first.dtype for v in values):
         raise ValueError("scan: shape mismatch: y must have the same shape and dtype at every step")

@@ -65,14 +65,21 @@ def _run(
     return carry_layout.put_together(results.carries, arrays), results.ys
 
 
-def _joined(first: Any, rest: Any) -> Any:
-    (heads, structure), (tails, other_structure) = flatten(first), flatten(rest)
-    types = [
-        [None if y is None else (y.shape[1:], y.dtype) for y in leaves] for leaves in (heads, tails)
-    ]
-    if structure != other_structure or types[0] != types[1]:
+def with_first(y: Any, ys: Any, join: Any) -> Any:
+    """For a first step that ran plain. `join(row, rows)` gives each leaf for all steps."""
+    (heads, structure), (tails, other_structure) = _plain.output_leaves(y), flatten(ys)
+    leaves: list[Tensor | None] = []
+    fits = structure == other_structure
+    for head, tail in zip(heads, tails):
+        if head is None or tail is None:
+            fits = fits and head is tail
+            leaves.append(None)
+            continue
+        head = _plain.as_row(head, tail.new_empty(tail.shape[1:]))
+        fits = fits and head.shape == tail.shape[1:] and head.dtype == tail.dtype
+        leaves.append(join(head[None], tail) if fits else None)
+    if not fits:
         _carry.cannot_roll("shape mismatch: the first step's y differs in type from the later ones")
-    leaves = [None if head is None else torch.cat([head, tail]) for head, tail in zip(heads, tails)]
     return tree_unflatten(leaves, structure)
 
 
@@ -85,9 +92,9 @@ def _scan(
         return results
     if length == 0:
         return _scan(step, init, xs, length, checkpoint, may_change_carry=False)
-    carry, first_y = _plain.scan(step, init, map_leaves(lambda x: x[:1], xs), 1, reverse=False)
+    carry, y = _plain.step_result(step(init, map_leaves(lambda x: x[0], xs)))
     carry, ys = _scan(step, carry, map_leaves(lambda x: x[1:], xs), length - 1, checkpoint, False)
-    return carry, _joined(first_y, ys)
+    return carry, with_first(y, ys, lambda row, rows: torch.cat([row, rows]))
 
 
 def scan(

@@ -57,4 +57,10 @@ def run_transformed(plan: Plan, inputs: Inputs, checkpoint: Checkpoint) -> Seque
             return _hidden(plan, types, whole, inputs)
     if not checkpoint.steps:
         return run(inputs)
-    return in_checkpoints(plan, inputs, checkpoint, lambda part, _: _hidden(plan, types, run, part))
+
+    def segment(part: Inputs, _: Any) -> Sequence[Tensor]:
+        steps = len(part.control) if plan.signature.repeat is Repeat.COUNT else None
+        given, results = _transforms.Groups(*part[1:4]), _hidden(plan, types, run, part)
+        return _transforms.without_needless_derivatives(plan.recurrence, given, results, steps)
+
+    return in_checkpoints(plan, inputs, checkpoint, segment)

@@ -10,29 +10,31 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from ..._native import binding
 from ..._torch_private import (
     InstructionTranslator,
+    Unsupported,
+    VariableTracker,
     comptime,
     dynamo_bypassing_wrapper,
+    dynamo_frame,
+    dynamo_variable,
     member,
-    outside_transforms,
-    set_fwd_grad_enabled,
 )
 from ..._tracing.tracer import recall, wants_one_graph
 from .._carry import cannot_roll
 from .._compiler.ir.interface import Block
-from .._errors import CANNOT_ROLL
+from .._errors import CANNOT_ROLL, raised_at
 from .._running.growing import Part
 from .._running.segments import Checkpoint
 from .._trees import map_leaves
 from . import eager
+from .call import Operands
+from .graphs import example
 from .indexing import note_callers_modes
 from .markers import Loop, one_step
-from .planning import Operands
-from .refusals import explain, short_errors
-from .replay import example
+from .refusals import short_errors
 from .step import Step
 from .within import call_within
 
@@ -41,11 +43,13 @@ __all__ = ["Captured", "Loop", "Results", "capture", "example_outputs", "roll_in
 Blocks = list[list[Tensor]]
 
 _WAY_OUT = "A plain loop (compile=False) allows any Python."
-_ROLLING_FAILED = CANNOT_ROLL + "{cause}\n" + _WAY_OUT
+# What a refusal starts and ends with.
+_ROLLING_FAILED = CANNOT_ROLL, _WAY_OUT
 _NO_STEPS_FAILED = (
-    "scan: at length 0 the step is traced to learn the shapes of ys, but {cause}\n"
-    "Handle empty inputs before the loop."
+    "scan: at length 0 the step is traced to learn the shapes of ys, but ",
+    "Handle empty inputs before the loop.",
 )
+_FOUND_BY_TRACING = "(Found while the step was traced. With compile=False it runs as plain Python.)"
 
 
 def _as_operator(graph: torch.fx.GraphModule) -> Any:
@@ -56,10 +60,6 @@ def _as_operator(graph: torch.fx.GraphModule) -> Any:
 def _traced(
     loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
 ) -> Any:
-    if not is_dynamo_compiling():
-        raise eager.NotTraced(
-            f"{CANNOT_ROLL}Dynamo is disabled here, as by export, a dispatch mode or set_stance"
-        )
     comptime(note_callers_modes)
     results, found = dynamo_bypassing_wrapper(
         _as_operator, one_step, loop, control, carries, xs, blocks
@@ -68,7 +68,13 @@ def _traced(
 
 
 def _short_errors(frame: Any) -> Any:
-    return short_errors(_WAY_OUT, {})
+    return short_errors(frame, _WAY_OUT)
+
+
+def _traced_with_short_errors(
+    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], blocks: Blocks
+) -> Any:
+    return call_within(_short_errors, _traced, loop, control, carries, xs, blocks)
 
 
 @torch.compiler.assume_constant_result
@@ -77,31 +83,39 @@ def _is_outermost() -> bool:
     return member(output, "current_tracer").parent is None
 
 
-@torch.compiler.assume_constant_result
-def _plan_last_loop() -> str | None:
-    """Under Dynamo: says why that fails, if it does, while the graph can still be broken."""
-    output = InstructionTranslator.current_tx().output
-    tracer = member(output, "current_tracer")
+def _plan_last_loop(context: Any) -> None:
+    """For `comptime`. It says why that fails, if it does, while the graph can still be broken."""
+    frame = dynamo_frame(context)
+    tracer = member(frame.output, "current_tracer")
     if tracer.source_target is dynamo_bypassing_wrapper:
-        return None  # It is planned with the step around it.
+        return  # It is planned with the step around it.
     call = next(n for n in reversed(tracer.graph.nodes) if n.target is dynamo_bypassing_wrapper)
     given: Any = torch.fx.map_arg(call.args[2:], example)
     try:
-        Step.of(output.nn_modules[call.args[1].target]).prepare(given)
+        constants = Step.of(frame.output.nn_modules[call.args[1].target]).prepare(given)
     except RuntimeError as error:
-        return str(error).removeprefix(CANNOT_ROLL)
-    return None
+        cause = str(error).removeprefix(CANNOT_ROLL)
+        frame.symbolic_locals["obstacle"] = VariableTracker.build(frame, cause)
+        return
+    for result in map(dynamo_variable(context, "flat").items.__getitem__, constants):
+        result.requires_grad = result.has_grad_fn = False
+        example(result.as_proxy().node).detach_()
 
 
 def _capture_eagerly(
-    loop: Loop, carries: list[Tensor], xs: list[Tensor], failure: str
+    loop: Loop, carries: list[Tensor], xs: list[Tensor], wording: tuple[str, str]
 ) -> tuple[Step, Any, Any, Any]:
     try:
-        # Dynamo cannot start under a transform, and from torch 2.16 on refuses a dual tensor.
-        with outside_transforms(), set_fwd_grad_enabled(False):
-            return eager.capture(_traced, loop, carries, xs)
-    except RuntimeError as error:
-        raise RuntimeError(failure.format(cause=explain(error))) from error
+        return binding.call_holding_signals(
+            eager.capture, _traced_with_short_errors, loop, carries, xs
+        )
+    except eager.NotTraced as failure:
+        account, cause = failure.account, failure.__cause__
+    if account.mistake is None:
+        is_explained = isinstance(cause, Unsupported)  # Its traceback has only Dynamo's frames.
+        raise RuntimeError(account.text(*wording)) from (None if is_explained else cause)
+    vars(account.mistake)["__notes__"] = [_FOUND_BY_TRACING]
+    raise raised_at(account.lines, account.mistake) from None
 
 
 class Results(NamedTuple):
@@ -128,10 +142,12 @@ def roll_in_graph(
     `control` is [length, 0] for a scan, and says nothing for a loop that stops.
     """
     if wants_one_graph() and _is_outermost():
-        flat, found, _ = call_within(_short_errors, _traced, loop, control, carries, xs, blocks)
+        flat, found, _ = _traced_with_short_errors(loop, control, carries, xs, blocks)
     else:
         flat, found, _ = _traced(loop, control, carries, xs, blocks)
-    if (obstacle := _plan_last_loop()) is not None:
+    obstacle = None
+    comptime(_plan_last_loop)
+    if obstacle is not None:
         cannot_roll(obstacle)
     return None if found is None else _results(flat, found, len(carries))
 
@@ -140,7 +156,7 @@ class Captured(NamedTuple):
     """A step outside torch.compile, with its present closure."""
 
     step: Step
-    surroundings: Any
+    given: Sequence[Any]  # The values of its graph's inputs.
     found: Any
     closure_arrays: Sequence[Any]  # Their cores. Their blocks follow those of the carry's arrays.
 
@@ -154,10 +170,10 @@ class Captured(NamedTuple):
         parts: list[Part],
         checkpoint: Checkpoint,
     ) -> Results:
-        (closure, elements), given = self.surroundings, self.step.with_counters(carries, counters)
-        flat = self.step.run(
-            Operands(control, given, xs, closure, blocks, elements, parts, checkpoint)
-        )
+        closure, elements = self.step.surroundings(self.given)
+        counted = self.step.with_counters(carries, counters)
+        operands = Operands(control, counted, xs, closure, blocks, elements, parts, checkpoint)
+        flat = self.step.run(operands, self.given)
         return _results(flat, self.found, len(carries))
 
 
@@ -169,5 +185,5 @@ def capture(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> Captured | N
 
 def example_outputs(loop: Loop, carries: list[Tensor], xs: list[Tensor]) -> tuple[Any, list[Any]]:
     """Outside torch.compile: one step's `y`, in fake tensors, and the step's closure."""
-    step, (closure, _), (y_positions, _), _ = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
-    return map_leaves(step.example_output, y_positions), closure
+    step, given, (y_positions, _), _ = _capture_eagerly(loop, carries, xs, _NO_STEPS_FAILED)
+    return map_leaves(step.example_output, y_positions), step.surroundings(given)[0]

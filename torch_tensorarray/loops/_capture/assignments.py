@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._torch_private import (
+    ObservedException,
     Unsupported,
     VariableTracker,
     member,
@@ -63,7 +64,8 @@ class _Assignments:
             if place not in self.places:
                 try:
                     self.places[place] = watch(), refusal
-                except Exception:  # It has no value yet, or is of a kind that we cannot compare.
+                # It has no value yet, or is of a kind that we cannot compare.
+                except (KeyError, ObservedException, Unsupported):
                     raise refusal from None
         self.record.check_allowed_side_effect = lambda item: True
         try:

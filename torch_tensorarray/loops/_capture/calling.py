@@ -15,12 +15,15 @@ from ..._torch_private import (
 from ..._tracing import tracer
 from ...tensor_array import TensorArray
 from .._carry import cannot_roll
+from .._isolation import room_for_a_loop
 from .._trees import flatten
 from .assignments import undone_assignments
+from .distributions import tracing_checks
 from .functions import marking_functions
 from .guards import guard_all_that_was_read
 from .indexing import StepMode, call_in_mode
 from .iterators import note_iterators
+from .questions import answering
 from .within import call_within
 
 
@@ -39,9 +42,12 @@ def _check_hooks(hooked: list[Tensor], carry: Any, result: Any) -> None:
 def _tracing_a_step(frame: Any) -> Iterator[None]:
     forget_fakes_that_gain_history(frame.output)
     with (
+        room_for_a_loop(),
         attributes_in_the_current_graph(frame.output),
         lengths_as_returned(TensorArray),
         marking_functions(),
+        answering(),
+        tracing_checks(),
         undone_assignments(frame),
     ):
         yield

@@ -57,8 +57,8 @@ class CarriedArray:
         self.spec = Spec(description.dtype, description.device, description.shape, is_run)
         self.is_run = is_run  # Otherwise the step is traced only for the shapes of its outputs.
         self.is_used, self.uses_length, self.slots_written = False, False, 0
-        # The default storage refers to its tensors, also where a step turns gradients off.
-        self.keeps_history = torch.is_grad_enabled() and not description.contiguous
+        # The default storage refers to its tensors, also where gradients are off.
+        self.keeps_history = not description.contiguous
 
     def _is_partial(self) -> bool:
         return len(self.counters) > 1

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import has_static_value, tree_leaves, tree_map_only
+from .._checks import check_arithmetic
 
 _ARITHMETIC: dict[str, Any] = {
     **{
@@ -79,8 +80,12 @@ def call_with_floats(
 
     if not floats:
         return call(args, kwargs)
+    if target is check_arithmetic:
+        return call(*with_floats_as(lambda number: number.tensor))
     if isinstance(example, torch.SymFloat) and name in _ARITHMETIC:
-        tensor = _ARITHMETIC[name](*with_floats_as(lambda number: number.tensor)[0])
+        operands = with_floats_as(lambda number: number.tensor)[0]
+        check_arithmetic(name, *operands)
+        tensor = _ARITHMETIC[name](*operands)
         on_fixing = [*dict.fromkeys(notify for number in floats for notify in number.on_fixing)]
         return Float(tensor, call(*with_floats_as(lambda number: number.value)), on_fixing)
     if isinstance(example, Tensor) and (dtype := _dtype_for(name, args, kwargs, example)):

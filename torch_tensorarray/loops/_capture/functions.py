@@ -21,6 +21,7 @@ from ..._torch_private import (
     wrapped_in,
 )
 from .._errors import CANNOT_ROLL
+from .questions import in_a_function
 
 
 @torch.fx.node.has_side_effect
@@ -46,7 +47,8 @@ def marking_functions() -> Any:
         has_own_vmap = variable.fn_cls.vmap is not torch.autograd.Function.vmap
         groups = tuple([t.as_proxy() for t in g] for g in (constants, tensors * has_own_vmap))
         frame.output.create_proxy("call_function", function_marker, groups, {})
-        return usual(variable, frame, args, kwargs)
+        with in_a_function(frame.output):
+            return usual(variable, frame, args, kwargs)
 
     return mock.patch.object(AutogradFunctionVariable, "call_apply", call_apply)
 

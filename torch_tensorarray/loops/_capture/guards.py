@@ -266,7 +266,11 @@ def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
     if "SUPPORTED_NODES" in guard.name:  # Pytree's registry, which flattening reads all keys of.
         return
     if guard.name not in checks:
-        checks.add(guard.name, builder.get(guard))
+        try:
+            value = builder.get(guard)
+        except AttributeError:  # Torch 2.11 names a descriptor's `__get__` as if it were bound.
+            return
+        checks.add(guard.name, value)
     found = checks[guard.name]
     reasons = [f"{guard.name} is the same object, with the same methods and hooks"]
     if len(found) == 1 and isinstance(found[0], _Is):  # Dynamo checks that without Python.

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..._torch_private import comptime, cond_op, dynamo_frame, dynamo_variable, member
 from ..._tracing import tracer
+from . import layouts
+from .distributions import as_a_check, is_a_check
 from .numbers import call_with_numbers, numpy_operand
 from .prefixes import attention, has_a_steps_size
 from .recurrent import as_cells, is_recurrent
@@ -113,6 +115,10 @@ class StepMode(TorchFunctionMode):
                 return _narrow(*args)
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], [(args[1] % args[0].dim(), args[2], None)])
+        if layouts.is_a_question(function):
+            return layouts.answer(function, *args, **(kwargs or {}))
+        if not kwargs and is_a_check(function, args):
+            return as_a_check(args[0])
         if function is torch.autograd.grad:
             function = gradient
         if function is Tensor.requires_grad_:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._torch_private import outside_transforms
+from ..._torch_private import comptime, outside_transforms
 from ..._tracing import carried, tracer
 from ..._tracing.carried import Description
 from ...tensor_array import TensorArray
@@ -15,7 +15,7 @@ from .._compiler.ir.interface import Block
 from .._compiler.ir.values import Type
 from .._errors import too_large
 from .._trees import flatten
-from . import numbers
+from . import layouts, numbers, questions
 from .calling import call_step
 from .carried_array import CarriedArray
 from .prefixes import has_a_steps_size
@@ -40,6 +40,9 @@ class Loop:
         is_sparing: bool = False,
         checkpoint: int = False,
     ) -> None:
+        # Outside torch.compile, the trace gets blanks. These say what a step may ask of the others.
+        self.needs_grad: tuple[bool, ...] | None = None  # For each carry and input.
+        self.contiguous_rows: tuple[bool, ...] | None = None  # For each input.
         # What a new closure of the user's step has in common with the last one.
         users_step = step if users_step is None else users_step
         self.origin: Any = (
@@ -155,7 +158,10 @@ def one_step(
 
     None stands for the last two if the step has changed the type of its carry.
     """
-    entered = enter(carries, xs)
+    entered, operands = enter(carries, xs), [*carries, *xs]
+    comptime(questions.note_entered)
+    comptime(layouts.note_rows)
+    del operands  # Dynamo forgets a variable that no later line names.
     carries, xs = entered[: len(carries)], entered[len(carries) :]
     users = entered[3:] if loop.stops else entered
     step_arrays, arrays = _Arrays(loop, [*users, control][0].device), []
@@ -183,6 +189,9 @@ def one_step(
             new_carries, new_arrays = loop.carry_layout.take_apart(new_carry)
             new_carries = numbers.in_their_dtypes(carries, new_carries, loop.numbers)
             change = _carry.change_in(carries, new_carries)
+            comptime(questions.note_new_carries)
+            if change is None and not questions.answers_last():
+                change = questions.CHANGES_THE_ANSWER
         if change is not None and loop.may_change_carry:
             return leave([], [], [], [], [], control, None, _NO_CHECKPOINT), None
         if change is not None:
@@ -199,7 +208,7 @@ def one_step(
     ys, positions = [], []  # type: ignore[var-annotated]
     for leaf in leaves:
         positions.append(None if leaf is None else len(carries) + len(ys))
-        ys += [] if leaf is None else [leaf]
+        ys += [] if leaf is None else [_plain.as_row(leaf)]
     _carry.check_no_subclass([*carries, *ys])
     results = leave(
         carries,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import VariableTracker, comptime, dynamo_frame, dynamo_variable
+from .._checks import CHECKED_OPERATORS, check_arithmetic
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
@@ -91,7 +92,10 @@ def call_with_numbers(function: Any, args: Any) -> Any:
     name, operands = found[0], list(args[::-1] if found[1] else args)
     tensors = [a for a in args if isinstance(a, Tensor) and not _is_number(a)]
     if not tensors:
-        result = getattr(operator, name)(*_widened(name, operands))
+        operands = _widened(name, operands)
+        if name in CHECKED_OPERATORS:
+            check_arithmetic(name, *operands)
+        result = getattr(operator, name)(*operands)
         return as_number(result.clone() if name == "pos" else result)
     if not _is_number(args[0]):
         return function(args[0], _weakened(args[1], args[0]))

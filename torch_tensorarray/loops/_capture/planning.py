@@ -1,192 +1,49 @@
 """Finds the plan that fits a call of a traced step, or makes one, and runs it."""
 
 import contextlib
-import copy as copying
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import SymFloat, SymInt, Tensor
+from torch import Tensor
 
 from ..._native import binding
 from ..._torch_private import (
-    as_a_compilation,
-    comes_from_item,
-    has_static_value,
-    is_traceable_wrapper_subclass,
     member,
     peek_interpreter_stack,
+    wrapped_in,
 )
 from .. import _transforms
 from .._compiler import Plan, make_plan
 from .._compiler.autodiff.inner_gradients import check_call, note_copy
 from .._compiler.autodiff.joint import EDITS_UNSEEN, EditsInputs, layouts
-from .._compiler.ir.interface import Block, Inputs, Repeat, Signature, split
-from .._compiler.ir.values import CPU, Type
-from .._errors import CANNOT_ROLL, only_first_derivatives
+from .._compiler.autodiff.lineage import places
+from .._compiler.ir.interface import Repeat, split
+from .._errors import BAD_INPUT, CANNOT_ROLL, only_first_derivatives
+from .._isolation import isolated
 from .._routes import run_by_the_plan, run_transformed
-from .._running.growing import Part
+from .._running import generators
+from .._running.growing import TAKEN
+from .._running.reach import Steps, results_without_gradients
 from .._running.segments import Checkpoint
 from . import edits
+from .call import RUN_TIME_FLOAT, Call, Operands, fixed_value, names_in, present_value
 from .floats import Float
+from .questions import for_a_transform
 from .retracing import note_fixed_sizes, note_plan
 
 # For each trace. They differ in what needs gradients, and in the numbers that they rely on.
 _MOST_PLANS = 16
-_RUN_TIME_FLOAT = "float"
 
 
-class Operands(NamedTuple):
-    """Of a loop. Its closure holds tensors and numbers. `elements` has a type for each block."""
-
-    control: Tensor
-    carries: Sequence[Tensor]
-    xs: Sequence[Tensor]
-    closure: Sequence[Any]
-    blocks: Sequence[Block] = ()
-    elements: Sequence[Type] = ()
-    parts: Sequence[Part] = ()
-    checkpoint: Checkpoint = Checkpoint()
-
-
-def _names_in(example: Any) -> Any:
-    """For an integer, or for each size of a tensor: a name if it may vary, and otherwise None."""
-    if isinstance(example, Tensor):
-        names = tuple(map(_names_in, example.shape))
-        return names if any(names) else None
-    return f"<{example}>" if isinstance(example, SymInt) and not has_static_value(example) else None
-
-
-def _present_value(number: Any) -> Any:
-    """Without making it a condition of the graph that is being traced around the loop."""
-    if isinstance(number, Float):
-        return _present_value(number.value)
-    if not isinstance(number, (SymInt, SymFloat, torch.SymBool)):
-        return number
-    if number.node.hint is None or comes_from_item(number):
+def _check_no_history(tensors: list[Tensor]) -> None:
+    if any(layer.requires_grad for tensor in tensors for layer in wrapped_in(tensor)):
         raise RuntimeError(
-            f"{CANNOT_ROLL}the step uses a number or a size that depends on data, as from item(); "
-            "keep it in a tensor of fixed shape, or use compile=False"
+            f"{CANNOT_ROLL}under no_grad and a transform, the step turns gradients on, and its "
+            "results would lose that history; turn them on around the whole loop"
         )
-    return number.node.hint
-
-
-def _fixed(number: Any) -> Any:
-    """Its value, which becomes a condition of that graph."""
-    number = number.fixed() if isinstance(number, Float) else number
-    return type(_present_value(number))(number)
-
-
-def _check_plain(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        is_wrapper = type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor)
-        if is_wrapper or tensor.layout != torch.strided:
-            raise RuntimeError(
-                f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
-            )
-
-
-class _Call:
-    """One call, as a plan sees it.
-
-    A tensor of the closure that the step edits joins the carries. Its other tensors are captured,
-    and after them come one for each float and one for each size that the plan takes at run time.
-    """
-
-    def __init__(self, plans: "Plans", operands: Operands) -> None:
-        self.operands, self.carry_count = operands, len(operands.carries)
-        self.is_real = type(operands.control) is Tensor and not binding.has_dispatch_mode()
-        self.sizes: dict[str, Any] = {}
-        self.floats: list[Any] = []
-        self.carries, self.captured = list(operands.carries), list[Tensor]()
-        # For each item of the closure: where a tensor has gone, or what stands for a number.
-        self.closure: list[Any] = []
-        carry_names, x_names, closure_names, element_names = plans.names
-        carry_names, captured_names = list(carry_names), list[Any]()
-        for position, value in enumerate(operands.closure):
-            if not isinstance(value, Tensor):
-                self.closure.append(self._number(value, closure_names[position]))
-                continue
-            is_edited = self.carry_count + position in plans.edited
-            self.closure.append(... if is_edited else None)
-            (self.carries if is_edited else self.captured).append(value)
-            (carry_names if is_edited else captured_names).append(closure_names[position])
-        tensors = [*self.carries, *operands.xs, *self.captured]
-        _check_plain(tensors)
-        self.device = tensors[0].device if tensors else CPU
-        elements = [
-            element._replace(needs_grad=_row_type(block.values).needs_grad)
-            for element, block in zip(operands.elements, operands.blocks)
-        ]
-        carries = tuple(map(self._named, map(Type.of, self.carries), carry_names))
-        xs = tuple(map(self._named, map(_row_type, operands.xs), x_names))
-        captured = list(map(self._named, map(Type.of, self.captured), captured_names))
-        element_types = tuple(map(self._named, elements, element_names))
-        captured += [Type((), torch.float64, self.device)] * len(self.floats)
-        captured += [Type((name, 0), torch.bool, CPU) for name in self.sizes]
-        self.signature = Signature(
-            carries,
-            xs,
-            tuple(captured),
-            element_types,
-            plans.repeat,
-            torch.is_grad_enabled(),
-            tuple(self.sizes),
-        )
-
-    def _size(self, size: Any, name: str | None) -> int | str:
-        """Operators treat sizes of 0 and 1 apart. A huge integer is no size."""
-        if not 2 <= _present_value(size) < 2**31 or name is None:
-            return int(size)
-        self.sizes.setdefault(name, size)
-        return name
-
-    def _named(self, type: Type, names: Any) -> Type:
-        if names is None and self.is_real:
-            return type
-        shape = tuple(map(self._size, type.shape, names or [None] * len(type.shape)))
-        return type._replace(shape=shape)
-
-    def _number(self, number: Any, name: str | None) -> Any:
-        value = _present_value(number)
-        if type(value) is int:
-            return self._size(number, name)
-        # Python raises at a division by zero, and a graph's conditions lose the sign of zero.
-        if type(value) is not float or value == 0 or not math.isfinite(value):
-            return _fixed(number)
-        self.floats.append(number)
-        return _RUN_TIME_FLOAT
-
-    def is_transformed(self) -> bool:
-        blocks = [block.values for block in self.operands.blocks]
-        tensors = [self.operands.control, *self.carries, *self.operands.xs, *self.captured, *blocks]
-        return binding.is_transformed(tensors)
-
-    def without_tensors(self) -> "_Call":
-        """For the plan's step, which outlives this call."""
-        bare: Any = copying.copy(self)
-        bare.operands, bare.floats, bare.sizes = None, [], dict.fromkeys(self.sizes)
-        bare.carries, bare.captured = [None] * len(self.carries), [None] * len(self.captured)
-        return bare
-
-    def inputs(self) -> Inputs:
-        captured = self.captured
-        for number in self.floats:
-            if isinstance(number, Float):
-                captured.append(number.tensor.to(self.device))
-            else:  # An outer graph keeps a float symbolic only in arithmetic.
-                captured.append(torch.ones((), dtype=torch.float64, device=self.device) * number)
-        captured += [torch.empty(n, 0, dtype=torch.bool, device=CPU) for n in self.sizes.values()]
-        control, _, xs, _, blocks, *_ = self.operands
-        return Inputs(control, self.carries, xs, captured, blocks)
-
-
-def _row_type(stacked: Tensor) -> Type:
-    """The plain loop takes a row outside the step, so it has no gradient under no_grad."""
-    row = Type.of(stacked, skip=1)
-    return row if torch.is_grad_enabled() else row._replace(needs_grad=False)
 
 
 class _Choice(NamedTuple):
@@ -219,36 +76,39 @@ class Plans:
         has_slices: bool = False,
         obstacle_to_transforms: str | None = None,
         has_a_function: bool = False,
+        turns_gradients_on: bool = False,
     ) -> None:
+        self.turns_gradients_on = turns_gradients_on
         self.repeat, self.has_slices, self.has_a_function = repeat, has_slices, has_a_function
         self.obstacle_to_transforms = obstacle_to_transforms
-        self.names = [list(map(_names_in, group)) for group in examples]
+        self.names = [list(map(names_in, group)) for group in examples]
         self.edited: set[int] = set()  # Counted through the carries, and then the closure.
         self.edited_quietly: set[int] = set()  # Counted through a plan's carries.
         self.choices: list[_Choice] = []  # The newest first.
         self.count = 0
 
-    def find(self, step: Callable[..., Any], operands: Operands) -> tuple[Plan, _Call]:
-        call = _Call(self, operands)
+    def find(self, step: Callable[..., Any], operands: Operands) -> tuple[Plan, Call]:
+        call = Call(operands, self.repeat, self.names, self.edited)
         # As text, 0.0 differs from -0.0, and NaN equals NaN.
         key, sizes = (call.signature, repr(call.closure)), list(call.sizes.values())
-        examples, floats = list(map(_present_value, sizes)), list(map(_present_value, call.floats))
+        examples, floats = list(map(present_value, sizes)), list(map(present_value, call.floats))
         for choice in self.choices:
             if choice.key == key and choice.plan.holds_for(examples):
                 if all(floats[n] == value for n, value in choice.fixed_floats.items()):
                     break
         else:
-            with as_a_compilation():
-                made = self._make(step, call, key, examples, floats)
+            made = self._make(step, call, key, examples, floats)
             if made is None:
                 return self.find(step, operands)
             choice = made
         if binding.has_dispatch_mode():  # An outer graph holds only where the plan does.
             choice.plan.holds_for(sizes)
             for position in choice.fixed_floats:
-                _fixed(call.floats[position])
+                fixed_value(call.floats[position])
         if isinstance(obstacle := choice.plan.recurrence, str) and call.is_transformed():
             raise RuntimeError(obstacle)
+        if self.turns_gradients_on and not torch.is_grad_enabled() and call.is_transformed():
+            _check_no_history([*call.carries, *call.captured])
         if self.edited:
             edited = self._edited(call)
             others = [c for n, c in enumerate(call.carries) if n not in edited]
@@ -257,8 +117,8 @@ class Plans:
             check_call(pairs, [*call.carries, *operands.xs, *call.captured])
         return choice.plan, call
 
-    def run(self, step: Callable[..., Any], operands: Operands) -> Sequence[Tensor]:
-        """Returns the carries, the `ys` and the blocks."""
+    def run(self, step: Callable[..., Any], operands: Operands) -> tuple[list[Tensor], Steps]:
+        """Returns the carries, the `ys` and the blocks, and how many steps it has taken."""
         plan, call = self.find(step, operands)
         inputs, is_transformed = call.inputs(), call.is_transformed()
         if self.edited and (is_transformed or plan.loop.backward is not None):
@@ -266,18 +126,35 @@ class Plans:
                 inputs = inputs.with_own_carries()
         if is_transformed:
             checkpoint = operands.checkpoint if torch.is_grad_enabled() else Checkpoint()
-            results = run_transformed(plan, inputs, checkpoint)
+            run = functools.partial(run_transformed, plan, inputs, checkpoint)
         else:
-            results = run_by_the_plan(plan, inputs, operands.parts, operands.checkpoint)
+            run = functools.partial(
+                run_by_the_plan, plan, inputs, operands.parts, operands.checkpoint
+            )
+        may_repeat = is_transformed or operands.parts or plan.loop.backward is not None
+        is_guarded = plan.loop.takes_a_generator and may_repeat and not binding.has_dispatch_mode()
+        results = list(generators.undisturbed(run) if is_guarded else run())
+        is_counted = self.repeat is Repeat.WHILE and call.is_real and not is_transformed
+        steps = Steps.of(self.repeat, operands.control, results[TAKEN] if is_counted else None)
+        for position in () if is_transformed else results_without_gradients(plan, steps):
+            results[position] = results[position].detach()
         if not self.edited:
-            return results
-        results = list(results)
-        steps = results[1] if self.repeat is Repeat.WHILE else operands.control.shape[0]
+            return results, steps
         for position, tensor in self._edited(call).items():
-            if is_transformed or not (call.is_real and steps == 0):
+            if is_transformed or not (call.is_real and steps.exactly == 0):
                 edits.write_back(tensor, results[position], position in self.edited_quietly)
             results[position] = tensor
-        return [*results[: call.carry_count], *results[len(call.carries) :]]
+        return [*results[: call.carry_count], *results[len(call.carries) :]], steps
+
+    def constant_results(self, step: Callable[..., Any], operands: Operands) -> list[int]:
+        """Of those that `run` would return, the carries and `ys` that require no gradient."""
+        plan, call = self.find(step, operands)
+        if call.is_transformed():
+            return []
+        needless = results_without_gradients(plan, Steps.of(self.repeat, operands.control, None))
+        types = enumerate((*plan.loop.outputs.carries, *plan.loop.outputs.ys))
+        flags = [n in needless or not type.needs_grad for n, type in types]
+        return sorted(places([*flags[: call.carry_count], *flags[len(call.carries) :]]))
 
     def _recurrence(
         self, flat_step: Any, plan: Plan, edited: list[int]
@@ -291,21 +168,24 @@ class Plans:
 
         def function(carries: Any, xs: Any, closure: Any) -> Any:
             with torch.set_grad_enabled(signature.grad_mode), contextlib.ExitStack() as stack:
+                stack.enter_context(for_a_transform())
                 for device_type, dtype in casts.items():
                     stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
                 carries, _, ys = flat_step(carries, [], xs, closure)
             return carries, ys
 
-        generators, orders = list(plan.loop.random_states), 1 if self.has_a_function else math.inf
-        return _transforms.Recurrence(function, self.repeat, generators, orders, edited)
+        devices, orders = list(plan.loop.random_states), 1 if self.has_a_function else math.inf
+        slopes = None if edited else _transforms.Slopes(plan.traced)
+        return _transforms.Recurrence(function, self.repeat, devices, orders, edited, slopes=slopes)
 
-    def _edited(self, call: _Call) -> dict[int, Tensor]:
+    def _edited(self, call: Call) -> dict[int, Tensor]:
         """By their places among the plan's carries."""
         carries = enumerate(call.carries)
         return {n: carry for n, carry in carries if n >= call.carry_count or n in self.edited}
 
+    @isolated
     def _make(
-        self, step: Any, call: _Call, key: Any, examples: list[int], floats: list[float]
+        self, step: Any, call: Call, key: Any, examples: list[int], floats: list[float]
     ) -> _Choice | None:
         """None if it has learned something of the step that calls for another signature."""
         fixed: dict[int, float] = {}
@@ -313,16 +193,17 @@ class Plans:
         try:
             plan = make_plan(flat_step, call.signature, examples, self.has_slices)
         except EditsInputs as found:
-            places = [n for n, item in enumerate(call.closure, call.carry_count) if item is None]
-            places = [*range(len(call.carries)), *places]
-            self.edited.update(places[position] for position in found.positions)
+            captured = [n for n, item in enumerate(call.closure, call.carry_count) if item is None]
+            inputs = [*range(len(call.carries)), *captured]
+            self.edited.update(inputs[position] for position in found.positions)
             self.choices = []
             return None
-        except Exception as error:
+        except BAD_INPUT as error:
             if not examples:
                 raise
-            # Not all of torch's operators and derivatives can be traced with symbols.
-            note_fixed_sizes(error)
+            # Not all of torch's operators and derivatives can be traced with symbols. If those were
+            # not the cause, the plan for fixed sizes raises the same.
+            note_fixed_sizes(str(error).partition("\n")[0])
             self.names = [[None] * len(group) for group in self.names]
             return None
         plan.recurrence = self._recurrence(flat_step, plan, list(self._edited(call)))
@@ -336,7 +217,7 @@ class Plans:
     def _flat_step(
         self,
         step: Any,
-        call: _Call,
+        call: Call,
         values: list[float],
         fixed: dict[int, float],
         carries: Sequence[Tensor],
@@ -359,7 +240,7 @@ class Plans:
         supplies: dict[Any, Any] = {
             None: iter(tensors),
             ...: iter(hidden),
-            _RUN_TIME_FLOAT: (
+            RUN_TIME_FLOAT: (
                 Float(tensor, value, [functools.partial(fixed.setdefault, n, value)])
                 for n, (tensor, value) in enumerate(zip(floats, values))
             ),

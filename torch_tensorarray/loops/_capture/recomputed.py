@@ -21,6 +21,10 @@ from .._compiler.autodiff.functional import draws_numbers, edited_tensors
 class _Draws(TorchDispatchMode):  # type: ignore[misc]
     """Notes the results of random operators, or if it is given some, hands those out again."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile runs eagerly in all threads while this is on.
+
     def __init__(self, earlier: list[Any] | None = None) -> None:
         super().__init__()
         self.results: list[Any] = []

@@ -1,80 +1,140 @@
-"""Turns Dynamo's account of a failed trace into its cause, and the user's own line."""
+"""Finds the true cause of a failed trace: the user's own mistake, or what a rolled loop cannot do.
+
+It goes by the kinds of Dynamo's errors. Their texts quote the user's code, and so may say anything.
+"""
 
 import contextlib
-import re
+import inspect
+import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._tracing.tracer import LIBRARIES
-from .._errors import CANNOT_ROLL
+from ..._torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+    ObservedException,
+    Unsupported,
+)
+from .._errors import CANNOT_ROLL, Lines, users_lines
+from .mistakes import failed_assertion, mistake_in_a_call, mistake_in_python, raised_by_python
 
 _LONGEST_CAUSE = 400
+_SIDE_EFFECT = (
+    "the step has a side effect, which would happen once and not at every step; keep what changes "
+    "in the carry, and use a TensorArray outside inner loops and branches"
+)
+_BRANCH = "the step has a branch that depends on data; use torch.where or torch.cond"
+_DATA = (
+    "the step has a number or a shape that depends on data, or an operator that needs the length "
+    "of a slice; keep it in a tensor of fixed shape, and use torch's functions on it in place of "
+    "Python's"
+)
+_NEEDS_DATA = DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode
+# By how Dynamo's name for a kind of graph break starts.
+_CAUSES = {
+    "HOP: Unsafe side effect": _SIDE_EFFECT,
+    "HOP: Non-nullified side effect": _SIDE_EFFECT,
+    "Encountered input mutation": _SIDE_EFFECT,
+    "nn.Module mutation": _SIDE_EFFECT,
+    "Data-dependent branching": _BRANCH,
+    "Tensor.tolist()": _DATA,
+    "Unsupported Tensor.item()": _DATA,
+}
+_MISTAKES = {
+    "failed to find name in frame builtins": NameError,
+    "Attempted to read undefined local variable": UnboundLocalError,
+    "Length mismatch when unpacking": ValueError,
+    "failed to bind arguments": TypeError,
+    "Unhandled tensor method": AttributeError,
+    "Missing attribute when running call_method node": AttributeError,
+}
 
 
-def _in_dynamos_words(summary: str) -> str:
-    """Its headline and explanation, without its hints for developers and its fake tensors."""
-    headline = summary.partition("\n")[0]
-    error = re.search(
-        r"(?:got|raised exception) (\w+)\((?:\[ConstantVariable\(str: )?(['\"])(.*)\2", summary
+class Account(NamedTuple):
+    cause: str
+    lines: Lines
+    mistake: Exception | None  # What the plain loop raises, if it does.
+
+    def text(self, opening: str, way_out: str) -> str:
+        place = "".join(traceback.format_list(self.lines[-1:])).splitlines()[:2]
+        return "\n".join([opening + self.cause, *place, way_out])
+
+
+def _chain(error: BaseException | None, earlier: BaseException | None) -> Iterator[Any]:
+    """Dynamo wraps an error once for each graph that it was tracing."""
+    while isinstance(error, Exception) and error is not earlier:
+        yield error
+        is_dynamos = hasattr(error, "real_stack")  # Those hide what they wrap.
+        is_hidden = error.__suppress_context__ and not is_dynamos
+        error = error.__cause__ or (None if is_hidden else error.__context__)
+
+
+def _explanation(error: Exception) -> str:
+    """Without Dynamo's hints for its own developers."""
+    headline, _, rest = str(error).partition("\n")
+    return rest.partition("Explanation: ")[2].partition("\n")[0] or headline
+
+
+def _diagnosis(errors: list[Any], frame: Any, causes: dict[str, str]) -> str | Exception:
+    for error in reversed(errors):
+        if (text := str(error)).startswith(CANNOT_ROLL):
+            return text.removeprefix(CANNOT_ROLL).partition("\n")[0]
+    if any(isinstance(error, RecursionError) for error in errors):
+        return "its step nests calls or loops too deeply for Python's limit of recursion"
+    if any(isinstance(error, _NEEDS_DATA) for error in errors):
+        return _DATA
+    breaks = [e for e in errors if isinstance(e, Unsupported)]
+    for error in reversed(breaks):
+        for start, meaning in (_CAUSES | _MISTAKES | causes).items():
+            if (error.gb_type or "").startswith(start):
+                return meaning if isinstance(meaning, str) else meaning(_explanation(error))
+    if any((error.gb_type or "").startswith("Data-dependent assertion") for error in breaks):
+        return failed_assertion(errors)
+    if (mistake := mistake_in_a_call(errors) or mistake_in_python(errors)) is not None:
+        return mistake
+    if frame is not None and isinstance(errors[0], ObservedException):
+        return raised_by_python(frame, errors[-1])
+    last = errors[-1] if not breaks or breaks[-1].__cause__ else breaks[-1]
+    kind = getattr(last, "gb_type", type(last).__name__)
+    return f"the step could not be traced: {kind and kind + '. '}{_explanation(last)}"
+
+
+def account_of(
+    error: Exception, earlier: BaseException | None, frame: Any = None, causes: Any = None
+) -> Account:
+    """`earlier` was being handled as the trace began, and so is no part of this failure.
+
+    `frame` is Dynamo's, while it still traces. `causes` has more words for kinds of graph breaks.
+    """
+    errors = list(_chain(error, earlier))
+    for known in errors:
+        if hasattr(known, "tensorarray_account"):
+            return known.tensorarray_account
+    stacks = [e.real_stack for e in errors if getattr(e, "real_stack", None)]
+    lines, found = users_lines(stacks[0] if stacks else ()), _diagnosis(errors, frame, causes or {})
+    if isinstance(found, str):
+        return Account(found[:_LONGEST_CAUSE], lines, None)
+    if lines and lines[-1].name == "__init__" and inspect.isfunction(type(found).__init__):
+        lines = lines[:-1]  # Dynamo has stopped within the exception's own constructor.
+    return Account(
+        f"the step raised {type(found).__name__}: {found}"[:_LONGEST_CAUSE], lines, found
     )
-    if error is not None:
-        return f"the step raised {error[1]}: {error[3]}"
-    explanation = re.search(r"Explanation: (.*)", summary)
-    return f"the step could not be traced: {headline}. {explanation[1] if explanation else ''}"
-
-
-def _cause(summary: str) -> str:
-    first_part = re.split(r"\n *Hint: |\n *Developer debug context", summary)[0].lower()
-    if CANNOT_ROLL in summary:
-        return summary.partition(CANNOT_ROLL)[2].splitlines()[0]
-    if "side effect" in summary.lower() or "mutat" in summary.lower():
-        return (
-            "the step has a side effect, which would happen once and not at every step; keep "
-            "what changes in the carry, and use a TensorArray outside inner loops and branches"
-        )
-    if re.search(r"data.dependent (branching|jump)", first_part):
-        return "the step has a branch that depends on data; use torch.where or torch.cond"
-    if re.search(r"data.dependent", summary.lower()):
-        return (
-            "the step has a number or a shape that depends on data, or an operator that needs "
-            "the length of a slice; keep it in a tensor of fixed shape, and use torch's functions "
-            "on it in place of Python's"
-        )
-    return _in_dynamos_words(summary)[:_LONGEST_CAUSE]
-
-
-def users_line(stack: str) -> list[str]:
-    """Of a formatted stack: the innermost frame that is the user's, without the line of carets."""
-    frames = re.split(r'\n(?= *File ")', stack)
-    users = [f for f in frames if f.strip() and not any(folder in f for folder in LIBRARIES)]
-    return users[-1].splitlines()[:2] if users else []
-
-
-def refusal_text(cause: str, stack: str, way_out: str) -> str:
-    return "\n".join([CANNOT_ROLL + cause, *users_line(stack), way_out])
-
-
-def explain(error: Exception) -> str:
-    text = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
-    summary, _, stack = text.partition("from user code:")
-    return "\n".join([_cause(summary), *users_line(stack)]).strip()
 
 
 @contextlib.contextmanager
-def short_errors(way_out: str, causes: dict[str, str]) -> Iterator[None]:
-    """Rewrites Dynamo's errors in place, since it would wrap one of another type.
-
-    `causes` has our own words for those that contain certain phrases.
-    """
+def short_errors(frame: Any, way_out: str, causes: Any = None) -> Iterator[None]:
+    """Rewrites Dynamo's errors in place, since it would wrap one of another type."""
+    earlier = sys.exc_info()[1]
     try:
         yield
-    except RuntimeError as raised:
+    except Exception as raised:
         error: Any = raised
-        if getattr(error, "real_stack", None):
-            own = [cause for phrase, cause in causes.items() if phrase in str(error)]
-            cause = own[0] if own else _cause(str(error))
-            stack = "".join(traceback.format_list(error.real_stack))
-            error.msg = refusal_text(cause, stack, way_out)
+        error.tensorarray_account = account = account_of(raised, earlier, frame, causes)
+        if isinstance(error, ObservedException):  # The loop's caller may catch that one.
+            error.real_stack = traceback.StackSummary.from_list(account.lines[-1:])
+        elif getattr(error, "real_stack", None):
+            error.msg = account.text(CANNOT_ROLL, way_out)
             error.args, error.real_stack = (error.msg,), []
         raise

@@ -2,63 +2,42 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._torch_private import (
     OpOverload,
     OpOverloadPacket,
-    PythonReferenceAnalysis,
+    assert_async,
     cond_op,
     dynamo_bypassing_wrapper,
     free_unbacked_symbols,
+    member,
     peek_interpreter_stack,
-    sympy_interp,
     tag_activation_checkpoint,
 )
+from .._checks import require
+from .._compiler.autodiff.functional import OWN_NAMESPACES
 from .._compiler.autodiff.joint import refusal_for
 from .._compiler.autodiff.ties import tied
 from .._compiler.ir.interface import Repeat
-from .._compiler.ir.values import Type
-from .._errors import CANNOT_ROLL
+from .._errors import CANNOT_ROLL, note_lines, users_lines
+from .call import Operands
 from .floats import call_with_floats
 from .functions import applied, check_arguments, function_marker
+from .graphs import calls_in, example, is_the_users, name_of, type_like
 from .indexing import assign, gradient
 from .markers import enter, enter_array, leave
-from .planning import Operands, Plans
+from .planning import Plans
 from .recomputed import recomputed
-from .refusals import users_line
+from .refusals import Account
 from .unwinding import Unwinding
+from .views import data_with_a_version
 from .windows import is_only_a_bound
-
-
-def example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def type_like(tensor: Tensor, inputs: Iterable[tuple[Any, Any]]) -> Type:
-    """The type that an example of Dynamo's has now. `inputs` pairs others with their values."""
-    type = Type.of(tensor)
-    if not any(isinstance(size, SymInt) for size in type.shape):
-        return type
-    values = {traced.node.expr: now for traced, now in inputs if isinstance(traced, SymInt)}
-
-    def value_of(size: Any) -> Any:
-        if not isinstance(size, SymInt):
-            return size
-        if size.node.expr in values:
-            return values[size.node.expr]
-        if size.node.expr.is_Integer:
-            return int(size)
-        if not size.node.expr.free_symbols <= values.keys():
-            raise RuntimeError(f"{CANNOT_ROLL}a size in the step does not follow from its inputs'")
-        return sympy_interp(PythonReferenceAnalysis, values, size.node.expr)
-
-    return type._replace(shape=tuple(map(value_of, type.shape)))
 
 
 def check_branches(graph: GraphModule) -> None:
@@ -74,35 +53,35 @@ _ONLY_FOR_BACKWARD = {
     "register_hook": "registers a hook",
     gradient.__name__: "calls torch.autograd.grad",
     "_get_data_attr": "uses .data",
+    data_with_a_version.__name__: "uses .data",
 }
 _FUNCTION = "autograd_function_apply"
 
 
-def _name(node: Node) -> Any:
-    return getattr(node.target, "__name__", node.target)
-
-
-def _calls(graph: GraphModule) -> list[Node]:
-    regions = [module.graph for module in graph.modules() if isinstance(module, GraphModule)]
-    return [node for region in regions for node in region.nodes if node.op.startswith("call")]
-
-
 def has_a_function(graph: GraphModule) -> bool:
     """Dynamo traces an autograd.Function's backward under no_grad, for first derivatives alone."""
-    return any(_name(node) == _FUNCTION for node in _calls(graph))
+    return any(name_of(node) == _FUNCTION for node in calls_in(graph))
+
+
+def turns_gradients_on(graph: GraphModule) -> bool:
+    """With a block of the user's own. Those of torch.func and of arrays keep no history."""
+    return any(
+        name_of(node) == "_set_grad_enabled" and node.args[0] and is_the_users(node)
+        for node in calls_in(graph)
+    )
 
 
 def obstacle_to_transforms(graph: GraphModule) -> str | None:
     """What the step does that only a plan's own backward can follow."""
-    for node in _calls(graph):
-        if cause := _ONLY_FOR_BACKWARD.get(_name(node)):
+    for node in calls_in(graph):
+        if cause := _ONLY_FOR_BACKWARD.get(name_of(node)):
             return cause
-        if _name(node) == _FUNCTION and node.kwargs.get("dirty_idx"):
+        if name_of(node) == _FUNCTION and node.kwargs.get("dirty_idx"):
             return "uses an autograd.Function that edits its input"
-        if _name(node) == "_grad_increment_nesting" and has_a_function(graph):
+        if name_of(node) == "_grad_increment_nesting" and has_a_function(graph):
             return "uses both torch.func and an autograd.Function"
         if isinstance(node.target, (OpOverload, OpOverloadPacket)):
-            if not str(node.target).startswith(("aten.", "prims.", "_tensorarray_internal.")):
+            if str(node.target).partition(".")[0] not in OWN_NAMESPACES:
                 return "calls a custom operator"
     return None
 
@@ -115,6 +94,23 @@ def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
             "pass materialize_grads=True, or use compile=False"
         )
     return gradients
+
+
+def _is_an_assert_statement(node: Node) -> bool:
+    """Dynamo has made a call of it, which raises another type."""
+    return any(
+        (line.line or "").startswith("assert") for line in users_lines(node.stack_trace)[-1:]
+    )
+
+
+def _only_reshapes(view: Node) -> bool:
+    """Then it may copy. It may have to, since the strides are not those that Dynamo has seen."""
+    result = example(view)
+    return (
+        not view.kwargs
+        and member(result, "_version") == 0
+        and not isinstance(view.args[-1], torch.dtype)
+    )
 
 
 def _register_hook(tensor: Tensor, hook: Any, *closure: Any) -> Tensor:
@@ -162,7 +158,8 @@ class Replay(Unwinding):
                     Repeat.IF, groups, has_a_function=has_a_function(branch)
                 )
             step = functools.partial(self._branch_as_step, branch)
-            results = self.branch_plans[branch].run(step, Operands(is_taken, results, [], operands))
+            given = Operands(is_taken, results, [], operands)
+            results = self.branch_plans[branch].run(step, given)[0]
         return tuple(results)
 
     def _branch_as_step(self, branch: GraphModule, *groups: Any) -> Any:
@@ -171,13 +168,16 @@ class Replay(Unwinding):
     def evaluate(self, node: Any) -> Any:
         if node.op not in ("call_function", "call_method"):
             return super().evaluate(node)
+        lines = users_lines(node.stack_trace)
         try:
-            return self._call(node)
+            result = self._call(node)
         except RuntimeError as error:
             refusal = refusal_for(error) or str(error)
             if not refusal.startswith(CANNOT_ROLL) or "\n" in refusal:
                 raise
-            raise RuntimeError("\n".join([refusal, *users_line(node.stack_trace or "")])) from None
+            raise RuntimeError(Account(refusal, lines, None).text("", "").strip()) from None
+        note_lines(lines)
+        return result
 
     def _call(self, node: Any) -> Any:
         args: Any
@@ -185,8 +185,10 @@ class Replay(Unwinding):
         # Dynamo passes a float that varies as a tensor, which `Step` has made a number again.
         if node.target == "item" and (not isinstance(args[0], Tensor) or is_only_a_bound(node)):
             return args[0]
-        if _name(node) == "register_hook":
+        if name_of(node) == "register_hook":
             return _register_hook(*args)
+        if node.target is assert_async and _is_an_assert_statement(node):
+            return require(args[0].bool(), "AssertionError", args[1])
         if node.target is function_marker:
             return check_arguments(args[0], args[1], self.is_transformed)
         if node.target is gradient:
@@ -209,7 +211,9 @@ class Replay(Unwinding):
             return super().evaluate(node)
         # From torch 2.14 on, Dynamo hides assignments from the mode.
         target = assign if node.target is operator.setitem else node.target
-        if _name(node) == _FUNCTION and self.is_transformed:
+        if target == "view" and _only_reshapes(node):
+            target = "reshape"
+        if name_of(node) == _FUNCTION and self.is_transformed:
             target = applied
         call = functools.partial(getattr(self, node.op), target)
         return call_with_floats(call, target, args, kwargs, example(node))

@@ -29,7 +29,7 @@ def _in_the_users_words(failed_guard: str, loop: Loop) -> str:
             )
         return name
 
-    condition = re.sub(r"^\S*\d+/\d+: ", "", failed_guard.partition("\n")[0].partition("  #")[0])
+    condition = re.sub(r"^\S+: ", "", failed_guard.partition("\n")[0].partition("  #")[0])
     condition = re.sub(r"tensor 'carries\[\d+\]'", "a tensor of its carry:", condition)
     return _CELLS.sub(name_of, condition).strip()
 
@@ -57,6 +57,5 @@ def note_plan(count: int, cause: str) -> None:
     _report(count, "A step was compiled", cause)
 
 
-def note_fixed_sizes(error: Exception) -> None:
-    cause = str(error).partition("\n")[0]
+def note_fixed_sizes(cause: str) -> None:
     _log.info("A step is compiled for fixed sizes and numbers, because symbols failed: %s", cause)

@@ -13,16 +13,20 @@ from .._array_markers import slice_marker
 from .._compiler.ir.interface import Block, Repeat, split
 from .._compiler.ir.values import Type
 from .._running.segments import Checkpoint
+from .call import Operands
+from .graphs import example, type_like
+from .layouts import Layouts
 from .markers import enter, enter_array, leave
-from .planning import Operands, Plans
+from .planning import Plans
+from .questions import is_for_a_transform
 from .replay import (
     Replay,
     check_branches,
-    example,
     has_a_function,
     obstacle_to_transforms,
-    type_like,
+    turns_gradients_on,
 )
+from .sharing import Sharing
 
 
 def _is_a_float(input: Node) -> bool:
@@ -80,7 +84,23 @@ class Step:
             has_slices,
             obstacle_to_transforms(self.graph),
             has_a_function(self.graph),
+            turns_gradients_on(self.graph),
         )
+
+    def _examples_of_operands(self) -> tuple[list[Tensor], list[Tensor], list[Any], list[Node]]:
+        """The user's carries, the inputs and the closure, and then the nodes of the new carries."""
+        count, entered = len(self.enter.args[0]), example(self.enter)
+        closure = [self.examples[position] for position in self.closure_positions]
+        return entered[:count], entered[count:], closure, list(self.leave.args[0][:count])
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(*self._examples_of_operands())
+
+    @functools.cached_property
+    def layouts(self) -> Layouts:
+        carries, xs, closure, new = self._examples_of_operands()
+        return Layouts(self.graph, [*carries, *xs, *closure], new, len(carries) + len(xs))
 
     def surroundings(self, given: Sequence[Any]) -> tuple[list[Any], list[Type]]:
         """From the values of the graph's inputs: the closure, and the type of each element."""
@@ -109,18 +129,33 @@ class Step:
         moved = [counter.to(wanted.device) for counter, wanted in zip(counters, self.counters)]
         return [*carries, *moved]
 
-    def prepare(self, given: Sequence[Any]) -> None:
-        """Raises if the loop cannot be rolled for these values of the graph's inputs."""
-        if self.stops is not None:
-            self.plans.find(self._replay, self._operands(given))
+    def _check_layouts(self, operands: Operands) -> None:
+        if self.layouts.has_needs and not is_for_a_transform():
+            self.layouts.check(operands.carries, operands.xs, operands.closure)
+
+    def prepare(self, given: Sequence[Any]) -> list[int]:
+        """Raises if the loop cannot be rolled for these values of the graph's inputs.
+
+        Returns the places of the results that will require no gradient.
+        """
+        if self.stops is None:
+            return []
+        self._check_layouts(operands := self._operands(given))
+        return self.plans.constant_results(self._replay, operands)
 
     def run_as_graph(self, *given: Any) -> tuple[Tensor, ...]:
-        results = self.run(self._operands(given))
+        results = self.run(self._operands(given), given)
         return tuple(results[position] for position in self.result_order)
 
-    def run(self, operands: Operands) -> Sequence[Tensor]:
-        """The results of `leave`, for real."""
-        return [] if self.stops is None else self.plans.run(self._replay, operands)
+    def run(self, operands: Operands, given: Sequence[Any]) -> Sequence[Tensor]:
+        """The results of `leave`, for real. `given` are the values of the graph's inputs."""
+        if self.stops is None:
+            return []
+        self._check_layouts(operands)
+        results, steps = self.plans.run(self._replay, operands)
+        if self.sharing.has_any or steps.exactly == 0:
+            self.sharing.restore(results, operands, steps, list(zip(self.examples, given)))
+        return results
 
     def _replay(
         self, carries: list[Tensor], flows: list[Tensor], xs: list[Tensor], closure: list[Any]

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
+from ..._native import binding
+
 _OPENS = re.compile(r"_enter_\w+|\w+_increment_nesting")
 _CLOSES = re.compile(r"_exit_\w+|\w+_decrement_nesting")
 _SWITCHES = re.compile(r"_saved_tensors_hooks_(en|dis)able|_set_(fwd_)?grad_enabled")
@@ -19,6 +21,7 @@ class Unwinding(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         try:
+            binding.run_held_handlers()
             return self.evaluate(node)
         except BaseException:
             self._unwind(node)

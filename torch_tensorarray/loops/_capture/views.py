@@ -15,6 +15,8 @@ from ..._torch_private import dynamo_frame, get_data_attr, member, tree_leaves
 from ..._tracing import tracer
 from .._compiler.autodiff.functional import edits_a_list
 from .._errors import CANNOT_ROLL
+from .graphs import name_of, storages_of
+from .layouts import COPY_OR_VIEW
 
 # For some dimensions, in their order: the dimension, a start and a length. It stands for `narrow`
 # along each, or with no length for `select`.
@@ -99,11 +101,11 @@ class _Link:
             self._note_versions(row)
 
 
-def pick_linked(tensor: Tensor, place: Place) -> Tensor:
+def pick_linked(tensor: Tensor, place: Place, keeps_strides: bool) -> Tensor:
     row, view = pick(tensor, place), tensor
     for dim, _, length in reversed(place):
         view = view.select(dim, 0) if length is None else view.narrow(dim, 0, length)
-    if not view.is_contiguous() and 0 not in view.stride():
+    if keeps_strides and not view.is_contiguous() and 0 not in view.stride():
         # The strides decide whether `contiguous` and `reshape` give a copy.
         row = row.new_empty_strided(view.shape, view.stride()).copy_(row)
     row.tensorarray_link = _Link(row, tensor, place)  # type: ignore[attr-defined]
@@ -130,6 +132,11 @@ def _count_edit(tensors: list[Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
+def data_with_a_version(tensor: Tensor) -> Tensor:
+    """Stands for `.data`. It has a name of its own, since a transform has to refuse it too."""
+    return tensor.detach()
+
+
 def _call_after(node: Node, function: Any, *arguments: Any) -> None:
     with node.graph.inserting_after(node):
         node.graph.call_function(function, arguments).meta["example_value"] = None
@@ -146,23 +153,26 @@ def _link_edited_rows(graph: torch.fx.Graph) -> None:
     storages = {tensor.untyped_storage() for tensor in linked}
 
     def is_linked(nodes: Any) -> bool:
-        return any(tensor.untyped_storage() in storages for tensor in _examples(nodes))
+        return any(storages_of(node) & storages for node in nodes)
 
     # The links go by version counters, which these two kinds of edit leave alone.
     is_edited = any(map(_version, linked))
     for node in [node for node in graph.nodes if is_linked(node.all_input_nodes)]:
         name = getattr(node.target, "__name__", "")
         if node.target is get_data_attr and any(map(_version, _examples([node]))):
-            node.target, is_edited = torch.detach, True
+            node.target, is_edited = data_with_a_version, True
         elif edits_a_list(name):
             _call_after(node, _count_edit, node.args[0])
             is_edited = True
     if not is_edited:
         return
     rows: list[Node] = []
+    is_reshaped = any(
+        name_of(n) in COPY_OR_VIEW and is_linked(n.all_input_nodes) for n in graph.nodes
+    )
     for node in list(graph.nodes):
         if node.target is pick:
-            node.target = pick_linked
+            node.target, node.args = pick_linked, (*node.args, is_reshaped)
             rows.append(node)
         elif rows and node.op != "output" and is_linked(node.all_input_nodes):
             _call_after(node, pass_edits_on, *rows)

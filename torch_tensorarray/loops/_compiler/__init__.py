@@ -12,7 +12,6 @@ A plan goes through the last two for each pass when that first runs.
 
 import contextlib
 import logging
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from typing import Any
 
 import torch
 
+from .._isolation import compiling_lock
 from . import targets
 from .autodiff import joint
 from .autodiff.symbolic import Condition, RunTimeSizes
@@ -36,13 +36,12 @@ from .targets import fallback
 
 __all__ = ["Plan", "find_plan", "make_plan"]
 
-_lock = threading.RLock()
 _log = logging.getLogger("torch_tensorarray")
 
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
-    with _lock, joint.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
+    with compiling_lock, joint.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -66,7 +65,7 @@ def _compile_pass(
     operands, results = passes.new_arguments(loop, step, saves)
     given = {view.buffer for view in (*operands, *results) if view is not None}
     derived: dict[Symbol, Formula] = {}
-    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results), derived)
+    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results, {}), derived)
     strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
     derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
     faults: list[Fault] = []
@@ -87,9 +86,9 @@ class Plan:
     """A lowered loop, and the programs that have been made of it."""
 
     def __init__(
-        self, loop: LoweredLoop, holds_for: Condition, graph: Any, description: str
+        self, loop: LoweredLoop, holds_for: Condition, traced: joint.Joint, description: str
     ) -> None:
-        self.graph = graph  # Its examples keep alive what its operators call by name.
+        self.traced = traced  # Its examples keep alive what its operators call by name.
         self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
         self._programs: dict[tuple[BackwardStep | None, bool], Program] = {}
@@ -144,4 +143,4 @@ def make_plan(
         loop = lower_loop(traced)
         holds_for = sizes.condition()
     shapes = [([str(size) for size in type.shape], *type[1:]) for type in loop.outputs.flat()]
-    return Plan(loop, holds_for, traced.module, repr((traced.module.code, signature, shapes)))
+    return Plan(loop, holds_for, traced, repr((traced.module.code, signature, shapes)))

@@ -5,12 +5,12 @@ A name does not keep its plan alive. Whatever may still call the operator has to
 
 import hashlib
 import itertools
-import threading
 import weakref
 from typing import Any
 
+from .._isolation import compiling_lock
+
 _plans: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-_lock = threading.Lock()
 
 
 def register(plan: object, description: str) -> str:
@@ -20,7 +20,7 @@ def register(plan: object, description: str) -> str:
     Plans are never shared by it: no text says all that an operator in a step may do.
     """
     digest = hashlib.sha256(description.encode()).hexdigest()[:32]
-    with _lock:
+    with compiling_lock:
         key = next(key for n in itertools.count() if (key := f"{digest}-{n}") not in _plans)
         _plans[key] = plan
     return key

@@ -5,12 +5,14 @@ makes a function of it, and `operators` repeats that function.
 """
 
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._torch_private import (
+    TorchPatcher,
     dynamo_bypassing_wrapper,
     dynamo_settings,
     get_proxy_mode,
@@ -25,6 +27,7 @@ from .. import _carry, _plain
 from .._capture import numbers
 from .._capture.calling import call_step
 from .._capture.within import call_within
+from .._rolled import with_first
 from .._trees import flatten
 from .refusals import short_export_errors
 from .step import as_torchs_loop, enter, leave
@@ -99,7 +102,8 @@ def _one_step(
     if may_change_carry and flat.is_changed(carries, carry):
         return False, carry, y
     new_carries = numbers.in_their_dtypes(carries, flat.flatten(carry), flat.numbers)
-    results = leave(new_carries, [leaf for leaf in leaves if leaf is not None], xs, first)
+    rows = [_plain.as_row(leaf) for leaf in leaves if leaf is not None]
+    results = leave(new_carries, rows, xs, first)
     ys = iter(results[len(starts) :])
     stacked = y_structure.unflatten([None if leaf is None else next(ys) for leaf in leaves])
     return True, results[: len(starts)], stacked
@@ -119,7 +123,8 @@ def _with_dynamo(*arguments: Any) -> Any:
     for module in member(get_proxy_mode().tracer, "scope_root").modules():
         if isinstance(module, torch.nn.RNNBase):
             member(module, "_update_flat_weights")()
-    with dynamo_settings(_SETTINGS):
+    # The patcher would turn off the checks of torch.distributions for good.
+    with dynamo_settings(_SETTINGS), mock.patch.object(TorchPatcher, "patch", lambda: None):
         return maybe_compile_and_run_fn(_traced, *arguments)
 
 
@@ -146,22 +151,8 @@ def _run(
     return is_whole, flat.unflatten(carry, flat.arrays) if is_whole else carry, y
 
 
-def _with_first(y: Any, ys: Any) -> Any:
-    """`ys` with `y` in the row that the loop has left blank."""
-    (heads, structure), columns = flatten(y), flatten(ys)[0]
-    if not _carry.Layout(y).fits(ys) or any(
-        head is not None and (head.shape != column.shape[1:] or head.dtype != column.dtype)
-        for head, column in zip(heads, columns)
-    ):
-        _carry.cannot_roll("shape mismatch: the first step's y differs in type from the later ones")
-    return structure.unflatten(
-        [
-            None
-            if head is None
-            else column.index_copy(0, head.new_zeros(1, dtype=torch.int64), head[None])
-            for head, column in zip(heads, columns)
-        ]
-    )
+def _into_the_blank_row(row: Tensor, rows: Tensor) -> Tensor:
+    return rows.index_copy(0, row.new_zeros(1, dtype=torch.int64), row)
 
 
 def scan(
@@ -174,7 +165,7 @@ def scan(
     is_whole, carry, ys = _run(step, init, xs, length, may_change_carry=True)
     if not is_whole:
         _, carry, later = _run(step, carry, xs, length, may_change_carry=False, first=1)
-        ys = _with_first(ys, later)
+        ys = with_first(ys, later, _into_the_blank_row)
     return carry, _carry.flipped(ys) if reverse else ys
 
 

@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Node
 
-from .._capture.refusals import refusal_text, short_errors
+from .._capture.refusals import Account, short_errors
 from .._compiler.autodiff.functional import edits_a_list
+from .._errors import CANNOT_ROLL, users_lines
 
 _WAY_OUT = "With compile=False, export unrolls the loop, which allows more."
 _NO_DERIVATIVES = (
@@ -29,7 +30,8 @@ class ExportRefusal(RuntimeError):
 def refuse(cause: str, node: Node) -> NoReturn:
     """Names the user's line of that node, or of the next one that has a line."""
     stacks = [n.stack_trace for n in node.graph.nodes if n >= node and n.stack_trace]
-    raise ExportRefusal(refusal_text(cause, stacks[0] if stacks else "", _WAY_OUT))
+    account = Account(cause, users_lines(next(iter(stacks), None)), None)
+    raise ExportRefusal(account.text(CANNOT_ROLL, _WAY_OUT))
 
 
 def check_call(node: Node) -> None:
@@ -43,4 +45,4 @@ def check_call(node: Node) -> None:
 
 
 def short_export_errors(frame: Any) -> Any:
-    return short_errors(_WAY_OUT, {"trace_autograd_ops": _NO_DERIVATIVES})
+    return short_errors(frame, _WAY_OUT, {"using `torch.autograd.grad`": _NO_DERIVATIVES})

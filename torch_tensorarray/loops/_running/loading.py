@@ -25,7 +25,7 @@ from .._compiler.ir.instructions import (
 )
 from .._compiler.ir.sizes import Polynomial, Size, Symbol, constant_of, terms_of
 from .._compiler.ir.values import POSITIONS, Buffer, View
-from .._errors import too_large
+from .._errors import BAD_INPUT, Lines, raised_at, too_large
 
 
 class _Loader:
@@ -37,7 +37,7 @@ class _Loader:
         self.buffers = {buffer: number for number, buffer in enumerate(self.given)}
         self.symbols = {s: number for number, s in enumerate([*program.symbols, *program.derived])}
         self.allocated_later: set[Buffer] = set()
-        self.calls = itertools.count()
+        self.calls: list[Lines] = []
 
     def buffer(self, buffer: Buffer) -> int:
         return self.buffers.setdefault(self.shared.get(buffer, buffer), len(self.buffers))
@@ -68,8 +68,10 @@ class _Loader:
 
         args, kwargs = tree_map_only((View, Polynomial), stand_in, (tuple(call.args), call.kwargs))
         results = [self.view(view) if view else None for view in call.results]
+        number = len(self.calls)
+        self.calls.append(call.lines)
         return binding.operator_call(
-            schema_of(call.op), args, kwargs, inputs, self._numbers(call), results, next(self.calls)
+            schema_of(call.op), args, kwargs, inputs, self._numbers(call), results, number
         )
 
     def _numbers(self, call: AtenCall) -> list[tuple[binding.Size, int, int | None]]:
@@ -133,7 +135,8 @@ class Executable:
         loader = _Loader(program)
         body = loader.body(program.body)
         buffers = list(map(loader.describe, loader.buffers))
-        self.native = binding.Program(buffers, len(loader.symbols), next(loader.calls), body)
+        self.native = binding.Program(buffers, len(loader.symbols), len(loader.calls), body)
+        self.lines_of_calls = loader.calls
         self.is_used = [buffer is not None for buffer in program.operands]
         self.results = list(map(loader.buffer, program.results))
         self.faults, self.symbols, self.derived = program.faults, program.symbols, program.derived
@@ -153,8 +156,16 @@ class Executable:
             )
         except FailedCheck as failed:
             failure = failed.args
-        if failure is not None:
-            fault = self.faults[failure[0]]
+        except BAD_INPUT as error:
+            # An operator in Python has a traceback of its own.
+            if (call := binding.failed_call()) is None or error.__traceback__.tb_next:  # type: ignore[union-attr]
+                raise
+            raise raised_at(self.lines_of_calls[call], error) from None
+        if failure is None:
+            return results
+        fault = self.faults[failure[0]]
+        try:
             fault.raise_error(values, *failure[1])
             raise RuntimeError(fault.text)
-        return results
+        except BAD_INPUT as error:
+            raise raised_at(fault.lines, error) from None

@@ -14,6 +14,7 @@ from .._compiler.ir.steps import LoweredLoop
 from .._compiler.ir.values import Type
 from . import generators, growing, passes
 from .operators import forward_as_operator, loop_backward
+from .reach import Steps, unreached_inputs
 from .segments import Again
 
 
@@ -40,7 +41,7 @@ def run_loop(
     if loop.backward is None and not inputs.blocks and not binding.has_dispatch_mode():
         return passes.run(plan, None, inputs.flat())
     # Under no_grad, a step may have turned gradients on.
-    with torch.set_grad_enabled(loop.backward is not None):
+    with torch.set_grad_enabled(torch.is_grad_enabled() or loop.backward is not None):
         if inputs.blocks:
             elements = passes.sized(loop, plan.signature.elements, inputs.flat())
             inputs = inputs._replace(blocks=list(map(_as_planned, elements, inputs.blocks)))
@@ -98,7 +99,7 @@ class _Loop(torch.autograd.Function):
             if is_read:
                 # What the plain loop would not have saved is copied. Its owner is free to refill
                 # it, also in ways that autograd cannot see, as through NumPy.
-                saved.append(tensor if is_safe else tensor.clone())
+                saved.append(tensor if is_safe and not tensor.is_inference() else tensor.clone())
             elif has_rules and not tensor.is_inference():
                 saved.append(tensor.data)
                 ctx.watches.append(binding.EditWatch(tensor))
@@ -121,6 +122,9 @@ class _Loop(torch.autograd.Function):
             results = _by_the_general_rule(ctx, inputs, gradients)
         else:
             results = _by_the_plan(ctx, inputs, kept, gradients)
+        if not is_in_compiled_autograd():  # That counts on every gradient.
+            for position in _unreached(ctx.plan, inputs[0], kept, gradients):
+                results[position] = None
         for position, gradient in zip(ctx.echoed, of_echoes):
             if gradient is not None:
                 own = results[position]
@@ -133,7 +137,8 @@ def _save_to_run_again(ctx: Any, inputs: Inputs, kept: Sequence[Tensor]) -> None
     if ctx.again.recall_blocks is not None:
         inputs = inputs._replace(blocks=[Block(None, None, b.lengths) for b in inputs.blocks])
     # The backward pass of a while_loop runs it again by itself, and keeps next to nothing.
-    ctx.save_for_backward(*inputs.flat(), *(kept if _is_a_while(ctx.plan) else []))
+    saved = [t.clone() if t is not None and t.is_inference() else t for t in inputs.flat()]
+    ctx.save_for_backward(*saved, *(kept if _is_a_while(ctx.plan) else []))
 
 
 def _is_a_while(plan: Plan) -> bool:
@@ -161,9 +166,10 @@ def _run_again(ctx: Any, flat: Any, kept: Any, gradients: Sequence[Any]) -> tupl
     return flat, plan.loop.outputs.like(outputs).kept
 
 
-def _may_go_without(ctx: Any, position: int) -> bool:
-    """Programs may ask for a leaf's gradient, and compiled autograd counts on every one."""
-    return not (is_in_compiled_autograd() or hasattr(ctx.next_functions[position][0], "variable"))
+def _unreached(plan: Plan, control: Tensor, kept: Any, gradients: Sequence[Any]) -> list[int]:
+    """Zeros would make what came before compute what nothing reaches, which may give NaN."""
+    taken = kept[0] if _is_a_while(plan) and not binding.has_dispatch_mode() else None
+    return unreached_inputs(plan, gradients, Steps.of(plan.signature.repeat, control, taken))
 
 
 def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None]) -> list[Any]:
@@ -181,9 +187,8 @@ def _by_the_plan(ctx: Any, inputs: Any, kept: Any, given: Sequence[Tensor | None
     else:
         results = iter(passes.run(plan, step, [*inputs, *kept, *gradients]))
     spread = [next(results) if flag else None for flag in step.has_gradient]
-    # Zeros would make what came before compute what nothing reaches, which may give NaN.
     for position, is_reached in enumerate(step.is_reached, 1):
-        if not is_reached and _may_go_without(ctx, position):
+        if not is_reached and not is_in_compiled_autograd():
             spread[position] = None
     for position, shape in enumerate(getattr(ctx, "shapes", ())):
         if (gradient := spread[position]) is not None and gradient.shape != shape:

@@ -1,5 +1,6 @@
 """The loop and its backward as operators, so that an outer compile sees one node for each."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..._native import binding
 from .._compiler import Plan, find_plan
 from .._compiler.ir.steps import BackwardStep
 from .._library import define
-from . import outer_graphs, passes
+from . import generators, outer_graphs, passes
 
 
 def _fake_results(plan: Plan, step: BackwardStep | None, inputs: Sequence[Any]) -> list[Tensor]:
@@ -24,7 +25,9 @@ def _forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]
             "A rolled loop in a compiled graph was given a dual tensor, whose tangent it would "
             "lose; use torch.func.jvp, or call the loop outside torch.compile"
         )
-    return passes.run(find_plan(key), None, inputs)
+    plan = find_plan(key)
+    run = functools.partial(passes.run, plan, None, inputs)
+    return generators.undisturbed(run) if plan.loop.takes_a_generator else run()
 
 
 def _fake_forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Tensor]:

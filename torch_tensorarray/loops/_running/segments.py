@@ -5,12 +5,12 @@ frees what it has saved as soon as its own backward is done.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._torch_private import of_all_members, outside_transforms
+from ..._torch_private import of_all_members, outside_transforms, wrapped_in
 from ..._tracing.block import EMPTY, WRITTEN
 from .._compiler import Plan
 from .._compiler.ir.interface import Block, Inputs, Outputs, Repeat
@@ -67,6 +67,7 @@ class Again(NamedTuple):
 
 
 Run = Callable[[Inputs, Again | None], Sequence[Tensor]]
+Segment = Callable[[Inputs], Outputs]
 
 
 def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
@@ -80,8 +81,50 @@ def _length_that_frees(plan: Plan, inputs: Inputs) -> int:
     return -(-steps // _MOST_SEGMENTS_TO_FREE) if saved >= max(gradients) else steps
 
 
-def _scan(inputs: Inputs, length: int, run: Callable[[Inputs], Outputs]) -> Outputs:
-    pieces = []
+class _Narrowed(torch.autograd.Function):
+    """Gives `tensor` without a copy, and passes its gradient to `wide`, its value in float32."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(wide: Tensor, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.dtype = output.dtype
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
+        return None if gradient is None else gradient.float(), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Any) -> Tensor:  # type: ignore[override]
+        return tangent.to(ctx.dtype)
+
+
+def _summing_in_float32(inputs: Inputs, run: Segment) -> Segment:
+    """Autograd would add up the segments' gradients of the closure in half precision."""
+    wide = {
+        n: tensor.float()
+        for n, tensor in enumerate(inputs.captured)
+        if tensor.dtype in (torch.bfloat16, torch.float16)
+        and any(layer.requires_grad for layer in wrapped_in(tensor))
+    }
+
+    def run_narrowed(part: Inputs) -> Outputs:
+        captured = [
+            _Narrowed.apply(wide[n], tensor.detach()) if n in wide else tensor
+            for n, tensor in enumerate(part.captured)
+        ]
+        return run(part._replace(captured=captured))
+
+    return run_narrowed if wide and torch.is_grad_enabled() else run
+
+
+def _scan(inputs: Inputs, length: int, run: Segment) -> Outputs:
+    pieces, run = [], _summing_in_float32(inputs, run)
     for control, *xs in zip(*(rows.split(length) for rows in (inputs.control, *inputs.xs))):
         outputs = run(inputs._replace(control=control, xs=xs))
         inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
@@ -89,19 +132,23 @@ def _scan(inputs: Inputs, length: int, run: Callable[[Inputs], Outputs]) -> Outp
     return outputs._replace(ys=[torch.cat(column) for column in zip(*pieces)])
 
 
-def _while(inputs: Inputs, checkpoint: int, run: Callable[[Inputs], Outputs]) -> Outputs:
-    left = inputs.carries[STEPS_LEFT]
+def _while(inputs: Inputs, checkpoint: int, run: Segment) -> Outputs:
+    left, taken = inputs.carries[STEPS_LEFT], inputs.carries[TAKEN]
+    run = _summing_in_float32(inputs, run)
     for length in segment_lengths(checkpoint):
         carries, allowed = list(inputs.carries), left.clamp(max=length)
         carries[GOES_ON], carries[STEPS_LEFT] = allowed > 0, allowed
         carries[TAKEN] = torch.zeros_like(carries[TAKEN])
         outputs = run(inputs._replace(carries=carries))
         left = torch.where(outputs.carries[STEPS_LEFT] < 0, -1, left - allowed)
+        taken = taken + outputs.carries[TAKEN]
         with outside_transforms():
             if not (of_all_members(left) > 0).any():
                 break
         inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
-    return outputs
+    return outputs._replace(
+        carries=[taken if n == TAKEN else c for n, c in enumerate(outputs.carries)]
+    )
 
 
 def in_checkpoints(plan: Plan, inputs: Inputs, checkpoint: Checkpoint, run: Run) -> list[Tensor]:

@@ -4,9 +4,22 @@
 `opaque.py` puts off until run time what a graph cannot hold.
 """
 
+from .ends import without_needless_derivatives
 from .opaque import Opaque
 from .probes import is_inexact
 from .rules import Past, pull_back, reach_of, run
-from .steps import Recurrence
+from .slopes import Slopes
+from .steps import Groups, Recurrence
 
-__all__ = ["Opaque", "Past", "Recurrence", "is_inexact", "pull_back", "reach_of", "run"]
+__all__ = [
+    "Groups",
+    "Opaque",
+    "Past",
+    "Recurrence",
+    "Slopes",
+    "is_inexact",
+    "pull_back",
+    "reach_of",
+    "run",
+    "without_needless_derivatives",
+]

@@ -97,7 +97,7 @@ _random_operator = define(
 )
 
 
-def _gradients(
+def gradients_of(
     function: Callable[..., Results], primals: Sequence[Tensor], given: Results
 ) -> Results:
     """As torch.func.vjp, but with None for a primal that no gradient reaches."""
@@ -137,7 +137,7 @@ def _pull_back(ctx: Any, *gradients: Tensor | None) -> Results:
     def function(*tensors: Tensor) -> Results:
         inputs, given = split(tensors, [count])
         spread = merged([None] * len(present), present, given)
-        return _gradients(_of_some(opaque, inputs, wanted), [*compress(inputs, wanted)], spread)
+        return gradients_of(_of_some(opaque, inputs, wanted), [*compress(inputs, wanted)], spread)
 
     types = [Type.of(tensor)._replace(needs_grad=True) for tensor in compress(saved, wanted)]
     found = Opaque(function, types).apply(noise, *saved, *compress(gradients, present))

@@ -6,36 +6,27 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._torch_private import DisableAutocast, as_a_compilation
+from ..._torch_private import DisableAutocast
 from .._compiler.autodiff.decompositions import SpelledOut
 from .._compiler.autodiff.joint import fake_tracing, outside_any_trace
+from .._compiler.autodiff.lineage import OWN_LEAF, of_gradients
 from .._compiler.autodiff.symbolic import RunTimeSizes
 from .._compiler.ir.values import Type
+from .._isolation import isolated
 
 Flags = tuple[bool, ...]
 _Result = TypeVar("_Result")
 
 
+@isolated
 def on_fakes(function: Callable[..., _Result], *groups: Sequence[Type]) -> _Result:
-    with as_a_compilation(), outside_any_trace(), DisableAutocast():
+    with outside_any_trace(), DisableAutocast():
         with fake_tracing(RunTimeSizes({})), SpelledOut():
             return function(*([type.empty() for type in group] for group in groups))
 
 
 def is_inexact(tensor: Any) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
-
-
-def _leaves_behind(tensor: Tensor) -> set[int]:
-    """By their ids."""
-    found, seen, pending = {id(tensor)}, {None}, [tensor.grad_fn]
-    while pending:
-        node: Any = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            found.add(id(getattr(node, "variable", None)))
-    return found
 
 
 def sources(function: Any, flags: Flags, *groups: Sequence[Type]) -> list[set[int]]:
@@ -49,8 +40,7 @@ def sources(function: Any, flags: Flags, *groups: Sequence[Type]) -> list[set[in
         inputs = [t.requires_grad_(flag and is_inexact(t)) for t, flag in zip(flat, flags)]
         with torch.enable_grad():
             carries, ys = function(*given)
-        behind = [_leaves_behind(t) if t.requires_grad else set() for t in (*carries, *ys)]
-        return [{n for n, t in enumerate(inputs) if id(t) in leaves} for leaves in behind]
+        return [set(own - {OWN_LEAF}) for own in of_gradients(0, inputs, [*carries, *ys]).sources]
 
     return on_fakes(follow, *groups)
 

@@ -17,8 +17,8 @@ from ..._torch_private import (
     outside_transforms,
     set_fwd_grad_enabled,
 )
+from .._compiler.autodiff.lineage import places
 from .._compiler.ir.interface import Inputs, Repeat, split
-from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
 from .._running import generators, run_loop
 from .batches import (
@@ -31,9 +31,10 @@ from .batches import (
     with_a_batch,
     without_older_vmap,
 )
-from .opaque import Opaque, Reach
+from .ends import first_steps, with_its_ends_apart
+from .opaque import Opaque, Reach, gradients_of
 from .probes import Flags, is_inexact
-from .steps import Groups, Recurrence, Tensors, merged
+from .steps import Groups, Recurrence, Tensors, control_for, merged, types_of
 
 Gradients = Sequence[Tensor | None]
 
@@ -54,25 +55,12 @@ class _Facts:
     recorded: int  # How many of the results are the history.
 
 
-def _types(given: Groups) -> Groups:
-    rows = (Type.of(x, skip=1) for x in given.xs)
-    types = [*map(Type.of, given.carries), *rows, *map(Type.of, given.closure)]
-    on = torch.is_grad_enabled()
-    return given.like(
-        [type.specialized()._replace(needs_grad=on and type.needs_grad) for type in types]
-    )
-
-
 def _by_a_plan(loop: Recurrence, control: Tensor, given: Groups) -> Tensors:
-    types = _types(given)
+    types = types_of(given)
     if loop.repeat is Repeat.IF and not binding.has_dispatch_mode():
         # A branch runs by itself only in an opaque call, and there the host can read its flag.
-        loop, control = loop.counted(types), _control(int(control))
+        loop, control = loop.counted(types), control_for(int(control))
     return run_loop(loop.plan(types), (), given.as_inputs(control))
-
-
-def _control(steps: int) -> Tensor:
-    return torch.empty(steps, 0, dtype=torch.float32, device=CPU)
 
 
 def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None) -> Tensors:
@@ -81,7 +69,7 @@ def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None)
     if loop.orders > 0 and not binding.is_transformed([control, *given.flat()]):
         return _by_a_plan(loop, control, given)
     states = generators.present(() if binding.has_dispatch_mode() else loop.generators)
-    types, groups, recorded = _types(given), given.like([None] * len(given.flat())), 0
+    types, groups, recorded = types_of(given), given.like([None] * len(given.flat())), 0
     may_record = (
         loop.orders > 0 and loop.repeat is Repeat.COUNT and len(states) == len(loop.generators)
     )
@@ -97,7 +85,13 @@ def _run(loop: Recurrence, control: Tensor, given: Groups, noise: Tensor | None)
 
 
 def run(loop: Recurrence, inputs: Inputs) -> Tensors:
-    return _run(loop, inputs.control, Groups(*inputs[1:4]), new_noise(loop.generators))
+    control, given, noise = inputs.control, Groups(*inputs[1:4]), new_noise(loop.generators)
+    has_steps = loop.repeat is Repeat.WHILE or (loop.repeat is Repeat.COUNT and len(control) > 0)
+    if has_steps and (first := first_steps(loop, given)):
+        return with_its_ends_apart(
+            functools.partial(_run, noise=noise), loop, control, given, first, 0
+        )
+    return _run(loop, control, given, noise)
 
 
 def _reached(loop: Recurrence, types: Groups, present: Flags, wanted: Flags) -> Flags:
@@ -106,7 +100,7 @@ def _reached(loop: Recurrence, types: Groups, present: Flags, wanted: Flags) -> 
 
 def reach_of(loop: Recurrence, inputs: Inputs) -> Reach:
     """For an opaque call on those flat inputs."""
-    types = _types(Groups(*inputs[1:4]))
+    types = types_of(Groups(*inputs[1:4]))
     return lambda present, wanted: (False, *_reached(loop, types, present, wanted[1:]))
 
 
@@ -123,7 +117,7 @@ def _pull_back_later(
     loop: Recurrence, given: Groups, past: Past, gradients: Gradients, wanted: Sequence[bool]
 ) -> Gradients:
     """`_pull_back_through_a_while`, as an operator."""
-    types, present = _types(given), tuple(gradient is not None for gradient in gradients)
+    types, present = types_of(given), tuple(gradient is not None for gradient in gradients)
     reached = _reached(loop, types, present, tuple(wanted))
 
     def function(*tensors: Tensor) -> Gradients:
@@ -143,12 +137,12 @@ def _pull_back_through_a_while(
     """As through a scan of the steps that it has taken."""
     if binding.has_dispatch_mode():  # A tracer cannot count them.
         return _pull_back_later(loop, given, past, gradients, wanted)
-    types, count, takes_steps = _types(given), len(given.carries), given.carries[0]
+    types, count, takes_steps = types_of(given), len(given.carries), given.carries[0]
     with torch.no_grad(), _again(loop, past):
-        taken = _run(loop, _control(0), given, past.noise)[1] - given.carries[1]
+        taken = _run(loop, control_for(0), given, past.noise)[1] - given.carries[1]
     with outside_transforms():
         counts = of_all_members(taken).flatten().tolist()
-    control = _control(max(counts, default=0))
+    control = control_for(max(counts, default=0))
     if of_all_members(taken).dim() == 0:
         return _pull_back(loop.counted(types), control, given, past, gradients, wanted)
     if 0 in counts:
@@ -183,7 +177,41 @@ def _pull_back(
 ) -> Gradients:
     if loop.repeat is Repeat.WHILE:
         return _pull_back_through_a_while(loop, given, past, gradients, wanted)
-    types, count = _types(given), len(given.carries)
+    if loop.slopes is None or loop.repeat is Repeat.IF or control.shape[0] == 0:
+        return _pull_back_at_once(loop, control, given, past, gradients, wanted)
+    last = loop.slopes.last_steps(places(gradient is not None for gradient in gradients))
+    first = first_steps(loop, given) if torch.is_grad_enabled() else 0
+    is_traced = binding.has_dispatch_mode()
+    # Zeros in the last steps seldom do harm, so those run apart only after a NaN, if we can see it.
+    if not first and not (last and is_traced and loop.slopes.steep):
+        found = _pull_back_at_once(loop, control, given, past, gradients, wanted)
+        if not last or is_traced or not _has_nan(found):
+            return found
+
+    def whole(*primals: Tensor) -> Tensors:
+        operands = given.like(merged(given.flat(), wanted, primals))
+        run = functools.partial(_run, noise=past.noise)
+        return with_its_ends_apart(run, loop, control, operands, first, last)
+
+    with _again(loop, past):
+        found = gradients_of(whole, [*compress(given.flat(), wanted)], gradients)
+    return merged([None] * len(wanted), wanted, found)
+
+
+def _has_nan(gradients: Gradients) -> bool:
+    with outside_transforms():
+        return any(of_all_members(g).detach().sum().isnan() for g in gradients if g is not None)
+
+
+def _pull_back_at_once(
+    loop: Recurrence,
+    control: Tensor,
+    given: Groups,
+    past: Past,
+    gradients: Gradients,
+    wanted: Sequence[bool],
+) -> Gradients:
+    types, count = types_of(given), len(given.carries)
     results, inputs = loop.reach(types, tuple(g is not None for g in gradients), tuple(wanted))
     if not any(results):
         return [None] * len(wanted)
@@ -230,7 +258,7 @@ def _push_forward(
     loop: Recurrence, control: Tensor, given: Groups, past: Past, *tangents: Tensor | None
 ) -> Gradients:
     flags, directions = tuple(t is not None for t in tangents), given.like(tangents)
-    forward, carries, ys = loop.with_tangents(_types(given), flags)
+    forward, carries, ys = loop.with_tangents(types_of(given), flags)
     starts = [torch.zeros_like(c) if t is None else t for c, t in zip(given.carries, tangents)]
     doubled = Groups(
         [*given.carries, *compress(starts, carries)],
@@ -280,8 +308,8 @@ def _over_a_batch(
         [x if dim is None else x.movedim(dim, 1) for x, dim in zip(given.xs, dims.xs)],
         [*given.closure, batch.marker()],
     )
-    places = [*(0 if flag else None for flag in carries), *(1 if flag else None for flag in ys)]
-    return _run(step, control, mapped, batch.noise), places
+    found = [*(0 if flag else None for flag in carries), *(1 if flag else None for flag in ys)]
+    return _run(step, control, mapped, batch.noise), found
 
 
 def _for_some_members(
@@ -333,8 +361,8 @@ class _Transformed(torch.autograd.Function):
         loop, groups = facts.loop, facts.groups
         batch = Batch.of(info.batch_size, noise, dims[2])
         rule = _over_a_batch if dims[1] is None else _for_some_members
-        results, places = rule(loop, control, groups.like(flat), groups.like(dims[3:]), batch)
-        return tuple(results), tuple(places)
+        results, found = rule(loop, control, groups.like(flat), groups.like(dims[3:]), batch)
+        return tuple(results), tuple(found)
 
 
 for _rule in (_Transformed.backward, _Transformed.jvp, _Transformed.vmap):

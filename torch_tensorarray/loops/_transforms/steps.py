@@ -14,18 +14,19 @@ from torch.autograd.forward_ad import unpack_dual
 from ..._torch_private import (
     DisableAutocast,
     TorchDispatchMode,
-    as_a_compilation,
     is_batchedtensor,
     no_function_modes,
     within_any_dual_level,
 )
 from .._compiler import Plan, make_plan
 from .._compiler.ir.interface import Inputs, Repeat, Signature, split
-from .._compiler.ir.values import Type
+from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
+from .._isolation import isolated
 from .._running.generators import set_state_in_a_step, state_in_a_step
 from . import probes
 from .probes import Flags
+from .slopes import Slopes
 
 Tensors = Sequence[Tensor]
 Function = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -53,6 +54,19 @@ class Groups(NamedTuple):
         return Groups(*map(tuple, split(flat, [len(self.carries), len(self.xs)])))
 
 
+def types_of(given: Groups) -> Groups:
+    rows = (Type.of(x, skip=1) for x in given.xs)
+    types = [*map(Type.of, given.carries), *rows, *map(Type.of, given.closure)]
+    on = torch.is_grad_enabled()
+    return given.like(
+        [type.specialized()._replace(needs_grad=on and type.needs_grad) for type in types]
+    )
+
+
+def control_for(steps: int) -> Tensor:
+    return torch.empty(steps, 0, dtype=torch.float32, device=CPU)
+
+
 def merged(items: Sequence[Any], flags: Iterable[bool], others: Iterable[Any]) -> list[Any]:
     """`items`, with one of `others` in each place that has a flag."""
     supply = iter(others)
@@ -66,17 +80,21 @@ def _dims(flags: Flags) -> Dims:
 class _OrdinaryZeros(TorchDispatchMode):  # type: ignore[misc]
     """Forward mode has a special tensor for a missing tangent, which fails on fake tensors."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile runs eagerly in all threads while this is on.
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_special = op.name() == "aten::_efficientzerotensor"
         return (torch.ops.aten.zeros.default if is_special else op)(*args, **(kwargs or {}))
 
 
 def _remembered(method: Any) -> Any:
-    """By all arguments but the types, which are only examples."""
+    """A size may decide what follows from what, as the length of an inner loop does."""
 
     @functools.wraps(method)
     def remembered(self: "Recurrence", types: Groups, *arguments: Any) -> Any:
-        key = method, *arguments
+        key = method, tuple([type.shape for type in types.flat()]), *arguments
         if key not in self.derived:
             self.derived[key] = method(self, types, *arguments)
         return self.derived[key]
@@ -98,6 +116,7 @@ class Recurrence:
     sums: Collection[int] = ()
     # An edit in place cannot give its tensor a batch, so under vmap such a tangent starts with one.
     edited_tangents: Collection[int] = ()
+    slopes: Slopes | None = None  # None if no steps at its ends have to run apart.
     plans: dict[Signature, Plan] = field(default_factory=dict, init=False)
     derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -112,9 +131,9 @@ class Recurrence:
         needs_grad = any(type.needs_grad for type in types.flat())
         signature = Signature(*types, (), self.repeat, needs_grad, descends=self.descends)
         if signature not in self.plans:
-            with as_a_compilation(), DisableAutocast():
-                self.plans[signature] = make_plan(step, signature)
-            self.plans[signature].recurrence = self
+            with DisableAutocast():
+                plan = isolated(make_plan)(step, signature)
+            plan.recurrence, self.plans[signature] = self, plan
         return self.plans[signature]
 
     @_remembered
@@ -215,7 +234,8 @@ class Recurrence:
 
         sums = [*self.sums, *tangents_of(self.sums)]
         edited = [*self.edited_tangents, *tangents_of([*self.edited, *self.edited_tangents])]
-        return replace(self, function=function, sums=sums, edited_tangents=edited), carries, ys
+        forward = replace(self, function=function, sums=sums, edited_tangents=edited, slopes=None)
+        return forward, carries, ys
 
     @_remembered
     def recording(self, types: Groups, keeps_ys: bool) -> "Recurrence":
@@ -292,6 +312,21 @@ class Recurrence:
         return replace(self, repeat=Repeat.COUNT)
 
     @_remembered
+    def once(self, types: Groups) -> "Recurrence":
+        """One step, or for a while_loop at most one. Its closure starts with the old carries."""
+        count = len(types.carries)
+
+        def function(_: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+            return self.function(closure[:count], xs, closure[count:])
+
+        repeat = Repeat.IF if self.repeat is Repeat.WHILE else self.repeat
+        return replace(self, function=function, repeat=repeat, slopes=None)
+
+    @_remembered
+    def between_its_ends(self, types: Groups) -> "Recurrence":
+        return replace(self, slopes=None)
+
+    @_remembered
     def standing_still(self, types: Groups) -> "Recurrence":
         """A while_loop's step that changes nothing once the loop has stopped.
 
@@ -306,7 +341,7 @@ class Recurrence:
             kept = [torch.where(carries[0], *pair) for pair in zip(new, carries)]
             return [*kept, *(tensor.detach() for tensor in given)], []
 
-        return replace(self, function=function, repeat=Repeat.COUNT)
+        return replace(self, function=function, repeat=Repeat.COUNT, slopes=None)
 
     @_remembered
     def while_any(self, types: Groups) -> "Recurrence":

@@ -7,8 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...._torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    dispatch_has_kernel_for_dispatch_key,
+    member,
+    tree_leaves,
+)
 from ..._errors import CANNOT_ROLL
-from .functional import copy_quietly, edits_a_list
+from .functional import OWN_NAMESPACES, copy_quietly, edits_a_list
 from .inner_gradients import note_gradient
 
 aten = torch.ops.aten
@@ -52,6 +59,22 @@ def _batch_norm(
     return F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
 
 
+def _check_autocast(op: Any, arguments: list[Any]) -> None:
+    """In the plain loop, autocast reaches into a custom operator that has no rule for it."""
+    name = member(getattr(op, "overloadpacket", op), "_qualified_op_name")
+    devices = {t.device.type for t in arguments if isinstance(t, Tensor)}
+    if name.partition("::")[0] in OWN_NAMESPACES:
+        return
+    for device in filter(torch.is_autocast_enabled, devices):
+        keys = f"Autocast{device.upper()}", "CompositeImplicitAutograd"
+        full_name = op.name() if isinstance(op, OpOverload) else name
+        if not any(dispatch_has_kernel_for_dispatch_key(full_name, key) for key in keys):
+            raise RuntimeError(
+                f"{CANNOT_ROLL}the custom operator {name} would not see autocast; give it a rule "
+                "with torch.library.register_autocast, or turn autocast off around it"
+            )
+
+
 class SpelledOut(TorchFunctionMode):
     """For the functions that have to be spelled out before autograd sees them."""
 
@@ -60,6 +83,8 @@ class SpelledOut(TorchFunctionMode):
     ) -> Any:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
+        if isinstance(function, (OpOverload, OpOverloadPacket)):
+            _check_autocast(function, tree_leaves((args, kwargs)))
         if function is torch.autograd.grad:
             note_gradient(*args)
             # The loop's own backward is traced whether or not it will run, and needs the graph too.
@@ -117,7 +142,16 @@ def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return aten.mm(matrix, vector.unsqueeze(1)).squeeze(1)
 
 
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """As ATen does it on the CPU, where its own operator takes no generator."""
+    if not x.is_cpu or train is False or p == 1:
+        return NotImplemented
+    mask = aten.bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    return x * mask * (1 / (1 - p)), mask
+
+
 DECOMPOSITIONS: dict[Any, Any] = {
+    aten.native_dropout.default: _dropout,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.mv.default: _matrix_times_vector,
     aten._efficientzerotensor.default: aten.zeros.default,  # A trace loses track of its views.

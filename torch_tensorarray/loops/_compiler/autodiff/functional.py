@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
 from ...._torch_private import (
     OpOverload,
@@ -14,8 +14,10 @@ from ...._torch_private import (
     tree_map_only,
     unsafe_preserve_version_counter,
 )
+from ..._errors import note_lines
 
 aten = torch.ops.aten
+OWN_NAMESPACES = "aten", "prims", "_tensorarray_internal"  # Any other operator is a custom one.
 
 
 def copy_quietly(tensor: Tensor, value: Tensor) -> None:
@@ -70,6 +72,11 @@ def has_edits(module: GraphModule) -> bool:
 
 class _EditsByCopy(Interpreter):
     """An operator's functional form picks its own strides, but that of `copy_` keeps them."""
+
+    def run_node(self, node: Node) -> Any:
+        result = super().run_node(node)
+        note_lines(node.meta.get("users_lines", ()))
+        return result
 
     def call_function(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         twins = {

@@ -29,6 +29,7 @@ from ...._torch_private import (
     schema_of,
     suspend_functionalization,
     tracing,
+    view_base,
 )
 from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
@@ -36,6 +37,7 @@ from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
 from .functional import (
+    OWN_NAMESPACES,
     draws_numbers,
     edited_tensors,
     functionalize,
@@ -44,6 +46,7 @@ from .functional import (
     take_quiet_edit,
 )
 from .inner_gradients import Independence, check_steps, noting_gradients
+from .lineage import Lineage, of_gradients
 from .step_sizes import for_long_slices
 from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
@@ -78,6 +81,7 @@ class Joint:
     x_gradients: list[Node | None]
     captured_gradients: list[Node | None]
     independences: set[Independence]
+    lineage: Lineage
 
 
 @contextlib.contextmanager
@@ -114,6 +118,17 @@ def refusal_for(error: RuntimeError) -> str | None:
     return None
 
 
+class _Fakes(FakeTensorMode):  # type: ignore[misc]
+    """Anomaly detection is on for all threads or none. It asks whether a gradient has any NaN."""
+
+    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is member(aten, "_is_any_true").default:
+            with disable_current_modes():
+                no = torch.tensor(False, device="cpu")
+            return self.fake_tensor_converter.from_real_tensor(self, no, make_constant=True)
+        return super().dispatch(op, types, args, kwargs)
+
+
 @contextlib.contextmanager
 def fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
     """Keeps the caller's autocast, and none of its hooks or cached casts."""
@@ -126,9 +141,8 @@ def fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
             torch.enable_grad(),
             # An inner loop is planned during backward too, and this thread holds the lock.
             torch.autograd.set_multithreading_enabled(False),
-            torch.autograd.set_detect_anomaly(False),  # It would ask for the fake tensors' values.
             tracing(None),
-            FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes.env),
+            _Fakes(allow_non_fake_inputs=True, shape_env=sizes.env),
             # Many of ATen's composite operators take symbols only in their Python form.
             enable_python_dispatcher() if sizes.env else contextlib.nullcontext(),
         ):
@@ -157,6 +171,12 @@ def _as_leaves(tensors: list[Tensor], types: list[Type]) -> list[Tensor]:
         t.detach().requires_grad_() if type.needs_grad and not t.requires_grad else t
         for t, type in zip(tensors, types)
     ]
+
+
+def _without_a_false_flag(tensor: Tensor) -> Tensor:
+    """A view that is taken under no_grad says that it requires a gradient, and passes none on."""
+    is_such_a_view = tensor.grad_fn is None and view_base(tensor) is not tensor
+    return tensor.detach() if is_such_a_view and view_base(tensor).requires_grad else tensor
 
 
 def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
@@ -236,6 +256,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
             check_steps(calls, given, rows, new_carries, carries[count:], new_flows)
         )
         takes_gradients.extend(calls.gradients)
+        new_carries, ys = ([*map(_without_a_false_flag, group)] for group in (new_carries, ys))
         _equate((new.shape, old.shape) for new, old in zip(new_carries, carries))
         if not signature.grad_mode:
             if any(flow.requires_grad for flow in new_flows):
@@ -274,6 +295,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
             if needs == [type.needs_grad for type in carry_types]:
                 break
             carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
+        lineage = of_gradients(len(carries), [*carries, *xs, *captured], [*new_carries, *ys])
         if not signature.grad_mode and not any(carry.requires_grad for carry in new_carries):
             carries, xs, captured = ([t.detach() for t in g] for g in (carries, xs, captured))
             needs = [False] * len(needs)
@@ -315,6 +337,7 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         x_gradients=gradients[first_y : first_y + len(xs)],
         captured_gradients=gradients[first_y + len(xs) :],
         independences=independences,
+        lineage=lineage,
     )
 
 
@@ -335,9 +358,14 @@ _LEAVES_GRAD_MODE = (
     f"{CANNOT_ROLL}the step has a side effect: it leaves the grad mode changed; use a with block"
 )
 _WRITES_WITH_GRAD = (
-    f"{CANNOT_ROLL}under no_grad, the step turns gradients on to write to a TensorArray; turn them "
-    "on around the whole loop"
+    f"{CANNOT_ROLL}under no_grad, the step writes a tensor that has a history to a TensorArray, "
+    "which would lose that; detach it, or turn gradients on around the whole loop"
 )
+_HIDDEN_TENSOR = (
+    f"{CANNOT_ROLL}a custom operator's derivative, or a function marked allow_in_graph, uses a "
+    "tensor of its closure, which would keep its present value; pass it as an argument"
+)
+_LITERALS = (aten.lift_fresh_copy.default, aten.lift_fresh.default)
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
@@ -353,6 +381,9 @@ def _check(module: GraphModule, inputs: list[Tensor]) -> None:
                 f"{CANNOT_ROLL}the operator {node.target} edits its arguments; make it return new "
                 "tensors, or use compile=False"
             )
+        # A literal such as torch.tensor(2) is lifted. Any other tensor has come from outside.
+        if node.op == "get_attr" and any(user.target not in _LITERALS for user in node.users):
+            raise RuntimeError(_HIDDEN_TENSOR)
         # These update their running statistics without saying so.
         if node.target in _BATCH_NORMS and node.args[3] is not None and node.args[5]:
             raise RuntimeError(EDITS_UNSEEN)
@@ -371,7 +402,7 @@ def is_random(node: Node) -> bool:
     """Whether it may draw random numbers. What another library's operator does is unknown."""
     return isinstance(node.target, OpOverload) and (
         draws_numbers(node.target, node.args, node.kwargs)
-        or node.target.namespace not in ("aten", "prims", "_tensorarray_internal")
+        or node.target.namespace not in OWN_NAMESPACES
     )
 
 

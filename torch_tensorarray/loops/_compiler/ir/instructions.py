@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._torch_private import OpOverload, tree_leaves, tree_map_only
+from ..._errors import Lines
 from .operators import Op
 from .sizes import Formula, Size, Symbol, step_symbols_in
 from .values import Buffer, Shape, View
@@ -41,6 +42,7 @@ class Fault(NamedTuple):
 
     text: str  # For a GPU, which can only assert. It is ours, and never the user's.
     raise_error: Callable[..., Any]  # Takes the symbols' values, and what the check saw.
+    lines: Lines = ()
 
 
 class FailedCheck(Exception):
@@ -182,6 +184,7 @@ class AtenCall(Instruction):
     edits: list[View] = field(default_factory=list)  # The arguments that it writes to.
     results: list[View | None] = field(default_factory=list)  # Where to copy what it returns.
     has_effect: bool = False  # Such calls stay in their order.
+    lines: Lines = ()  # For its errors.
 
     def reads(self) -> list[View]:
         return [view for view in views_in((self.args, self.kwargs)) if view not in self.edits]
@@ -194,7 +197,7 @@ class AtenCall(Instruction):
 
     def with_views(self, change: Change) -> "AtenCall":
         parts: Any = tree_map_only(View, change, (self.args, self.kwargs, self.edits, self.results))
-        return AtenCall(self.op, *parts, self.has_effect)  # type: ignore[call-arg]
+        return AtenCall(self.op, *parts, self.has_effect, self.lines)  # type: ignore[call-arg]
 
 
 @dataclass(eq=False)
@@ -205,16 +208,17 @@ class InnerLoop(Instruction):
     backward: Any  # A `BackwardStep`, or None for the forward pass.
     operands: list[View | None]
     results: list[View]
+    flags: dict[int, View] = field(default_factory=dict)  # First values, by each flag's place.
 
     def reads(self) -> list[View]:
-        return views_in(self.operands)
+        return views_in((self.operands, self.flags))
 
     def writes(self) -> list[View]:
         return self.results
 
     def with_views(self, change: Change) -> "InnerLoop":
-        operands, results = tree_map_only(View, change, (self.operands, self.results))
-        return replace(self, operands=operands, results=results)
+        parts = tree_map_only(View, change, (self.operands, self.results, self.flags))
+        return InnerLoop(self.loop, self.backward, *parts)
 
 
 @dataclass(eq=False)

@@ -87,6 +87,14 @@ class Carry(NamedTuple):
         return self.new == self.old.view
 
 
+class Flag(NamedTuple):
+    """One more carry of a backward step: whether an incoming gradient is there, or only zeros."""
+
+    carry: Carry
+    at_first: bool
+    place: int  # Among the loop's carries and `ys`.
+
+
 @dataclass
 class ForwardStep:
     tasks: list[Task]
@@ -135,6 +143,7 @@ class BackwardStep:
     has_gradient: list[bool]
     reads: list[bool]
     is_reached: list[bool]  # For each carry: whether its gradient may be other than zero.
+    flags: list[Flag]
 
 
 @dataclass(eq=False)
@@ -142,9 +151,11 @@ class LoweredLoop:
     signature: Signature
     forward: ForwardStep
     saved: list[Saved] | None  # None if nothing has a gradient.
-    # Takes whether each carry and each `y` has a gradient.
-    backward: Callable[[tuple[bool, ...]], BackwardStep] | None
+    # Takes whether each carry and each `y` has a gradient, and optionally the places of those whose
+    # gradients may be mere zeros. An outer loop then says at each of its steps whether they are.
+    backward: Callable[..., BackwardStep] | None
     random_states: dict[torch.device, Type]  # Of the generators that it may draw from.
+    takes_a_generator: bool  # Whether it draws, and only from one that it can be given, on the CPU.
     saved_by_autograd: list[bool]  # For each flat input: whether the plain loop would save it.
     independences: set[tuple[int, int]]  # For the gradients that the step takes itself.
     # The types of the whole loop's tensors. The control's is that of a scan: no other loop's is a

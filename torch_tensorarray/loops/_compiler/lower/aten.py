@@ -51,8 +51,23 @@ def _out_variant(op: OpOverload) -> tuple[OpOverload, str] | None:
     return None
 
 
+@functools.cache
+def with_a_generator(op: OpOverload) -> OpOverload | None:
+    """For a random operator of ATen's: itself, or the overload that differs only by taking one."""
+    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded not in op.tags:
+        return None
+    wanted = [a.name for a in schema_of(op).arguments if a.name != "generator"]
+    for other in (op, *map(op.overloadpacket.__getattr__, op.overloadpacket.overloads())):
+        names = [a.name for a in schema_of(other).arguments]
+        if "generator" in names and [name for name in names if name != "generator"] == wanted:
+            return other
+    return None
+
+
 def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> AtenCall:
     """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
+    if (drawing := with_a_generator(op)) not in (None, op):
+        op, kwargs = drawing, {**kwargs, "generator": None}
     if takes_any_layout(op) and isinstance(out, View) and (variant := _out_variant(op)):
         return AtenCall(variant[0], args, {**kwargs, variant[1]: out}, edits=[out])
     return AtenCall(op, args, kwargs, results=tree_leaves(out) if schema_of(op).returns else [])

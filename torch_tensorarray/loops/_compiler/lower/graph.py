@@ -11,15 +11,15 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ...._torch_private import OpOverload, schema_of, tree_leaves, tree_map, tree_map_only
 from ... import _array_markers as markers
-from ..._errors import CANNOT_ROLL
+from ..._errors import CANNOT_ROLL, Lines
 from ..autodiff.joint import must_run
 from ..autodiff.symbolic import traced
 from ..autodiff.ties import tie
-from ..ir.instructions import AtenCall, Body, InnerLoop, views_in
+from ..ir.instructions import AtenCall, Body, InnerLoop, Map, views_in
 from ..ir.sizes import are_fixed
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
-from . import activations, arrays, copies, indexing, linalg, pointwise, reductions, slices  # noqa: F401
+from . import activations, arrays, checks, copies, indexing, linalg, pointwise, reductions, slices  # noqa: F401
 from . import views as view_rules
 from .aten import aten_call, takes_any_layout
 from .inner_loops import Pass, is_inner_loop
@@ -30,6 +30,15 @@ from .versions import GATHERS, Versions
 aten = torch.ops.aten
 
 MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+
+
+def _give_lines(tasks: list[Task], lines: Lines) -> None:
+    """To all that may fail as the loop runs."""
+    for instruction in (instruction for task in tasks for instruction in task.instructions):
+        if isinstance(instruction, AtenCall):
+            instruction.lines = instruction.lines or lines
+        elif isinstance(instruction, Map) and instruction.fault and not instruction.fault.lines:
+            instruction.fault = instruction.fault._replace(lines=lines)
 
 
 def _new_result(example: Any) -> View | None:
@@ -61,8 +70,9 @@ class Lowering:
     def view_of(self, node: Node) -> Any:
         """Lowers `node` if that is still to do."""
         if node not in self.views:
-            twin = self._earlier_twin(node)
+            twin, first = self._earlier_twin(node), len(self.tasks)
             self.views[node] = self._lower(node) if twin is node else self.views[twin]
+            _give_lines(self.tasks[first:], node.meta.get("users_lines", ()))
         return self.views[node]
 
     def _earlier_twin(self, node: Node) -> Node:
@@ -238,6 +248,8 @@ class Lowering:
 
     def _by_matmul(self, node: Node, out: Any) -> View:
         require(node.target in MATMULS and not node.kwargs)
+        # Fake tensors take a mix of dtypes, at which ATen raises.
+        require(all(traced(operand).dtype == out.dtype for operand in node.all_input_nodes))
         product = self.product_of(node, out)
         require(product.a.numel != 0)
         self.matmuls.lower(product)

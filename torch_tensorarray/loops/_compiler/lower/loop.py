@@ -1,7 +1,7 @@
 """Lowers a whole step, forward and backward, and works out the types of the loop around it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,11 @@ from ..ir.interface import Block, Inputs, Outputs, Repeat, Signature
 from ..ir.sizes import Symbol, symbols_in
 from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Saved, Task
 from ..ir.values import CPU, Buffer, Type, View
+from ..registry import find_plan
 from .arrays import Array
+from .aten import with_a_generator
 from .graph import Lowering
+from .masks import Incoming, with_masks
 from .sums import add_to_sum, is_matmul
 
 
@@ -111,7 +114,9 @@ def _left_alone(carry: Carry) -> Carry:
     return Carry(own, own.view)
 
 
-def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> BackwardStep:
+def _backward_step(
+    derivative: _Derivative, present: tuple[bool, ...], uncertain: Collection[int] = ()
+) -> BackwardStep:
     joint, signature, lowering = derivative.joint, derivative.joint.signature, derivative.lowering
     count = len(signature.carries)
     incoming = _buffers(lowering, [*joint.new_carry_gradients[:count], *joint.y_gradients])
@@ -124,8 +129,10 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
     tasks, zero = without_zeros(derivative.tasks, live, absent, list(filter(None, carries)))
     finish, captured_gradients = _lower_finish(derivative, zero)
     x_gradients = [lowering.view_of(node) if node else None for node in joint.x_gradients]
-    news = [carry.new for carry in carries if carry and carry.old not in zero]
-    results = [*news, *x_gradients, *captured_gradients]
+    reached = [carry for carry in carries if carry and carry.old not in zero]
+    results = [*(carry.new for carry in reached), *x_gradients, *captured_gradients]
+    arriving = Incoming(incoming, live, {incoming[place] for place in uncertain} & live, zero)
+    tasks, flags = with_masks(tasks, reached, arriving, set(derivative.sums.values()), results)
     used = dict.fromkeys(buffer for task in (*tasks, *finish) for buffer in task.reads)
     used.update(dict.fromkeys(view.buffer for view in results if view))
     gradient_blocks = [
@@ -165,6 +172,7 @@ def _backward_step(derivative: _Derivative, present: tuple[bool, ...]) -> Backwa
         reads.flat(),
         # A loop that takes no step passes on the gradient that it is given.
         [c is not None and (flag or c.new.buffer not in zero) for c, flag in zip(carries, present)],
+        flags,
     )
 
 
@@ -177,6 +185,12 @@ def _random_states(joint: Joint) -> dict[torch.device, Type]:
     devices.discard(torch.device("meta"))
     state_of = torch.ops._tensorarray_internal.random_state
     return {device: Type.of(state_of(device)) for device in sorted(devices, key=str)}
+
+
+def _takes_a_generator(node: Node) -> bool:
+    if node.target is torch.ops._tensorarray_internal.random_loop.default:
+        return find_plan(node.args[0]).loop.takes_a_generator  # type: ignore[arg-type]
+    return with_a_generator(node.target) is not None
 
 
 def _kept_types(
@@ -261,6 +275,7 @@ def lower_loop(joint: Joint) -> LoweredLoop:
         saved,
         backward,
         states,
+        list(states) == [CPU] and all(map(_takes_a_generator, filter(is_random, graph.nodes))),
         saved_by_autograd.flat(),
         joint.independences,
         inputs,

@@ -1,7 +1,7 @@
 """Writes a loop's whole forward or backward pass, on given views of its tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -121,6 +121,7 @@ def _backward(
     gradients: Outputs,
     results: Inputs,
     extent: tuple[View, Size],
+    first_flags: Mapping[int, View],
 ) -> Body:
     forward, carried = loop.forward, [n for n, carry in enumerate(step.carries) if carry]
     carries: list[Carry] = list(filter(None, step.carries))
@@ -144,7 +145,12 @@ def _backward(
     edited = {*step.sums, *filter(None, step.gradient_blocks)}
     outputs = [(view, rows) for view, rows in zip(step.x_gradients, results.xs) if view]
     descends = not loop.signature.descends
-    steps = Steps(step.tasks, list(zip(carries, states)), homes, edited, outputs, descends)
+    flags = [(flag.carry, View.new(flag.carry.old.type)) for flag in step.flags]
+    for (_, state), flag in zip(flags, step.flags):
+        body += _copies(
+            [state], [first_flags.get(flag.place) or View.filled(state.type, flag.at_first)]
+        )
+    steps = Steps(step.tasks, [*zip(carries, states), *flags], homes, edited, outputs, descends)
     taking, homes = counted(steps, extent[1])
     finish = placed(step.finish, homes)
     finish += _copies(results.captured, [v and at_home(v, homes) for v in step.captured_gradients])
@@ -165,11 +171,12 @@ def backward_pass(
     kept: Sequence[View],
     gradients: Outputs,
     results: Inputs,
+    first_flags: Mapping[int, View],
 ) -> Body:
     """`results` has a view for each input that has a gradient, and None for the others."""
     if loop.signature.repeat is not Repeat.WHILE:
         return _backward(
-            loop, step, inputs, kept, gradients, results, _extent(loop, inputs.control)
+            loop, step, inputs, kept, gradients, results, _extent(loop, inputs.control), first_flags
         )
     (taken,), states, first_results = split(kept, [1, len(loop.random_states)])
     count = Symbol("taken")
@@ -183,13 +190,17 @@ def backward_pass(
     if first_results:
         arguments = [list(first_results), _results_of(again)]
         body.append(AtenCall(internal.check_second_run.default, arguments, has_effect=True))
-    body += _backward(loop, step, inputs, saved, gradients, results, extent)
+    body += _backward(loop, step, inputs, saved, gradients, results, extent, first_flags)
     allocations = [view.buffer for view in saved if count in symbols_in(view.numel)]
     return [Let(body, count, taken, allocations)]
 
 
 def pass_on(
-    loop: LoweredLoop, step: BackwardStep | None, operands: list[Any], results: list[View]
+    loop: LoweredLoop,
+    step: BackwardStep | None,
+    operands: list[Any],
+    results: list[View],
+    first_flags: Mapping[int, View],
 ) -> Body:
     """A pass on the flat lists that its operator has. Without a backward step, the forward pass."""
     given, rest = split(operands, [len(loop.input_types)])
@@ -200,7 +211,13 @@ def pass_on(
     supply = iter(results)
     spread = [next(supply) if flag else None for flag in step.has_gradient]
     return backward_pass(
-        loop, step, inputs, kept, loop.outputs.like(gradients), Inputs.of(loop.signature, spread)
+        loop,
+        step,
+        inputs,
+        kept,
+        loop.outputs.like(gradients),
+        Inputs.of(loop.signature, spread),
+        first_flags,
     )
 
 
@@ -245,7 +262,9 @@ def with_inner_loops(body: Body, derived: dict[Symbol, Formula]) -> Body:
             loop, operands = instruction.loop, instruction.operands
             for symbol, position in list(loop.symbols.items())[1:]:
                 derived[symbol] = functools.partial(evaluate, operands[position].shape[0])  # type: ignore[union-attr]
-            inner = pass_on(loop, instruction.backward, operands, instruction.results)
+            inner = pass_on(
+                loop, instruction.backward, operands, instruction.results, instruction.flags
+            )
             result += with_inner_loops(inner, derived)
         elif isinstance(instruction, Region):
             result.append(instruction.with_bodies(lambda part: with_inner_loops(part, derived)))
