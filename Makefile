@@ -1,4 +1,5 @@
 # The first run makes a virtual environment. TORCH chooses its torch: make test TORCH=torch==2.16.0
+# SEED chooses a share of the costly tests. By default the commit does.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
