@@ -13,10 +13,10 @@ NATIVE_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
 # Leaves out what spends its time in Python's tracers, and adds no C++ paths.
-SANITIZED_TESTS := not (compile or cpu-script or cpu-operators or cannot or private) \
+SANITIZED_TESTS := not (compile and not compiler or cpu-script or cpu-operators or cannot or private) \
 	and (not test_loop_ or loop_arrays or loop_layouts or loop_plans or loop_regions)
 # The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
-SANITIZED_CUDA_TESTS := not (compile or graph or one_launch or no_launch or 2_to_the_32)
+SANITIZED_CUDA_TESTS := not (compile and not compiler or graph or one_launch or no_launch or 2_to_the_32)
 # Of the two costliest families, a few cases are enough to show what Clang does differently.
 CLANG_TESTS := not random_step and (not each_operator or bfloat16 or uint8)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
@@ -36,14 +36,14 @@ test-clang: export XDG_CACHE_HOME = $(abspath $(VENV))/clang
 test-clang: $(INSTALLED)
 	$(BIN)/python -m torch_tensorarray
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not cuda' -k '$(CLANG_TESTS)' $(PYTEST_ARGS) \
-		tests/test_contiguous.py tests/test_join.py tests/test_loop_kernels.py
+		tests/array/test_contiguous.py tests/array/test_join.py tests/loops/compiler/test_loop_kernels.py
 
 # Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
-	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m gpu_check $(CHECK_ARGS)
+	PYTHONPATH="tests/tools:$$PYTHONPATH" $(PYTHON) -m gpu_check $(CHECK_ARGS)
 
 # It builds first, since the preload slows the compiler too.
-# Python itself leaks at exit, so tests/test_stress.py looks for leaks instead.
+# Python itself leaks at exit, so tests/array/test_stress.py looks for leaks instead.
 sanitize: $(INSTALLED)
 	rm -rf torch_tensorarray/_native/lib
 	$(SANITIZED) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python torch_tensorarray/_native/recipe.py \
@@ -56,7 +56,7 @@ sanitize-cuda: library
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=tensorarray --kernel-name kns=fused_steps \
 			$(BIN)/pytest -q --require-cuda -m 'cuda and not slow' -k '$(SANITIZED_CUDA_TESTS)' \
-			tests/test_join.py tests/test_contiguous.py tests/test_loop_launches.py $(PYTEST_ARGS) \
+			tests/array/test_join.py tests/array/test_contiguous.py tests/loops/compiler/test_loop_launches.py $(PYTEST_ARGS) \
 			|| exit 1; \
 	done
 

@@ -8,7 +8,7 @@ import torch
 
 from . import _self_check, library_path
 from ._native import binding, nvrtc
-from ._torch_private import has_public_torchscript
+from ._torch.script import has_public_torchscript
 from ._version import __version__
 from .loops._compiler.targets import cpu
 

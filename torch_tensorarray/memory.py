@@ -156,7 +156,7 @@ def allocate_tensor(
 def new_tensor(
     dtype: torch.dtype,
     shape: Sequence[int],
-    data: Any,
+    data: object,
     nbytes: int | None = None,
     deallocator: _Deallocator | None = None,
     device: _Device = "cpu",

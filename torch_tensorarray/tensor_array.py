@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._native import binding
-from ._torch_private import is_scripting, never_compile_as_frame, optional_torchscript, script
+from ._torch.dynamo import never_compile_as_frame
+from ._torch.script import is_scripting, optional_torchscript, script
 
 if TYPE_CHECKING:
     from typing import SupportsIndex
@@ -36,7 +37,7 @@ else:
     Shape = list[int]
     Device = torch.device
     DType = int
-    from ._torch_private import TensorArray as Handle
+    from ._torch.script import TensorArray as Handle
 
 
 def _traced() -> Any:

@@ -1,5 +1,5 @@
-// The saved form of an array. docs/saving.md lists its fields. Every released version of it must
-// load for ever, and nothing in it is trusted.
+// The saved form of an array. docs/reference/saving.md lists its fields. Every released version of
+// it must load for ever, and nothing in it is trusted.
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>

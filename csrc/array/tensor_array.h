@@ -35,7 +35,7 @@ struct Options {
   bool contiguous = false;
 };
 
-// TensorFlow's TensorArray. docs/api.md describes each operation.
+// TensorFlow's TensorArray. docs/reference/api.md describes each operation.
 //
 // - The ledger and the element spec hold the rules; the storage holds the values.
 // - An operation checks, then has the storage do the work, then records. So one that fails has

@@ -13,6 +13,7 @@
 #include "python/dynamo.h"
 #include "python/edit_watch.h"
 #include "python/foreign_memory.h"
+#include "python/keys.h"
 #include "python/program.h"
 #include "python/signals.h"
 
@@ -99,6 +100,7 @@ PYBIND11_MODULE(_C, module) {
   add_program_type(module);
   add_foreign_memory(module);
   add_signal_functions(module);
+  add_key_functions(module);
   module.def("is_tracing", &is_tracing);
   module.def("has_dispatch_mode", [] { return c10::impl::TorchDispatchModeTLS::any_modes_set(); });
   module.def("has_tangent", &has_tangent);

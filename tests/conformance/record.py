@@ -7,7 +7,7 @@ values. It keeps programs clear of TensorFlow's accidents and ensures that a
 failing step has exactly one kind of fault. Everything recorded comes from
 TensorFlow: each program runs op by op (to find the failing step) and again in
 a graph Session (for gradients). Recording stops if the two runs and the sketch
-do not all agree. The case format is described in docs/contributing.md.
+do not all agree. The case format is described in docs/internals/contributing.md.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ COMMON_KINDS = ("out_of_range", "out_of_range", "shape", "shape", "cleared", "al
 
 
 class Accident(Exception):
-    """The step relies on behaviour that docs/semantics.md leaves unspecified."""
+    """The step relies on behaviour that docs/reference/semantics.md leaves unspecified."""
 
 
 def is_full(shape: Shape | None) -> bool:

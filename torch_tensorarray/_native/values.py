@@ -1,20 +1,18 @@
 """Turns a Python number, a list or a NumPy array into an element."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 
-def holds_tensor(value: Any) -> bool:
+def holds_tensor(value: object) -> bool:
     return isinstance(value, Tensor) or (
         isinstance(value, (list, tuple)) and any(holds_tensor(item) for item in value)
     )
 
 
 def to_element(
-    context: str, value: Any, dtype: torch.dtype | None, device: torch.device | None
+    context: str, value: object, dtype: torch.dtype | None, device: torch.device | None
 ) -> Tensor:
     """Copies `value` in the array's dtype. `context` starts each error message."""
     if holds_tensor(value):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from .._native.values import holds_tensor
-from .._torch_private import is_tracing
+from .._torch.script import is_tracing
 from . import tracer
 
 MAX_SLOTS = 2**26
 
+Index = int | Tensor  # A tensor has one int64, which is known only when the graph runs.
 # Some slots, each known while tracing, or else all in a one-dimensional int64 tensor.
 Slots = list[int] | Tensor
 
@@ -67,14 +68,14 @@ def integers(call: str, what: str, values: Any) -> Slots:
     return torch.stack([zero + item for item in items])
 
 
-def mask(call: str, value: Any) -> Tensor:
+def mask(call: str, value: object) -> Tensor:
     value = torch.as_tensor(value).clone()
     if value.dtype != torch.bool:
         raise TypeError(f"{call}invalid argument: mask must be a dense bool tensor")
     return value
 
 
-def flag(call: str, value: Any) -> Any:
+def flag(call: str, value: object) -> bool | Tensor:
     """A bool, or a 0-d bool tensor."""
     if isinstance(value, (np.bool_, np.ndarray)) and value.ndim == 0:
         value = torch.as_tensor(value)
@@ -88,7 +89,7 @@ def flag(call: str, value: Any) -> Any:
     return bool(value)
 
 
-def known(call: str, what: str, value: Any) -> Any:
+def known(call: str, what: str, value: object) -> Any:
     """`value`, which decides a shape, and so cannot be left to run time."""
     if not isinstance(value, Tensor):
         return value
@@ -109,14 +110,16 @@ def check_not_too_large(call: str, what: str, number: int, limit: int) -> None:
         )
 
 
-def wrap_dim(call: str, dim: Any, rank: int) -> int:
+def wrap_dim(call: str, dim: object, rank: int) -> int:
     dim = known(call, "dim", integer(call, "dim", dim))
     if not -rank <= dim < rank:
         raise IndexError(f"{call}dim {dim} is out of range; expected {-rank} to {rank - 1}")
     return dim + rank if dim < 0 else dim
 
 
-def from_python(call: str, value: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+def from_python(
+    call: str, value: object, dtype: torch.dtype | None, device: torch.device | None
+) -> Tensor:
     if holds_tensor(value) or value is None or isinstance(value, str):
         raise TypeError(
             f"{call}invalid argument: the value must be a tensor, a number, a list of numbers or "

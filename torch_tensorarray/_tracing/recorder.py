@@ -11,6 +11,7 @@ them. A graph that just writes therefore has no guard on the array or on the ind
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
-from .._torch_private import is_tracing, tree_map_only
+from .._torch.pytree import tree_map_only
+from .._torch.script import is_tracing
 from . import arguments, faults, tracer
+from .arguments import Index, Slots
 from .block import BlockStore
 from .rebuild import calls_that_rebuild
 from .rules import Flags, TracedArray
@@ -178,13 +181,13 @@ class Recorder:
         with torch.enable_grad():
             return _copy(value)
 
-    def _index(self, operation: str, index: Any) -> Any:
+    def _index(self, operation: str, index: object) -> Index:
         return arguments.integer(call_prefix(operation, self.label), "index", index)
 
-    def _indices(self, operation: str, indices: Any) -> Any:
+    def _indices(self, operation: str, indices: object) -> Slots:
         return arguments.integers(call_prefix(operation, self.label), "indices", indices)
 
-    def _value(self, operation: str, value: Any, is_element: bool = False) -> Tensor:
+    def _value(self, operation: str, value: object, is_element: bool = False) -> Tensor:
         if isinstance(value, Tensor):
             return self._stand_in(value) if is_element else value.clone()
         return arguments.from_python(
@@ -194,38 +197,38 @@ class Recorder:
     def write(self, index: Any, value: Any) -> None:
         self._change("write", self._index("write", index), self._value("write", value, True))
 
-    def set(self, index: Any, value: Any) -> None:
+    def set(self, index: object, value: object) -> None:
         self._change("set", self._index("set", index), self._value("set", value, True))
 
-    def append(self, value: Any) -> None:
+    def append(self, value: object) -> None:
         self._change("append", self._value("append", value, True))
 
-    def write_if(self, index: Any, value: Any, mask: Any) -> None:
+    def write_if(self, index: object, value: object, mask: object) -> None:
         mask = arguments.flag(call_prefix("write", self.label), mask)
         index = 0 if mask is False else self._index("write", index)
         self._change("write_if", index, self._value("write", value, True), mask)
 
-    def append_if(self, value: Any, mask: Any) -> None:
+    def append_if(self, value: object, mask: object) -> None:
         mask = arguments.flag(call_prefix("append", self.label), mask)
         self._change("append_if", self._value("append", value, True), mask)
 
-    def scatter(self, indices: Any, value: Any) -> None:
+    def scatter(self, indices: object, value: object) -> None:
         self._change("scatter", self._indices("scatter", indices), self._value("scatter", value))
 
-    def unstack(self, value: Any, dim: Any) -> None:
+    def unstack(self, value: object, dim: object) -> None:
         self._change("unstack", self._value("unstack", value), dim)
 
-    def split(self, value: Any, lengths: Any) -> None:
+    def split(self, value: object, lengths: object) -> None:
         self._change("split", self._value("split", value), self._indices("split", lengths))
 
-    def write_rows(self, index: Any, value: Any, mask: Any) -> None:
+    def write_rows(self, index: object, value: object, mask: object) -> None:
         if mask is not None:
             mask = arguments.mask(call_prefix("write_rows", self.label), mask)
         self._change(
             "write_rows", self._indices("write_rows", index), self._value("write_rows", value), mask
         )
 
-    def read_rows(self, index: Any) -> Tensor:
+    def read_rows(self, index: object) -> Tensor:
         return self._query("read_rows", self._indices("read_rows", index))
 
     def lengths(self) -> Tensor:
@@ -241,22 +244,22 @@ class Recorder:
     def close(self) -> None:
         self._change("close")
 
-    def read(self, index: Any) -> Tensor:
+    def read(self, index: object) -> Tensor:
         return self._stand_in(self._query("read", self._index("read", index)))
 
-    def get(self, index: Any) -> Tensor:
+    def get(self, index: object) -> Tensor:
         return self._stand_in(self._query("get", self._index("get", index)))
 
-    def gather(self, indices: Any) -> Tensor:
+    def gather(self, indices: object) -> Tensor:
         return self._query("gather", self._indices("gather", indices))
 
-    def stack(self, dim: Any) -> Tensor:
+    def stack(self, dim: object) -> Tensor:
         return self._query("stack", dim)
 
     def concat(self) -> Tensor:
         return self._query("concat")
 
-    def slice(self, start: Any, stop: Any) -> Tensor:
+    def slice(self, start: object, stop: object) -> Tensor:
         start, stop = (None if at is None else self._index("slice", at) for at in (start, stop))
         return self._query("slice", start, stop)
 
@@ -300,7 +303,9 @@ class Recorder:
     def detach(self) -> Any:
         return self._converted("detach", lambda value: value.detach(), None)
 
-    def _converted(self, operation: str, convert: Any, device: Any) -> Any:
+    def _converted(
+        self, operation: str, convert: Callable[[Tensor], Tensor], device: torch.device | None
+    ) -> Any:
         """A new array, made by calls that give this one's state, with converted tensors."""
         array, call = self.open_array(), call_prefix(operation, self.name())
         is_live = self.live_core is not None
@@ -323,7 +328,7 @@ class Recorder:
     def grad(self, source: str) -> None:
         self._eager_only("grad")
 
-    def grad_with_shape(self, source: str, shape: Any) -> None:
+    def grad_with_shape(self, source: str, shape: object) -> None:
         self._eager_only("grad_with_shape")
 
     def retain_grad(self, source: str) -> None:

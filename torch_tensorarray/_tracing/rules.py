@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_private import guard_scalar, has_static_value
+from .._torch.sizes import guard_scalar, has_static_value
 from . import faults, tracer
-from .arguments import MAX_SLOTS, Slots, check_not_too_large, known, wrap_dim
+from .arguments import MAX_SLOTS, Index, Slots, check_not_too_large, known, wrap_dim
 from .block import BlockStore, check_equal_shapes
 from .slots import SlotStore
 from .spec import Spec, same_shape
@@ -141,10 +141,10 @@ class TracedArray:
         if not self.spec.knows_shape(first_needed):
             raise RuntimeError(f"{call}{faults.NO_ELEMENTS}")
 
-    def load_one(self, call: str, index: Any, clears: bool) -> Tensor:
+    def load_one(self, call: str, index: Index, clears: bool) -> Tensor:
         return self.load(call, one_slot(index), clears, lambda elements: elements[0])
 
-    def load_stacked(self, call: str, slots: Slots, clears: bool, dim: Any = 0) -> Tensor:
+    def load_stacked(self, call: str, slots: Slots, clears: bool, dim: object = 0) -> Tensor:
         def join(elements: Any) -> Tensor:
             if isinstance(elements, Tensor):
                 return elements.movedim(0, wrap_dim(call, dim, elements.dim())).contiguous()
@@ -182,7 +182,7 @@ class TracedArray:
             return list(range(start, stop))
         return torch.arange(start, larger(start, stop))
 
-    def from_end(self, call: str, index: Any) -> Any:
+    def from_end(self, call: str, index: Index) -> Index:
         if isinstance(index, Tensor):
             return torch.where(index < 0, index + self.current_length(), index)
         return index + self.current_length() if index < 0 else index
@@ -190,7 +190,7 @@ class TracedArray:
     def write(self, call: str, index: Any, value: Tensor) -> None:
         self.store_elements(call, one_slot(index), [value], self.spec.with_type_of(call, value))
 
-    def write_if(self, call: str, index: Any, value: Tensor, mask: Any) -> None:
+    def write_if(self, call: str, index: Index, value: Tensor, mask: bool | Tensor) -> None:
         if mask is True:
             return self.write(call, index, value)
         spec = self.spec.with_type_of(call, value).with_shape(call, value.shape)
@@ -204,7 +204,7 @@ class TracedArray:
         block.write_if(call, slot, value, mask.to(value.device), self.flags.overwrite)
         self.adopt(block, spec)
 
-    def read(self, call: str, index: Any) -> Tensor:
+    def read(self, call: str, index: Index) -> Tensor:
         return self.load_one(call, index, self.flags.clears)
 
     def scatter(self, call: str, indices: Slots, value: Tensor) -> None:
@@ -216,14 +216,14 @@ class TracedArray:
     def gather(self, call: str, indices: Slots) -> Tensor:
         return self.load_stacked(call, indices, self.flags.clears)
 
-    def unstack(self, call: str, value: Tensor, dim: Any) -> None:
+    def unstack(self, call: str, value: Tensor, dim: object) -> None:
         self.spec.with_type_of(call, value)
         check_has_rows(call, value)
         rows = value.movedim(wrap_dim(call, dim, value.dim()), 0)
         check_not_too_large(call, "size", rows.shape[0], MAX_SLOTS)
         self.scatter(call, list(range(rows.shape[0])), rows)
 
-    def stack(self, call: str, dim: Any) -> Tensor:
+    def stack(self, call: str, dim: object) -> Tensor:
         slots = self.slot_range(call, 0, self.slot_count)
         return self.load_stacked(call, slots, self.flags.clears, dim)
 
@@ -262,13 +262,13 @@ class TracedArray:
     def append(self, call: str, value: Tensor) -> None:
         self.write(call, self.current_length(), value)
 
-    def append_if(self, call: str, value: Tensor, mask: Any) -> None:
+    def append_if(self, call: str, value: Tensor, mask: bool | Tensor) -> None:
         self.write_if(call, self.current_length(), value, mask)
 
-    def get(self, call: str, index: Any) -> Tensor:
+    def get(self, call: str, index: Index) -> Tensor:
         return self.load_one(call, self.from_end(call, index), clears=False)
 
-    def set(self, call: str, index: Any, value: Tensor) -> None:
+    def set(self, call: str, index: Index, value: Tensor) -> None:
         self.write(call, self.from_end(call, index), value)
 
     def slice(self, call: str, start: Any, stop: Any) -> Tensor:
@@ -326,7 +326,7 @@ def refuse_live_read(call: str) -> None:
     )
 
 
-def larger(a: Any, b: Any) -> Any:
+def larger(a: Index, b: Index) -> Any:
     if isinstance(a, Tensor):
         return a.clamp(min=b)
     # Both tracers make this a sym_max, which the Dynamo of torch 2.11 refuses on two constants.
@@ -337,11 +337,11 @@ def count(slots: Slots) -> int:
     return slots.shape[0] if isinstance(slots, Tensor) else len(slots)
 
 
-def one_slot(index: Any) -> Slots:
+def one_slot(index: Index) -> Slots:
     return index.reshape(1) if isinstance(index, Tensor) else [index]
 
 
-def as_tensor(slots: Slots, device: torch.device) -> Tensor:
+def as_tensor(slots: Slots, device: torch.device | None) -> Tensor:
     if isinstance(slots, Tensor):
         return slots
     if len(slots) == 1:  # It may be symbolic.

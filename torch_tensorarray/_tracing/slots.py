@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch_private import guard_scalar
+from .._torch.sizes import guard_scalar
 from . import faults
 from .spec import Spec
 

@@ -12,7 +12,9 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 
 
 class Spec:
-    def __init__(self, dtype: Any, device: Any, shape: Any, identical: bool) -> None:
+    def __init__(
+        self, dtype: torch.dtype | None, device: torch.device | None, shape: Any, identical: bool
+    ) -> None:
         self.dtype, self.device, self.shape, self.identical = dtype, device, shape, identical
 
     def with_type_of(self, call: str, value: Tensor) -> "Spec":

@@ -10,23 +10,24 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch_private import (
+from .._torch.dispatch import disable_current_modes
+from .._torch.dynamo import (
     CompileContext,
+    ComptimeContext,
     InstructionTranslator,
     Unsupported,
-    assert_async,
+    VariableTracker,
     comptime,
     config,
-    disable_current_modes,
     dynamo_frame,
     dynamo_variable,
     graph_break,
-    is_tracing,
-    member,
     never_compile_as_frame,
-    peek_interpreter_stack,
-    script_if_tracing,
 )
+from .._torch.functorch import peek_interpreter_stack
+from .._torch.names import member
+from .._torch.script import is_tracing, script_if_tracing
+from .._torch.sizes import assert_async
 
 # A frame in one of these folders is not the user's.
 LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
@@ -68,13 +69,13 @@ def log(message: str) -> bool:
     return True
 
 
-def _note_assignment(context: Any) -> None:
+def _note_assignment(context: ComptimeContext) -> None:
     owner, name, value = (dynamo_variable(context, local) for local in ("owner", "name", "value"))
     store = member(dynamo_frame(context).output.side_effects, "store_attr")
     store(owner, name.as_python_constant(), value)
 
 
-def assign(owner: Any, name: str, value: Any) -> None:
+def assign(owner: Any, name: str, value: object) -> None:
     """Under Dynamo: sets an attribute for the rest of the trace, and for real after the graph.
 
     A plain assignment does that too, but from torch 2.16 on not if the setter is written in C.
@@ -82,22 +83,22 @@ def assign(owner: Any, name: str, value: Any) -> None:
     comptime(_note_assignment)
 
 
-def _notes(context: Any) -> dict[str, Any]:
+def _notes(context: ComptimeContext) -> dict[str, Any]:
     return vars(dynamo_frame(context).output).setdefault("tensorarray_notes", {})
 
 
-def _remember(context: Any) -> None:
+def _remember(context: ComptimeContext) -> None:
     name = dynamo_variable(context, "name").as_python_constant()
     _notes(context)[name] = dynamo_variable(context, "value")
 
 
-def _recall(context: Any) -> None:
+def _recall(context: ComptimeContext) -> None:
     name = dynamo_variable(context, "name").as_python_constant()
     if name in _notes(context):
         dynamo_frame(context).symbolic_locals["value"] = _notes(context)[name]
 
 
-def remember(name: str, value: Any) -> None:
+def remember(name: str, value: object) -> None:
     """Under Dynamo: keeps a value for the rest of the trace, where a global would be an effect."""
     comptime(_remember)
     del name, value  # Dynamo forgets a variable that no later line names.
@@ -153,7 +154,7 @@ def warn_before_giving_up(consequence: str) -> bool:
     return True
 
 
-def present_value(variable: Any) -> Any:
+def present_value(variable: VariableTracker) -> Any:
     """Of one of Dynamo's stand-ins, for a message. A symbol gives its value in this call."""
     variable = variable.realize()
     if variable.is_python_constant():
@@ -167,7 +168,7 @@ def present_value(variable: Any) -> Any:
     return f"<{variable.python_type_name()}>" if number is None else number.node.hint
 
 
-def _fail_briefly(context: Any) -> NoReturn:
+def _fail_briefly(context: ComptimeContext) -> NoReturn:
     """Dynamo would add its advice on graph breaks, and every frame of ours."""
     error = Unsupported(present_value(dynamo_variable(context, "message")))
     frames = [frame for frame in error.real_stack if not frame.filename.startswith(LIBRARIES)]

@@ -1,7 +1,7 @@
 """`scan` and `while_loop`. This file checks the arguments and chooses how to run.
 
-A rolled loop goes through three stages: `_capture` turns the step into a graph, `_compiler` turns
-that into programs, and `_running` runs them behind one differentiable operator.
+A rolled loop goes through `_capture`, which makes a `Step` of the user's function, and
+`_primitive`, which has `_compiler` turn that into programs and `_runtime` run them.
 """
 
 import functools
@@ -9,7 +9,7 @@ import importlib
 import logging
 import operator
 import sys
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._native import binding
-from .._torch_private import never_compile_as_frame
+from .._torch.dynamo import never_compile_as_frame
 from . import _plain
-from ._trees import flatten
+from ._plain import Body, Condition, ScanStep
+from ._trees import Tree, flatten
 
 __all__ = ["scan", "while_loop"]
 
@@ -28,14 +29,14 @@ _MOST_STEPS = 2**56  # Two years, at a step each nanosecond.
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    step: ScanStep,
+    init: Tree,
+    xs: Tree = None,
     length: int | None = None,
     reverse: bool = False,
     compile: bool | None = None,
     checkpoint: bool | int = False,
-) -> tuple[Any, Any]:
+) -> tuple[Tree, Tree]:
     """Runs `carry, y = step(carry, x)` for each `x` along the first dimension of `xs`.
 
     Args:
@@ -69,13 +70,13 @@ def scan(
 
 
 def while_loop(
-    cond: Callable[[Any], Tensor | bool],
-    body: Callable[[Any], Any],
-    init: Any,
+    cond: Condition,
+    body: Body,
+    init: Tree,
     max_steps: int | None = None,
     compile: bool | None = None,
     checkpoint: bool | int = False,
-) -> Any:
+) -> Tree:
     """Runs `carry = body(carry)` while `cond(carry)`, at most `max_steps` times.
 
     The other arguments are as in `scan`. Gradients cover the steps that were taken.
@@ -104,7 +105,7 @@ def _count(call: str, what: str, value: Any) -> Any:
     return value
 
 
-def _checkpoint(call: str, value: Any) -> Any:
+def _checkpoint(call: str, value: int) -> int:
     if isinstance(value, bool):
         return value
     if (steps := _count(call, "checkpoint", value)) == 0:
@@ -112,32 +113,40 @@ def _checkpoint(call: str, value: Any) -> Any:
     return min(operator.index(steps), _MOST_STEPS)
 
 
-def _length(xs: Any, length: Any) -> Any:
+def _is_too_long(steps: int) -> bool:
+    if not is_dynamo_compiling():
+        return steps > _MOST_STEPS
+    from .._torch.sizes import statically_known_true
+
+    return statically_known_true(steps > _MOST_STEPS)  # Export would refuse a bound on the length.
+
+
+def _length(xs: Tree, length: int | None) -> int:
     lengths = [] if length is None else [_count("scan", "length", length)]
     for x in flatten(xs)[0]:
-        if x is not None and not isinstance(x, Tensor):
-            raise TypeError(f"scan: invalid argument: xs holds a {type(x).__name__}, not a tensor")
-        if x is not None and x.dim() == 0:
+        if isinstance(x, Tensor) and len(shape := x.shape) > 0:
+            lengths.append(shape[0])
+        elif isinstance(x, Tensor):
             raise ValueError("scan: xs holds a scalar, which has no steps; close over it instead")
-        if x is not None:
-            lengths.append(x.shape[0])
+        elif x is not None:
+            raise TypeError(f"scan: invalid argument: xs holds a {type(x).__name__}, not a tensor")
     if not lengths:
         raise ValueError("scan: invalid argument: pass xs or length")
-    if isinstance(lengths[0], int) and lengths[0] > _MOST_STEPS:
+    if isinstance(lengths[0], int) and _is_too_long(lengths[0]):
         raise ValueError(f"scan: length {lengths[0]} is too large; the limit is {_MOST_STEPS}")
-    if any(other != lengths[0] for other in lengths[1:]):
+    if len(lengths) > 1 and any(other != lengths[0] for other in lengths[1:]):
         raise ValueError(f"scan: length mismatch: length and the tensors of xs give {lengths}")
     return lengths[0]
 
 
 @functools.cache
-def _import_dynamo() -> None:
+def _import_dynamo() -> ModuleType:
     """An import that Ctrl-C cut short could not be made again, since it registers operators."""
-    binding.call_holding_signals(importlib.import_module, f"{__name__}._exported")
+    return binding.call_holding_signals(importlib.import_module, f"{__name__}._rolled")
 
 
-def _strategy(call: str, init: Any, compile: bool | None) -> Any:
-    """The module that runs this loop. All but `_plain` import Dynamo, so they load on demand."""
+def _strategy(call: str, init: Tree, compile: bool | None) -> ModuleType:
+    """The module that runs this loop. `_rolled` imports Dynamo, so it loads on demand."""
     if not (compile is None or isinstance(compile, bool)):
         raise TypeError(f"{call}: invalid argument: compile must be True, False or None")
     if compile is False:
@@ -146,13 +155,13 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
         _log.info("%s runs plain, because torch.compile is not tracing it; pass compile=True", call)
         return _plain
     if not is_dynamo_compiling():
-        _import_dynamo()
+        rolled = _import_dynamo()
+        if compile:
+            return rolled
     from .._tracing import tracer
-    from . import _carry, _exported, _rolled
+    from . import _carry, _rolled
 
-    # Before torch 2.16, that flag is also set while another thread exports.
-    is_exporting = (is_dynamo_compiling() or binding.is_tracing()) and tracer.is_exporting()
-    if not compile and not (is_dynamo_compiling() or is_exporting):
+    if not compile and not (is_dynamo_compiling() or _rolled.is_exporting()):
         return _plain
     if not compile and (obstacle := _carry.obstacle(init)) is not None:
         tracer.log(f"{call} runs plain, because {obstacle}")
@@ -162,7 +171,7 @@ def _strategy(call: str, init: Any, compile: bool | None) -> Any:
         if tracer.is_in_a_transform() and not tracer.wants_one_graph():
             _carry.cannot_roll("under torch.func it rolls only with compile=True or fullgraph=True")
         tracer.warn_before_giving_up(f"its {call} will run plain and slowly; pass compile=True")
-    return _exported if is_exporting else _rolled
+    return _rolled
 
 
 # If Dynamo gives up on a loop, it must run whole in eager mode, and not piece by piece.

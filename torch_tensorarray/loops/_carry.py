@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._torch_private import tree_unflatten
 from .._tracing import carried, tracer
 from .._tracing.carried import Description
 from .._tracing.spec import same_shape
 from ..tensor_array import TensorArray
 from ._errors import CANNOT_ROLL
 from ._plain import NUMBER_DTYPES
-from ._trees import flatten, map_leaves
+from ._trees import Tree, flatten, map_leaves, unflatten
 
 CHANGES_STRUCTURE = "the step changes the structure of the carry; return it as it came in"
 _NOT_ONE_BLOCK = "an array in the carry lacks contiguous=True or a fixed size"
@@ -24,7 +23,7 @@ class Layout:
     """Where the tensors, the arrays and the Nones of a pytree go."""
 
     def __init__(
-        self, tree: Any, allows_constants: bool = False, allows_numbers: bool = False
+        self, tree: Tree, allows_constants: bool = False, allows_numbers: bool = False
     ) -> None:
         leaves, self.structure = flatten(tree)
         self.kinds = [_kind(leaf) for leaf in leaves]
@@ -38,11 +37,11 @@ class Layout:
         kinds = [kind for kind in self.kinds if kind in ("tensor", "constant")]
         return tuple([place for place, kind in enumerate(kinds) if kind == "constant"])
 
-    def fits(self, tree: Any) -> bool:
+    def fits(self, tree: Tree) -> bool:
         leaves, structure = flatten(tree)
         return structure == self.structure and [_kind(leaf) for leaf in leaves] == self.kinds
 
-    def take_apart(self, tree: Any) -> tuple[list[Tensor], list[TensorArray]]:
+    def take_apart(self, tree: Tree) -> tuple[list[Tensor], list[TensorArray]]:
         leaves, structure = flatten(tree)
         if structure != self.structure or [_kind(leaf) for leaf in leaves] != self.kinds:
             cannot_roll(CHANGES_STRUCTURE)
@@ -51,17 +50,19 @@ class Layout:
             [leaf for leaf in leaves if isinstance(leaf, TensorArray)],
         )
 
-    def put_together(self, tensors: Sequence[Any], arrays: Sequence[TensorArray] = ()) -> Any:
+    def put_together(self, tensors: Sequence[object], arrays: Sequence[TensorArray]) -> Tree:
+        if len(tensors) == len(self.kinds):
+            return unflatten(tensors, self.structure)
         supplies = {
             "tensor": iter(tensors),
             "array": iter(arrays),
             "constant": iter(self.constants),
         }
         leaves = [None if kind == "none" else next(supplies[kind]) for kind in self.kinds]
-        return tree_unflatten(leaves, self.structure)
+        return unflatten(leaves, self.structure)
 
 
-def _kind(leaf: Any) -> str:
+def _kind(leaf: object) -> str:
     if leaf is None:
         return "none"
     if not isinstance(leaf, (Tensor, TensorArray)):
@@ -73,11 +74,11 @@ def cannot_roll(cause: str) -> None:
     tracer.refuse(f"{CANNOT_ROLL}{cause}")
 
 
-def _holds_a_constant(leaf: Any) -> str:
+def _holds_a_constant(leaf: object) -> str:
     return f"the carry holds a {type(leaf).__name__}; make it a tensor"
 
 
-def obstacle(init: Any) -> str | None:
+def obstacle(init: Tree) -> str | None:
     """Why a loop with this carry rolls only when it is told to, or not at all."""
     for leaf in flatten(init)[0]:
         if _kind(leaf) == "constant":
@@ -94,7 +95,7 @@ def check_array(array: Description) -> None:
         cannot_roll("shape mismatch: the elements of a TensorArray differ in shape")
 
 
-def check_distinct(cores: Sequence[Any]) -> None:
+def check_distinct(cores: Sequence[object]) -> None:
     for position, core in enumerate(cores):
         if any(core is other for other in cores[:position]):
             cannot_roll("the loop has one TensorArray twice, in its carry or its closure")
@@ -113,7 +114,7 @@ def described(arrays: list[TensorArray]) -> list[Description]:
 
 
 @torch.compiler.assume_constant_result
-def _is_subclass(kind: Any) -> bool:
+def _is_subclass(kind: type) -> bool:
     """Operations on a parameter give plain tensors, so it has nothing to lose."""
     return kind is not Tensor and (
         not issubclass(kind, Parameter)
@@ -153,20 +154,20 @@ def check_same_arrays(before: Sequence[TensorArray], after: Sequence[TensorArray
         cannot_roll("the step must return each TensorArray of the carry in the same place")
 
 
-def with_tensors_for_numbers(carry: Any) -> Any:
+def with_tensors_for_numbers(carry: Tree) -> Tree:
     leaves = flatten(carry)[0]
     if not any(type(leaf) in NUMBER_DTYPES for leaf in leaves):
         return carry
     device: Any = [*[leaf.device for leaf in leaves if isinstance(leaf, Tensor)], "cpu"][0]
 
-    def as_tensor(leaf: Any) -> Any:
+    def as_tensor(leaf: Tree) -> Tree:
         dtype = NUMBER_DTYPES.get(type(leaf))
         return leaf if dtype is None else torch.full((), leaf, dtype=dtype, device=device)
 
     return map_leaves(as_tensor, carry)
 
 
-def flipped(tree: Any) -> Any:
+def flipped(tree: Tree) -> Tree:
     return map_leaves(lambda x: x.flip(0), tree)
 
 

@@ -8,9 +8,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._tracing import carried
 from . import _carry, _rolled
-from ._capture import Loop, example_outputs
+from ._capture import Request, capture, origin_of, remember
 from ._compiler.ir.values import Type
-from ._trees import map_leaves
+from ._plain import ScanStep
+from ._trees import Tree, map_leaves
 
 
 class _NoSteps(torch.autograd.Function):
@@ -25,7 +26,7 @@ class _NoSteps(torch.autograd.Function):
         ctx.type, *ctx.sources = inputs
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> Tensor:
+    def jvp(ctx: Any, *_: object) -> Tensor:
         return ctx.type.stacked(0).empty()
 
     @staticmethod
@@ -37,14 +38,16 @@ class _NoSteps(torch.autograd.Function):
         return None, *map(torch.zeros_like, ctx.sources)
 
 
-def outputs(step: Any, init: Any, xs: Any) -> Any:
+def outputs(step: ScanStep, init: Tree, xs: Tree) -> Tree:
     if is_dynamo_compiling():
         return _rolled.scan(step, init, xs, 0, reverse=False)[1]
     carry_layout, x_layout = _carry.Layout(init, allows_constants=True), _carry.Layout(xs)
     (carries, arrays), (inputs, _) = carry_layout.take_apart(init), x_layout.take_apart(xs)
     descriptions = [carried.describe(array._core) for array in arrays]
-    loop = Loop(step, carry_layout, x_layout, descriptions, stops=False, checks_carry=False)
-    examples, closure = example_outputs(loop, carries, inputs)
+    request = Request(carry_layout, x_layout, descriptions, origin_of(step), checks_carry=False)
+    remember(request, carries, inputs, None)
+    loop, _, closure, ys, *_ = capture(step, request)
+    assert ys is not None
     sources = [
         t for t in (*carries, *inputs, *closure) if isinstance(t, Tensor) and t.requires_grad
     ]
@@ -54,4 +57,4 @@ def outputs(step: Any, init: Any, xs: Any) -> Any:
     def stacked(y: Tensor) -> Tensor:
         return _NoSteps.apply(Type.of(y), *(sources if y.requires_grad else []))
 
-    return map_leaves(stacked, examples)
+    return map_leaves(stacked, ys.among(loop.example_results()))

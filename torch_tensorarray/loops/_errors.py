@@ -7,7 +7,7 @@ from traceback import FrameSummary
 from types import FunctionType, TracebackType
 from typing import TypeVar
 
-from .._torch_private import get_proxy_mode
+from .._torch.dispatch import get_proxy_mode
 from .._tracing.tracer import LIBRARIES
 
 Lines = tuple[FrameSummary, ...]  # The user's frames, from the outermost one.

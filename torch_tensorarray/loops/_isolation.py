@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from .._native import binding
-from .._torch_private import FakeTensorMode, compile_lock, member, without_fx_patches
+from .._torch.dispatch import FakeTensorMode
+from .._torch.dynamo import compile_lock
+from .._torch.names import member
+from .._torch.patches import without_fx_patches
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -2,20 +2,25 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch_private import tree_unflatten
+from .._torch.pytree import TreeSpec, tree_unflatten
 from ..tensor_array import TensorArray
 from ._segments import segment_length, segment_lengths
-from ._trees import flatten
+from ._trees import Tree, flatten
+
+ScanStep = Callable[[Tree, Tree], tuple[Tree, Tree]]
+Body = Callable[[Tree], Tree]
+Condition = Callable[[Tree], Tensor | bool]
 
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def step_result(result: Any) -> tuple[Any, Any]:
+def step_result(result: object) -> tuple[Tree, Tree]:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError(
             f"scan: invalid argument: step must return (carry, y), got a {type(result).__name__}"
@@ -23,7 +28,7 @@ def step_result(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def output_leaves(y: Any) -> tuple[list[Any], Any]:
+def output_leaves(y: Tree) -> tuple[list[Any], TreeSpec]:
     leaves, structure = flatten(y)
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, Tensor) and type(leaf) not in NUMBER_DTYPES:
@@ -42,7 +47,7 @@ def as_row(y: Any, like: Tensor | None = None) -> Any:
     return torch.full(like.shape, y, dtype=torch.result_type(like, y), device=like.device)
 
 
-def condition(result: Any) -> Tensor | bool:
+def condition(result: object) -> Tensor | bool:
     if isinstance(result, Tensor) and result.dtype == torch.bool and result.numel() == 1:
         return result.reshape(())
     if not isinstance(result, (bool, torch.SymBool)):
@@ -66,7 +71,7 @@ def _stacked(values: Any) -> Tensor | None:
     return torch.stack(values)
 
 
-def _again_in_backward(segment: Any, carry: Any) -> Any:
+def _again_in_backward(segment: Callable[[Tree], Tree], carry: Tree) -> Tree:
     if any(isinstance(leaf, TensorArray) for leaf in flatten(carry)[0]):
         raise ValueError(
             "invalid argument: a plain loop with a TensorArray in its carry takes no checkpoint, "
@@ -81,13 +86,13 @@ def _again_in_backward(segment: Any, carry: Any) -> Any:
 
 
 def scan(
-    step: Any, carry: Any, xs: Any, length: int, reverse: bool, checkpoint: int = False
-) -> tuple[Any, Any]:
+    step: ScanStep, carry: Tree, xs: Tree, length: int, reverse: bool, checkpoint: int = False
+) -> tuple[Tree, Tree]:
     leaves, x_structure = flatten(xs)
     rows = [None if x is None else x.unbind() for x in leaves]  # x[t] has a quadratic backward.
     order = range(length - 1, -1, -1) if reverse else range(length)
 
-    def take(times: range, carry: Any) -> tuple[Any, list[Any]]:
+    def take(times: range, carry: Tree) -> tuple[Tree, list[Any]]:
         ys = []
         for t in times:
             x = tree_unflatten([None if row is None else row[t] for row in rows], x_structure)
@@ -111,8 +116,10 @@ def scan(
     return carry, tree_unflatten([_stacked(column) for column in columns], y_structure)
 
 
-def while_loop(cond: Any, body: Any, carry: Any, max_steps: int | None, checkpoint: int) -> Any:
-    def take(most: int | None, carry: Any) -> tuple[Any, bool]:
+def while_loop(
+    cond: Condition, body: Body, carry: Tree, max_steps: int | None, checkpoint: int
+) -> Tree:
+    def take(most: int | None, carry: Tree) -> tuple[Tree, bool]:
         """Also returns whether the condition still holds."""
         steps = 0
         while most is None or steps < most:

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import peek_interpreter_stack
+from .._torch.functorch import peek_interpreter_stack
 from .._tracing import carried
 from .._tracing.arguments import MAX_SLOTS
 from .._tracing.block import EMPTY
 from .._tracing.carried import Description
 from ..tensor_array import TensorArray
 from . import _carry
-from ._capture import Loop, Results, capture, roll_in_graph
-from ._compiler.ir.interface import Block
+from ._capture import Captured, Request, roll_in_graph
+from ._capture.request import GraphOptions
+from ._compiler.ir.interface import Block, Inputs
 from ._errors import only_first_derivatives
-from ._running.growing import Part, resized
-from ._running.segments import Checkpoint
+from ._plain import ScanStep
+from ._primitive import Options
+from ._runtime.growing import Part, resized
+from ._trees import Positions
 
 _FIRST_ROOM = 32  # For a while_loop, in slots beyond the elements.
 
@@ -41,22 +44,41 @@ def _store_in_graph(array: TensorArray, before: list[Tensor], after: Block) -> N
         array._backend().assign(values, cells, lengths)
 
 
+def any_overwrites(arrays: list[Description]) -> bool:
+    return any(array.overwrite for array in arrays)
+
+
+def _last_blocks(flat: list[Tensor], used: list[bool]) -> list[Block | None]:
+    """Among a loop's results. None stands for an array that the step does not use."""
+    blocks = Block.all_in(flat[len(flat) - len(Block._fields) * len(used) :])
+    return [block if flag else None for block, flag in zip(blocks, used)]
+
+
 def in_a_graph(
-    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], arrays: list[TensorArray]
-) -> Results | None:
-    if any(description.grows for description in loop.descriptions):
+    step: ScanStep,
+    request: Request,
+    control: Tensor,
+    carries: list[Tensor],
+    xs: list[Tensor],
+    arrays: list[TensorArray],
+    options: GraphOptions,
+) -> tuple[list[Tensor], Positions | None]:
+    """Returns the loop's tensors, and where its `ys` are. Those are None as in `Captured`."""
+    if any(description.grows for description in request.descriptions):
         _carry.cannot_roll(
             "a graph cannot hold an array that grows in a loop; give it a fixed size, or allow a "
             "graph break (fullgraph=False)"
         )
     blocks = [carried.block_of(array._core) for array in arrays]
-    for description, block in zip(loop.descriptions, blocks):
+    for description, block in zip(request.descriptions, blocks):
         _check_history(description, block[0])
-    results = roll_in_graph(loop, control, carries, xs, blocks)
-    for array, before, after in zip(arrays, blocks, results.blocks if results is not None else []):
+    flat, found = roll_in_graph(step, request, control, carries, xs, blocks, options)
+    if found is None:
+        return flat, None
+    for array, before, after in zip(arrays, blocks, _last_blocks(flat, found[1])):
         if after is not None:
             _store_in_graph(array, before, after)
-    return results
+    return flat, Positions(found[0])
 
 
 def _leading(core: Any, slots: int) -> Block:
@@ -64,10 +86,10 @@ def _leading(core: Any, slots: int) -> Block:
     return Block(resized(values, slots), resized(cells, slots), lengths)
 
 
-def _first_block(core: Any, array: Description, loop: Loop, steps: int) -> Block:
+def _first_block(core: Any, array: Description, request: Request, steps: int) -> Block:
     slots = array.size
-    if loop.takes_part_of(array):
-        wanted = core.length() + (_FIRST_ROOM if loop.stops else steps)
+    if request.takes_part_of(array):
+        wanted = core.length() + (_FIRST_ROOM if request.stops else steps)
         slots = min(max(wanted, slots), MAX_SLOTS) if array.grows else min(wanted, slots)
     with torch.set_grad_enabled(torch.is_grad_enabled() or array.overwrite):
         block = _leading(core, slots)
@@ -76,28 +98,29 @@ def _first_block(core: Any, array: Description, loop: Loop, steps: int) -> Block
 
 
 def eagerly(
-    loop: Loop, control: Tensor, carries: list[Tensor], xs: list[Tensor], arrays: list[TensorArray]
-) -> Results | None:
-    captured = capture(loop, carries, xs)
-    if captured is None:
-        return None
-    cores = [*(array._core for array in arrays), *captured.closure_arrays]
+    captured: Captured, request: Request, inputs: Inputs, arrays: list[TensorArray], checkpoint: int
+) -> list[Tensor]:
+    cores = [*(array._core for array in arrays), *captured.arrays]
     _carry.check_distinct(cores)
-    if cores and peek_interpreter_stack() is not None:
+    if peek_interpreter_stack() is not None:
         raise RuntimeError(only_first_derivatives("uses a TensorArray"))
-    descriptions = [*loop.descriptions, *map(carried.describe, captured.closure_arrays)]
+    descriptions = [*request.descriptions, *map(carried.describe, captured.arrays)]
     blocks, counters, parts = [], list[Tensor](), []
     for number, (core, array) in enumerate(zip(cores, descriptions)):
-        blocks.append(_first_block(core, array, loop, len(control)))
+        blocks.append(_first_block(core, array, request, len(inputs.control)))
         counters.append(length := blocks[-1].length())
-        if loop.takes_part_of(array):
-            room, leading = len(carries) + len(counters), functools.partial(_leading, core)
+        if request.takes_part_of(array):
+            room, leading = len(inputs.carries) + len(counters), functools.partial(_leading, core)
             parts.append(Part(number, room, array.size, array.grows, leading))
             counters += [torch.full_like(length, n) for n in (len(blocks[-1].cells), array.size)]
-    checkpoint = Checkpoint(*loop.checkpoint_for(descriptions))
-    results = captured.run(control, carries, xs, blocks, counters, parts, checkpoint)
-    for core, array, block in zip(cores, descriptions, results.blocks):
+    elements, overwrites = captured.loop.elements_for(captured.given), any_overwrites(descriptions)
+    inputs = inputs._replace(
+        carries=captured.loop.with_counters(inputs.carries, counters), blocks=blocks
+    )
+    options = Options(checkpoint, overwrites, elements=elements, parts=parts)
+    flat = captured.loop.run(inputs, options, captured.given)
+    for core, array, block in zip(cores, descriptions, _last_blocks(flat, captured.used)):
         if block is not None:
             size = max(array.size, int(block.length())) if array.grows else len(block.cells)
             core.assign(resized(block.values, size), resized(block.cells, size), block.lengths)
-    return results
+    return flat

@@ -11,15 +11,17 @@ A plan goes through the last two for each pass when that first runs.
 """
 
 import contextlib
+import functools
 import logging
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .._isolation import compiling_lock
+from .._step import Repeat, Step
+from .._step.step import Function
 from . import targets
 from .autodiff import joint
 from .autodiff.symbolic import Condition, RunTimeSizes
@@ -30,19 +32,24 @@ from .ir.steps import BackwardStep, LoweredLoop
 from .ir.text import describe
 from .ir.values import Buffer
 from .lower import lower_loop
+from .reach import Reach
 from .registry import find_plan, register
 from .schedule import buffers, fusion, kernels, passes, waiting
-from .targets import fallback
 
-__all__ = ["Plan", "find_plan", "make_plan"]
+__all__ = ["BuildError", "Plan", "find_plan", "make_plan"]
 
 _log = logging.getLogger("torch_tensorarray")
 
 
+class BuildError(RuntimeError):
+    """The generated code of a pass did not compile or load."""
+
+
 @contextlib.contextmanager
-def _compiling() -> Iterator[None]:
+def _compiling(is_native: bool) -> Iterator[None]:
     with compiling_lock, joint.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
-        yield
+        with targets.generating_code(is_native):
+            yield
 
 
 def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
@@ -59,9 +66,8 @@ def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
     return body
 
 
-def _compile_pass(
-    loop: LoweredLoop, step: BackwardStep | None, saves: bool, warn: Callable[[Exception], None]
-) -> Program:
+def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> Program | str:
+    """Or else why it could not be built."""
     operands, results = passes.new_arguments(loop, step, saves)
     given = {view.buffer for view in (*operands, *results) if view is not None}
     derived: dict[Symbol, Formula] = {}
@@ -72,8 +78,7 @@ def _compile_pass(
     try:
         body = _with_kernels(body, given, faults)
     except RuntimeError as error:
-        warn(error)
-        body = kernels.into_kernels(fallback.without_generated_code(body, faults))
+        return f"a pass's native code could not be compiled and loaded: {error}"
     arguments = [view and view.buffer for view in operands], [view.buffer for view in results]
     shared = buffers.share_memory(body, given)
     program = Program(*arguments, list(loop.symbols), derived, body, faults, shared)
@@ -85,25 +90,24 @@ def _compile_pass(
 class Plan:
     """A lowered loop, and the programs that have been made of it."""
 
+    step: Step  # The pure one, for the primitive's rules. Whoever makes the plan sets it.
+
     def __init__(
         self, loop: LoweredLoop, holds_for: Condition, traced: joint.Joint, description: str
     ) -> None:
         self.traced = traced  # Its examples keep alive what its operators call by name.
         self.loop, self.signature, self.holds_for = loop, loop.signature, holds_for
+        self.reach = Reach(traced.lineage, loop)
         self._backward_steps: dict[tuple[bool, ...], BackwardStep] = {}
-        self._programs: dict[tuple[BackwardStep | None, bool], Program] = {}
-        self.recurrence: Any = None  # Its step for `_transforms`, or else why it has none.
+        self._programs: dict[tuple[BackwardStep | None, bool], Program | str] = {}
+        self._is_native = targets.generates_code()
         self.key = register(self, description)
-        self._has_warned = False
 
-    def _warn(self, error: Exception) -> None:
-        if not self._has_warned:
-            warnings.warn(
-                "torch_tensorarray: a rolled loop runs through ATen, far more slowly, because its "
-                f"native code could not be compiled and loaded: {error}",
-                stacklevel=1,
-            )
-        self._has_warned = True
+    @functools.cached_property
+    def unread_carries(self) -> frozenset[int]:
+        """No derivative of any order needs their first values. A while_loop runs again with all."""
+        matters = self.signature.repeat is Repeat.COUNT and self.step.effects.mutated
+        return self.traced.unread_carries() if matters else frozenset()
 
     def backward_step(self, gradients: Sequence[Any] | None = None) -> BackwardStep:
         """For these gradients of the outputs, some of which may be None, or for all."""
@@ -116,30 +120,29 @@ class Plan:
         )
         if present not in self._backward_steps:
             assert self.loop.backward is not None
-            with _compiling():
+            with _compiling(self._is_native):
                 self._backward_steps.setdefault(present, self.loop.backward(present))
         return self._backward_steps[present]
 
     def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
         """The backward pass of that step, or the forward pass, which `saves` what that needs."""
         if (step, saves) not in self._programs:
-            with _compiling():
+            with _compiling(self._is_native):
                 if (step, saves) not in self._programs:
-                    self._programs[step, saves] = _compile_pass(self.loop, step, saves, self._warn)
-        return self._programs[step, saves]
+                    self._programs[step, saves] = _compile_pass(self.loop, step, saves)
+        if isinstance(program := self._programs[step, saves], str):
+            raise BuildError(program)
+        return program
 
 
 def make_plan(
-    step: Any, signature: Signature, examples: Sequence[int] = (), has_slices: bool = False
+    step: Function, signature: Signature, examples: Sequence[int] = (), has_slices: bool = False
 ) -> Plan:
-    """`step(carries, flows, xs, captured)` returns the new carries, the new flows, and `ys`.
-
-    `examples` has a value for each of the signature's sizes. The plan says which others it takes.
-    """
+    """`examples` has a value for each of the signature's sizes. The plan may take others too."""
     with joint.outside_any_trace():
         sizes = RunTimeSizes(dict(zip(signature.sizes, examples)), has_slices)
         traced = joint.trace(step, signature, sizes)
-    with _compiling():
+    with _compiling(targets.generates_code()):
         loop = lower_loop(traced)
         holds_for = sizes.condition()
     shapes = [([str(size) for size in type.shape], *type[1:]) for type in loop.outputs.flat()]

@@ -1,5 +1,6 @@
 """Spells out the operators whose form in ATen would hide work or memory from the compiler."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,13 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...._torch_private import (
-    OpOverload,
-    OpOverloadPacket,
-    dispatch_has_kernel_for_dispatch_key,
-    member,
-    tree_leaves,
-)
+from ...._torch.dispatch import OpOverload, OpOverloadPacket, dispatch_has_kernel_for_dispatch_key
+from ...._torch.names import member
+from ...._torch.pytree import tree_leaves
 from ..._errors import CANNOT_ROLL
 from .functional import OWN_NAMESPACES, copy_quietly, edits_a_list
 from .inner_gradients import note_gradient
@@ -22,7 +19,12 @@ aten = torch.ops.aten
 
 
 def lstm_cell(
-    x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    x: Tensor,
+    state: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, 1)
     c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
@@ -30,7 +32,12 @@ def lstm_cell(
 
 
 def gru_cell(
-    x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    x: Tensor,
+    h: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
 ) -> Tensor:
     from_x, from_h = F.linear(x, w_ih, b_ih).chunk(3, 1), F.linear(h, w_hh, b_hh).chunk(3, 1)
     reset, update = (from_x[0] + from_h[0]).sigmoid(), (from_x[1] + from_h[1]).sigmoid()
@@ -40,10 +47,10 @@ def gru_cell(
 
 def _batch_norm(
     input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -59,7 +66,7 @@ def _batch_norm(
     return F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
 
 
-def _check_autocast(op: Any, arguments: list[Any]) -> None:
+def _check_autocast(op: OpOverload, arguments: list[Any]) -> None:
     """In the plain loop, autocast reaches into a custom operator that has no rule for it."""
     name = member(getattr(op, "overloadpacket", op), "_qualified_op_name")
     devices = {t.device.type for t in arguments if isinstance(t, Tensor)}
@@ -79,7 +86,7 @@ class SpelledOut(TorchFunctionMode):
     """For the functions that have to be spelled out before autograd sees them."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
@@ -109,8 +116,8 @@ def _layer_norm_backward(
     shape: list[int],
     mean: Tensor,
     scale: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     wanted: list[bool],
 ) -> Any:
     """Spells out the parameters' sums over rows, so that they are taken once, after the loop."""
@@ -142,7 +149,7 @@ def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return aten.mm(matrix, vector.unsqueeze(1)).squeeze(1)
 
 
-def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """As ATen does it on the CPU, where its own operator takes no generator."""
     if not x.is_cpu or train is False or p == 1:
         return NotImplemented

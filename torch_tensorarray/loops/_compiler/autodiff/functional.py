@@ -1,19 +1,15 @@
 """Replaces a graph's edits in place by new tensors that have the same strides."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from ...._torch_private import (
-    OpOverload,
-    of_all_members,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-    unsafe_preserve_version_counter,
-)
+from ...._torch.dispatch import OpOverload, schema_of, unsafe_preserve_version_counter
+from ...._torch.functorch import unwrapped
+from ...._torch.pytree import tree_leaves, tree_map_only
 from ..._errors import note_lines
 
 aten = torch.ops.aten
@@ -24,7 +20,7 @@ def copy_quietly(tensor: Tensor, value: Tensor) -> None:
     """As batch norm updates its statistics: a backward pass that has saved them does not mind."""
     with torch.no_grad(), unsafe_preserve_version_counter(tensor):
         tensor.copy_(value)
-    vars(of_all_members(tensor).untyped_storage())["is_edited_quietly"] = True
+    vars(unwrapped(tensor).untyped_storage())["is_edited_quietly"] = True
 
 
 def take_quiet_edit(tensor: Tensor) -> bool:
@@ -53,14 +49,14 @@ def edits_a_list(name: str) -> bool:
     return name.startswith("_foreach_") and name.endswith("_")
 
 
-def edited_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def edited_tensors(op: object, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return []
     written = list(map(named_arguments(op, args, kwargs).get, written_parameters(op)))
     return [leaf for leaf in tree_leaves(written) if leaf is not None]
 
 
-def has_own_edits(op: Any) -> bool:
+def has_own_edits(op: object) -> bool:
     """Whether it is a custom operator that edits, which torch has no functional form of."""
     return isinstance(op, OpOverload) and op.namespace != "aten" and schema_of(op).is_mutable
 
@@ -92,7 +88,7 @@ class _EditsByCopy(Interpreter):
         return tree_map_only(Tensor, lambda t: originals.get(t, t), results)
 
 
-def functionalize(module: GraphModule) -> Any:
+def functionalize(module: GraphModule) -> Callable[..., object]:
     """The first trace has chosen views and formulas for its strides, so those must last."""
     interpreter = _EditsByCopy(module)
     interpreter.extra_traceback = False

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ...._torch_private import member
+from ...._torch.names import member
 from ..._errors import CANNOT_ROLL
 
-# Of a step's carries, inputs and captured tensors, by position: the second must not have been
+# Of a step's carries, inputs and closure's tensors, by position: the second must not have been
 # computed from the first. One tensor twice is one whose gradient the step asks for.
 Independence = tuple[int, int]
+Edge = tuple[Any, int]  # A node of autograd's graph, and which of its results is meant.
 
 _LEAVES_THE_STEP = (
     f"{CANNOT_ROLL}a torch.autograd.grad in the step would also flow through earlier steps, or "
@@ -30,11 +31,11 @@ _HAS_HOOKS = (
 _traces = threading.local()
 
 
-def _edge(tensor: Tensor) -> Any:
-    return tuple(get_gradient_edge(tensor)[:2])
+def _edge(tensor: Tensor) -> Edge:
+    return get_gradient_edge(tensor)[:2]
 
 
-def _reached(tensors: Sequence[Tensor], stop: Any = None) -> set[Any]:
+def _reached(tensors: Sequence[Tensor], stop: Edge | None = None) -> set[Edge]:
     found, pending = set(), [_edge(tensor) for tensor in tensors if tensor.requires_grad]
     while pending:
         if (edge := pending.pop()) not in found and edge[0] is not None:
@@ -46,8 +47,8 @@ def _reached(tensors: Sequence[Tensor], stop: Any = None) -> set[Any]:
 class Calls(NamedTuple):
     """Of one step, in edges of autograd's graph."""
 
-    gradients: list[tuple[Any, set[Any]]]  # What one is asked for, and all else that it passes.
-    originals: dict[Any, Any]  # For the copies that stand for the step's own tensors.
+    gradients: list[tuple[Edge, set[Edge]]]  # What one is asked for, and all else that it passes.
+    originals: dict[Edge, Edge]  # For the copies that stand for the step's own tensors.
 
 
 def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -81,7 +82,7 @@ def check_steps(
 ) -> set[Independence]:
     """Checks the steps after the first. Returns what each call of the loop has to check.
 
-    `given` are the step's carries, its inputs, which are at `rows`, and its captured tensors.
+    `given` are the step's carries, its inputs, which are at `rows`, and its closure's tensors.
     `carries` are those that it returns.
     """
     places = {_edge(t): n for n, t in enumerate(given) if calls.gradients and t.requires_grad}

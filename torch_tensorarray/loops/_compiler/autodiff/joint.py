@@ -9,30 +9,34 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from ...._torch_private import (
+from ...._torch.dispatch import (
     DataDependentOutputException,
     DisableAutocast,
     DynamicOutputShapeException,
     FakeTensorMode,
-    GuardOnDataDependentSymNode,
     HigherOrderOperator,
     OpOverload,
     disable_current_modes,
     disable_functional_mode,
     enable_python_dispatcher,
     make_fx,
-    member,
     no_function_modes,
     no_python_dispatcher,
-    outside_transforms,
     saved_tensors_hooks_set_tracing,
     schema_of,
     suspend_functionalization,
-    tracing,
     view_base,
 )
-from ... import _array_markers as markers
+from ...._torch.dynamo import tracing
+from ...._torch.functorch import outside_transforms
+from ...._torch.names import member
+from ...._torch.sizes import GuardOnDataDependentSymNode
 from ..._errors import CANNOT_ROLL
+from ..._step import array_markers as markers
+from ..._step import spread
+from ..._step.graphs import descendants, takes_only_a_shape
+from ..._step.lineage import Lineage, of_gradients
+from ..._step.step import Function
 from ..ir.interface import Signature
 from ..ir.values import Type
 from .decompositions import DECOMPOSITIONS, SpelledOut
@@ -46,7 +50,6 @@ from .functional import (
     take_quiet_edit,
 )
 from .inner_gradients import Independence, check_steps, noting_gradients
-from .lineage import Lineage, of_gradients
 from .step_sizes import for_long_slices
 from .symbolic import RunTimeSizes
 from .ties import remove_needless_ties, tie_custom_derivatives
@@ -55,7 +58,7 @@ aten = torch.ops.aten
 
 
 class EditsInputs(Exception):
-    """The step edits those of its carries and captured tensors in place, counted in that order."""
+    """The step edits those of its carries and closure's tensors in place, counted in that order."""
 
     def __init__(self, positions: list[int]) -> None:
         self.positions = positions
@@ -72,16 +75,30 @@ class Joint:
     signature: Signature
     carries: list[Node]
     xs: list[Node]
-    captured: list[Node]
+    closure: list[Node]
     new_carries: list[Node]
     ys: list[Node]
     new_carry_gradients: list[Node | None]
     y_gradients: list[Node | None]
     carry_gradients: list[Node | None]
     x_gradients: list[Node | None]
-    captured_gradients: list[Node | None]
+    closure_gradients: list[Node | None]
     independences: set[Independence]
     lineage: Lineage
+
+    def unread_carries(self) -> frozenset[int]:
+        """Those whose values reach only themselves, as a buffer's that the step just writes to."""
+        graph = self.module.graph
+        shapes = set(filter(takes_only_a_shape, graph.nodes))
+        gradients = *self.carry_gradients, *self.x_gradients, *self.closure_gradients
+        others = [*self.ys, *gradients, *filter(must_run, graph.nodes)]
+        return frozenset(
+            n
+            for n, carry in enumerate(self.carries)
+            if descendants(graph, [carry], shapes).isdisjoint(
+                [*self.new_carries[:n], *self.new_carries[n + 1 :], *others]
+            )
+        )
 
 
 @contextlib.contextmanager
@@ -121,7 +138,7 @@ def refusal_for(error: RuntimeError) -> str | None:
 class _Fakes(FakeTensorMode):  # type: ignore[misc]
     """Anomaly detection is on for all threads or none. It asks whether a gradient has any NaN."""
 
-    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if op is member(aten, "_is_any_true").default:
             with disable_current_modes():
                 no = torch.tensor(False, device="cpu")
@@ -156,7 +173,7 @@ def fake_tracing(sizes: RunTimeSizes) -> Iterator[None]:
         saved_tensors_hooks_set_tracing(skipped_hooks)
 
 
-def _examples(types: Any) -> list[Tensor]:
+def _examples(types: Iterable[Type]) -> list[Tensor]:
     return [type.empty().requires_grad_(type.needs_grad) for type in types]
 
 
@@ -179,11 +196,6 @@ def _without_a_false_flag(tensor: Tensor) -> Tensor:
     return tensor.detach() if is_such_a_view and view_base(tensor).requires_grad else tensor
 
 
-def _spread(present: list[Any], is_present: list[bool]) -> list[Any]:
-    supply = iter(present)
-    return [next(supply) if flag else None for flag in is_present]
-
-
 def layouts(tensors: list[Tensor]) -> list[Any]:
     """What an assignment to `.data` changes, or an operator such as `t_`."""
     return [(t.untyped_storage(), t.shape, t.stride(), t.storage_offset()) for t in tensors]
@@ -204,7 +216,9 @@ def _accessed_shapes(module: GraphModule, elements: list[Type]) -> Iterator[tupl
             yield node.meta["val"][0].shape[1:], elements[node.args[5]].shape
 
 
-def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]) -> Any:
+def _under_no_grad(
+    inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
     """The carries keep their gradients if the step turned them on to compute one.
 
     The `ys` never do, since the plain loop stacks them outside the step.
@@ -215,9 +229,9 @@ def _under_no_grad(inputs: list[Tensor], carries: list[Tensor], ys: list[Tensor]
     return carries, [y.detach() for y in ys]
 
 
-def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
+def trace(step: Function, signature: Signature, sizes: RunTimeSizes) -> Joint:
     count = len(signature.carries)
-    carry_types, x_types, captured_types, elements = (
+    carry_types, x_types, closure_types, elements = (
         list(map(sizes.for_tracing, group)) for group in signature[:4]
     )
     flows = [
@@ -227,15 +241,18 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
     independences: set[Independence] = set()
     takes_gradients: list[Any] = []
 
-    def forward(carries: list[Tensor], xs: list[Tensor], captured: list[Tensor]) -> Any:
+    def forward(
+        carries: list[Tensor], xs: list[Tensor], closure: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         if takes_gradients and not signature.grad_mode:  # Its own, though the loop may have none.
             carries = [*_as_leaves(carries[:count], carry_types), *carries[count:]]
-            captured = _as_leaves(captured, captured_types)
-        carries, xs, captured = ([*map(_editable, group)] for group in (carries, xs, captured))
-        inputs = [*carries[:count], *captured, *xs]
+            closure = _as_leaves(closure, closure_types)
+        carries, xs, closure = ([*map(_editable, group)] for group in (carries, xs, closure))
+        inputs = [*carries[:count], *closure, *xs]
         before = layouts(inputs)
         with SpelledOut(), torch.set_grad_enabled(signature.grad_mode), noting_gradients() as calls:
-            new_carries, new_flows, ys = step(carries[:count], carries[count:], xs, captured)
+            new, ys = step(carries, xs, closure)
+            new_carries, new_flows = list(new[:count]), list(new[count:])
             if torch.is_grad_enabled() != signature.grad_mode:
                 raise RuntimeError(_LEAVES_GRAD_MODE)
         edited = [
@@ -243,15 +260,13 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         ]
         if before != layouts(inputs):
             raise RuntimeError(EDITS_UNSEEN)
-        if any(tensor.requires_grad and tensor.is_leaf for tensor in captured):
+        if any(tensor.requires_grad and tensor.is_leaf for tensor in closure):
             raise RuntimeError(_REQUIRES_GRAD)
         if edited:
             raise (
-                EditsInputs(edited)
-                if edited[-1] < count + len(captured)
-                else RuntimeError(_EDITS_X)
+                EditsInputs(edited) if edited[-1] < count + len(closure) else RuntimeError(_EDITS_X)
             )
-        given, rows = [*carries[:count], *xs, *captured], range(count, count + len(xs))
+        given, rows = [*carries[:count], *xs, *closure], range(count, count + len(xs))
         independences.update(
             check_steps(calls, given, rows, new_carries, carries[count:], new_flows)
         )
@@ -264,9 +279,11 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
             new_carries, ys = _under_no_grad(inputs, new_carries, ys)
         return [*new_carries, *new_flows], list(ys)
 
-    def joint(carries: Any, xs: Any, captured: Any, cotangents: list[Tensor]) -> Any:
-        new_carries, ys = forward(carries, xs, captured)
-        inputs = [t for t in (*carries, *xs, *captured) if t.requires_grad]
+    def joint(
+        carries: list[Tensor], xs: list[Tensor], closure: list[Tensor], cotangents: list[Tensor]
+    ) -> Any:
+        new_carries, ys = forward(carries, xs, closure)
+        inputs = [t for t in (*carries, *xs, *closure) if t.requires_grad]
         outputs = [t for t, flag in zip([*new_carries, *ys], has_cotangent) if flag]
         pairs = [(t, cotangent) for t, cotangent in zip(outputs, cotangents) if t.requires_grad]
         with (
@@ -287,26 +304,26 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
         return new_carries, ys, gradients
 
     with fake_tracing(sizes):
-        xs, captured = _examples(x_types), _examples(captured_types)
+        xs, closure = _examples(x_types), _examples(closure_types)
         while True:  # A carry needs a gradient if it ever comes to depend on something that does.
             carries = _examples(carry_types)
-            new_carries, ys = forward(carries, xs, captured)
+            new_carries, ys = forward(carries, xs, closure)
             needs = [a.requires_grad or b.requires_grad for a, b in zip(carries, new_carries)]
             if needs == [type.needs_grad for type in carry_types]:
                 break
             carry_types = [type._replace(needs_grad=n) for type, n in zip(carry_types, needs)]
-        lineage = of_gradients(len(carries), [*carries, *xs, *captured], [*new_carries, *ys])
+        lineage = of_gradients(len(carries), [*carries, *xs, *closure], [*new_carries, *ys])
         if not signature.grad_mode and not any(carry.requires_grad for carry in new_carries):
-            carries, xs, captured = ([t.detach() for t in g] for g in (carries, xs, captured))
+            carries, xs, closure = ([t.detach() for t in g] for g in (carries, xs, closure))
             needs = [False] * len(needs)
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         sizes.forget_earlier_slices()
-        module = make_fx(joint, DECOMPOSITIONS)(carries, xs, captured, cotangents)
+        module = make_fx(joint, DECOMPOSITIONS)(carries, xs, closure, cotangents)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         remove_needless_ties(module, placeholders[len(placeholders) - len(cotangents) :])
-        _check(module, [*carries, *xs, *captured])
-        inputs = [[t.detach() for t in group] for group in (carries, xs, captured, cotangents)]
+        _check(module, [*carries, *xs, *closure])
+        inputs = [[t.detach() for t in group] for group in (carries, xs, closure, cotangents)]
         if has_edits(module):
             with torch.no_grad(), DisableAutocast():
                 module = make_fx(functionalize(module))(*inputs)
@@ -314,28 +331,28 @@ def trace(step: Any, signature: Signature, sizes: RunTimeSizes) -> Joint:
 
     signature = sizes.settle(module.graph, signature)
     nodes = iter(module.graph.find_nodes(op="placeholder"))
-    carry_nodes, x_nodes, captured_nodes, cotangent_nodes = (
+    carry_nodes, x_nodes, closure_nodes, cotangent_nodes = (
         [next(nodes) for _ in group] for group in inputs
     )
     results: Any = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
     first_y, first_gradient = len(carries), len(carries) + len(ys)
-    cotangent_nodes = _spread(cotangent_nodes, has_cotangent)
-    gradients = _spread(
-        results[first_gradient:], [t.requires_grad for t in (*carries, *xs, *captured)]
+    cotangent_nodes = spread(has_cotangent, cotangent_nodes)
+    gradients = spread(
+        [t.requires_grad for t in (*carries, *xs, *closure)], results[first_gradient:]
     )
     return Joint(
         module,
         signature,
         carry_nodes,
         x_nodes,
-        captured_nodes,
+        closure_nodes,
         new_carries=results[:first_y],
         ys=results[first_y:first_gradient],
         new_carry_gradients=cotangent_nodes[:first_y],  # type: ignore[arg-type]
         y_gradients=cotangent_nodes[first_y:],  # type: ignore[arg-type]
         carry_gradients=gradients[:first_y],
         x_gradients=gradients[first_y : first_y + len(xs)],
-        captured_gradients=gradients[first_y + len(xs) :],
+        closure_gradients=gradients[first_y + len(xs) :],
         independences=independences,
         lineage=lineage,
     )

@@ -5,7 +5,7 @@ the size of an earlier one, and each step checks all such requirements.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,16 +13,12 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ...._torch_private import (
-    GuardOnDataDependentSymNode,
-    Max,
-    free_unbacked_symbols,
-    member,
-    tree_leaves,
-)
+from ...._torch.names import member
+from ...._torch.pytree import tree_leaves
+from ...._torch.sizes import GuardOnDataDependentSymNode, Max, ShapeEnv, free_unbacked_symbols
 from ...._tracing.arguments import MAX_SLOTS
-from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
+from ..._step import array_markers as markers
 from ..ir.sizes import Size, Symbol
 
 _ASSERT = member(torch.ops.aten, "_assert_scalar").default
@@ -48,7 +44,7 @@ def new_symbol(name: str) -> Symbol:
     return Symbol(name, MAX_SLOTS, _TYPICAL, is_of_a_step=True)
 
 
-def refusal(what: Any) -> RuntimeError:
+def refusal(what: object) -> RuntimeError:
     return RuntimeError(
         f"{CANNOT_ROLL}the step computes with the length of a slice in a way that it cannot follow "
         f"({what}); slice the array itself, as in ta[1:t], or use compile=False"
@@ -66,14 +62,14 @@ def _refuse_squeezes(graph: Graph) -> None:
 
 
 @contextlib.contextmanager
-def for_long_slices(env: Any) -> Iterator[None]:
+def for_long_slices(env: ShapeEnv) -> Iterator[None]:
     """Around a backward pass. Its formulas ask for short cuts, which no length needs.
 
     So a question that has one answer for every length from 2 on gets that answer.
     """
     usual = env.evaluate_expr
 
-    def evaluate(expression: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(expression: sympy.Expr, *args: Any, **kwargs: Any) -> Any:
         try:
             return usual(expression, *args, **kwargs)
         except GuardOnDataDependentSymNode:
@@ -89,7 +85,7 @@ def for_long_slices(env: Any) -> Iterator[None]:
 
 
 class StepSizes:
-    def __init__(self, graph: Graph, env: Any) -> None:
+    def __init__(self, graph: Graph, env: ShapeEnv) -> None:
         nodes = graph.find_nodes(op="call_function", target=markers.slice_marker)
         # Without the replacements that torch has made, which may put a later one for an earlier.
         self.nodes = {member(node.meta["val"][0].shape[0].node, "_expr"): node for node in nodes}
@@ -129,7 +125,7 @@ class StepSizes:
     def in_earliest_terms(self, expression: sympy.Expr) -> sympy.Expr:
         return sympy.expand(expression.xreplace(self.equal_to)) if self.nodes else expression
 
-    def note_slices(self, size_of: Any) -> None:
+    def note_slices(self, size_of: Callable[[sympy.Expr], Size]) -> None:
         """Tells each marker its symbol, and what to check once that is known."""
         slices = {own: Slice(symbol, []) for own, symbol in self.symbols.items()}
         for relation in self.relations:

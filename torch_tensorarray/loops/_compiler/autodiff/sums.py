@@ -8,8 +8,8 @@ which can take all steps in one call.
 import torch
 from torch.fx import Node
 
+from ..._step.graphs import descendants
 from ..ir.instructions import views_in
-from .graphs import descendants
 from .joint import Joint
 from .symbolic import traced
 
@@ -73,7 +73,7 @@ def find_terms(joint: Joint, varying: set[Node]) -> list[Node]:
     """What is summed over the steps."""
     terms: dict[Node, None] = {}
     linear: set[Node] = set()
-    pending = [node for node in joint.captured_gradients if node is not None]
+    pending = [node for node in joint.closure_gradients if node is not None]
     while pending:
         if (node := pending.pop()) in linear:
             continue

@@ -15,21 +15,14 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node, map_arg
 
-from ...._torch_private import (
-    ConstantSource,
-    DimDynamic,
-    Max,
-    Min,
-    OpOverload,
-    ShapeEnv,
-    member,
-    tree_leaves,
-    tree_map,
-)
+from ...._torch.dispatch import OpOverload
+from ...._torch.names import member
+from ...._torch.pytree import tree_leaves, tree_map
+from ...._torch.sizes import ConstantSource, DimDynamic, Max, Min, ShapeEnv
+from ..._step.graphs import is_number
 from ..ir.interface import Signature
 from ..ir.sizes import Size, Symbol, step_symbols_in
 from ..ir.values import Buffer, Type, View
-from .graphs import is_number
 from .step_sizes import StepSizes, refusal
 
 Condition = Callable[[Sequence[Any]], bool]  # Takes a value for each of a signature's sizes.
@@ -46,7 +39,7 @@ def traced(node: Node) -> Any:
     return node.meta["traced"]
 
 
-def _numbers_in(value: Any) -> list[Any]:
+def _numbers_in(value: object) -> list[Any]:
     if isinstance(value, Tensor):
         return [*value.shape, *value.stride(), value.storage_offset()]
     return [value]
@@ -94,7 +87,7 @@ class RunTimeSizes:
     def _expression(self, size: SymInt) -> sympy.Expr:
         """With the winner of the example in place of each maximum and minimum."""
 
-        def choose(extremum: Any) -> sympy.Expr:
+        def choose(extremum: sympy.Expr) -> sympy.Expr:
             if self._is_of_a_step(extremum):
                 # Torch keeps a stride above zero, which matters only where there is no element.
                 if (
@@ -182,7 +175,7 @@ class RunTimeSizes:
             self.of_steps.note_slices(self._as_required)
         known: dict[Any, Size] = {}
 
-        def number(value: Any) -> Any:
+        def number(value: object) -> Any:
             if isinstance(value, (torch.SymFloat, torch.SymBool)):
                 return value.node.hint  # If an operator takes it, it has been fixed.
             if not isinstance(value, SymInt):
@@ -191,7 +184,7 @@ class RunTimeSizes:
                 known[key] = self._size(self._expression(value))
             return known[key]
 
-        def convert(value: Any) -> Any:
+        def convert(value: object) -> Any:
             if not isinstance(value, Tensor):
                 return number(value)
             shape, strides = tuple(map(number, value.shape)), tuple(map(number, value.stride()))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .graphs import descendants, is_number
+from ..._step.graphs import descendants, is_number
 
 _library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
 _library.define("tie(Tensor value, Tensor[] gradients) -> Tensor")

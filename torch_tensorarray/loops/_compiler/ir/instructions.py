@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._torch_private import OpOverload, tree_leaves, tree_map_only
+from ...._torch.dispatch import OpOverload
+from ...._torch.pytree import tree_leaves, tree_map_only
 from ..._errors import Lines
 from .operators import Op
 from .sizes import Formula, Size, Symbol, step_symbols_in
@@ -43,10 +44,6 @@ class Fault(NamedTuple):
     text: str  # For a GPU, which can only assert. It is ours, and never the user's.
     raise_error: Callable[..., Any]  # Takes the symbols' values, and what the check saw.
     lines: Lines = ()
-
-
-class FailedCheck(Exception):
-    """Has the number of its fault, and what the check saw."""
 
 
 @dataclass(eq=False)
@@ -369,3 +366,4 @@ class Program:
     body: Body
     faults: list[Fault]  # By the numbers that its kernels report.
     shared: dict[Buffer, Buffer]  # The temporaries that take over another one's memory.
+    executable: Any = None  # The runtime keeps here what it has loaded.

@@ -1,33 +1,25 @@
 """What goes into a loop, and what comes out."""
 
-import enum
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..._step import Groups, Repeat, split
 from .sizes import Size
-from .values import Type
-
-
-class Repeat(enum.Enum):
-    """What says how many steps there are."""
-
-    COUNT = enum.auto()  # The control's first size.
-    WHILE = enum.auto()  # The first carry says whether to go on, and the second counts the steps.
-    IF = enum.auto()  # The control is a bool, and there is one step if it is true.
+from .values import CPU, Type
 
 
 class Signature(NamedTuple):
     """One step's inputs. `elements` has the element of each array.
 
-    A size that may vary is one of the names in `sizes`. The last tensors of `captured` bring their
+    A size that may vary is one of the names in `sizes`. The last tensors of `closure` bring their
     values, as those have the shapes [name, 0].
     """
 
     carries: tuple[Type, ...]
     xs: tuple[Type, ...]
-    captured: tuple[Type, ...]
+    closure: tuple[Type, ...]
     elements: tuple[Type, ...]
     repeat: Repeat
     grad_mode: bool
@@ -62,13 +54,9 @@ def flatten_blocks(blocks: Sequence[Sequence[Any]]) -> list[Any]:
     return [part for block in blocks for part in block]
 
 
-def split(items: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
-    """Groups of those lengths, and then the rest."""
-    groups = []
-    for count in counts:
-        groups.append(items[:count])
-        items = items[count:]
-    return [*groups, items]
+def control_for(steps: int) -> torch.Tensor:
+    """What brings a scan its length. A tracer keeps a tensor's size symbolic, and saves it."""
+    return torch.empty(steps, 0, dtype=torch.float32, device=CPU)
 
 
 class Inputs(NamedTuple):
@@ -77,34 +65,40 @@ class Inputs(NamedTuple):
     control: Any
     carries: Sequence[Any]
     xs: Sequence[Any]
-    captured: Sequence[Any]
+    closure: Sequence[Any]
     blocks: Sequence[Block]
 
     def flat(self) -> list[Any]:
-        return [self.control, *self.carries, *self.xs, *self.captured, *flatten_blocks(self.blocks)]
+        control, carries, xs, closure, blocks = self
+        return [control, *carries, *xs, *closure, *(blocks and flatten_blocks(blocks))]
 
-    def with_own_carries(self) -> "Inputs":
+    def groups(self) -> Groups[Any]:
+        return Groups(self.carries, self.xs, self.closure)
+
+    def with_own_carries(self, exceptions: Container[int] = ()) -> "Inputs":
         """To be saved. Their owner may edit the carries, and so may the loop's own last step."""
-        return self._replace(carries=[carry.clone() for carry in self.carries])
+        return self._replace(
+            carries=[c if n in exceptions else c.clone() for n, c in enumerate(self.carries)]
+        )
 
     @staticmethod
     def of(signature: Signature, flat: Sequence[Any]) -> "Inputs":
-        counts = len(signature.carries), len(signature.xs), len(signature.captured)
-        carries, xs, captured, blocks = split(flat[1:], counts)
-        return Inputs(flat[0], carries, xs, captured, Block.all_in(blocks))
+        counts = len(signature.carries), len(signature.xs), len(signature.closure)
+        carries, xs, closure, blocks = split(flat[1:], counts)
+        return Inputs(flat[0], carries, xs, closure, Block.all_in(blocks))
 
 
 class Outputs(NamedTuple):
     carries: Sequence[Any]
     ys: Sequence[Any]
     blocks: Sequence[Block]
-    kept: Sequence[Any]  # For backward.
+    residuals: Sequence[Any]  # For backward.
 
     def flat(self) -> list[Any]:
-        return [*self.carries, *self.ys, *flatten_blocks(self.blocks), *self.kept]
+        return [*self.carries, *self.ys, *flatten_blocks(self.blocks), *self.residuals]
 
     def like(self, flat: Sequence[Any]) -> "Outputs":
         """`flat`, in groups of the same lengths."""
         counts = len(self.carries), len(self.ys), len(self.blocks) * len(Block._fields)
-        carries, ys, blocks, kept = split(flat, counts)
-        return Outputs(carries, ys, Block.all_in(blocks), kept)
+        carries, ys, blocks, residuals = split(flat, counts)
+        return Outputs(carries, ys, Block.all_in(blocks), residuals)

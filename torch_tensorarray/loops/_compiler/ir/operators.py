@@ -2,7 +2,6 @@
 
 import enum
 import math
-from typing import Any
 
 import torch
 
@@ -109,7 +108,7 @@ class Op(enum.Enum):
 COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NE)
 
 
-def identity(combine: Op, dtype: torch.dtype) -> Any:
+def identity(combine: Op, dtype: torch.dtype) -> float:
     """What a reduction by that operator starts from."""
     if combine in (Op.ADD, Op.MUL):
         return int(combine is Op.MUL)

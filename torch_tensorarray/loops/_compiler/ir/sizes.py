@@ -46,26 +46,26 @@ class Polynomial:
     constant: int
     terms: Terms
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: "Size") -> "Size":
         if isinstance(other, int):
             return Polynomial(self.constant + other, self.terms)
         if not isinstance(other, Polynomial):
             return NotImplemented
         return _sum_of([*_all_terms(self), *_all_terms(other)])
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: "Size") -> "Size":
         if not isinstance(other, Size):
             return NotImplemented
         pairs = itertools.product(_all_terms(self), _all_terms(other))
         return _sum_of((a + b, f * g) for (a, f), (b, g) in pairs)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Size":
         return self * -1
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: "Size") -> "Size":
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: "Size") -> "Size":
         return -self + other
 
     __radd__ = __add__
@@ -108,7 +108,7 @@ def symbols_in(size: Size) -> set[Symbol]:
     return {symbol for product, _ in terms_of(size) for symbol in product}
 
 
-def are_fixed(*sizes: Any) -> bool:
+def are_fixed(*sizes: object) -> bool:
     return not any(isinstance(size, Polynomial) for size in sizes)
 
 
@@ -163,7 +163,7 @@ def most(size: Size) -> int:
     return total
 
 
-def step_symbols_in(*sizes: Any) -> set[Symbol]:
+def step_symbols_in(*sizes: object) -> set[Symbol]:
     polynomials = (size for size in sizes if isinstance(size, Polynomial))
     return {symbol for size in polynomials for symbol in symbols_in(size) if symbol.is_of_a_step}
 

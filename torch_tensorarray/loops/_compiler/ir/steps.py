@@ -100,7 +100,7 @@ class ForwardStep:
     tasks: list[Task]
     carries: list[Carry]
     xs: list[Buffer]
-    captured: list[Buffer]
+    closure: list[Buffer]
     blocks: list[Block]
     ys: list[View]
 
@@ -137,8 +137,8 @@ class BackwardStep:
     gradient_blocks: list[Buffer | None]
     zeros: list[Buffer]  # The values that no gradient reaches.
     sums: list[Buffer]
-    finish: list[Task]  # After the last step, from the sums to `captured_gradients`.
-    captured_gradients: list[View | None]
+    finish: list[Task]  # After the last step, from the sums to `closure_gradients`.
+    closure_gradients: list[View | None]
     # For each of the loop's flat inputs.
     has_gradient: list[bool]
     reads: list[bool]
@@ -176,7 +176,7 @@ class LoweredLoop:
     @cached_property
     def users_types(self) -> list[Type]:
         """Of the outputs that are not just kept for backward."""
-        return self.outputs._replace(kept=[]).flat()
+        return self.outputs._replace(residuals=[]).flat()
 
     def result_types(self, step: BackwardStep | None) -> list[Type]:
         """Of the backward pass of that step, or without one of the forward pass."""

@@ -1,7 +1,6 @@
 """Rules for activation functions and elementwise losses, and for their derivatives."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -119,7 +118,7 @@ def _log_sigmoid(x: Term) -> tuple[Term, Term]:
 
 
 @pointwise(aten.log_sigmoid_backward.default, mask=2)
-def _log_sigmoid_backward(gradient: Term, x: Term, tail: Any) -> Term:
+def _log_sigmoid_backward(gradient: Term, x: Term, tail: object) -> Term:
     return gradient * sigmoid(-x)
 
 

@@ -1,19 +1,21 @@
 """Reads and writes of an array of the carry, and of its gradient block.
 
-One element at a time is generated code, which keeps the books as csrc/kernels/slot_state.h says.
+One element at a time is generated code, which tracks the cells as csrc/kernels/slot_state.h says.
 Several at a time go to the operators of csrc/loop/array_operators.cpp.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from ... import _array_markers as markers
-from ... import _slot_checks
+from ...._torch.dispatch import OpOverload
+from ..._step import array_markers as markers
+from ..._step import slot_checks as _slot_checks
 from ..ir.instructions import AtenCall, Fault, Map
 from ..ir.interface import Block
 from ..ir.operators import Op
-from ..ir.sizes import Size, evaluate
+from ..ir.sizes import Size, Symbol, evaluate
 from ..ir.values import CPU, Buffer, View
 from .indexing import Places
 from .terms import Builder, Term, require, rule, where
@@ -32,7 +34,7 @@ class Array(NamedTuple):
 class Access(NamedTuple):
     """What a marker says. `dense` is [items, *element], and is what is read or written."""
 
-    block: Block | None  # None for a gradient block, which keeps no books.
+    block: Block | None  # None for a gradient block, which tracks no cells.
     values: Buffer
     kind: int
     slots: View
@@ -43,7 +45,7 @@ class Access(NamedTuple):
     has_zeros: bool = True  # Whether an empty slot can be read.
 
 
-def access_of(marker: Any, arrays: list[Array], args: list[Any], out: Any) -> Access:
+def access_of(marker: OpOverload, arrays: list[Array], args: list[Any], out: Any) -> Access:
     if marker is markers.read_marker:
         _, index, _, _, kind, number, has_zeros, *names = args
         block = arrays[number].block
@@ -79,7 +81,7 @@ def operator_call(access: Access) -> AtenCall:
 
 
 def fault(access: Access, text: str, state: int = _EMPTY) -> Fault:
-    def raise_error(symbols: Any, slot: int, column: int, size: int) -> None:
+    def raise_error(symbols: Mapping[Symbol, int], slot: int, column: int, size: int) -> None:
         """The array's own kernel meets the same fault, in a block that has only this one cell."""
         is_per_row, columns = len(access.slots.shape) == 2, evaluate(_columns(access), symbols)
         cells = torch.zeros(size, columns, dtype=torch.int32, device=CPU)
@@ -111,7 +113,7 @@ def refused_states(access: Access) -> dict[int, str]:
     return {} if access.overwrites else taken
 
 
-def _keep_books(builder: Builder, access: Access, block: Block, slots: Term) -> Term:
+def _track_cells(builder: Builder, access: Access, block: Block, slots: Term) -> Term:
     """Checks and marks the cells. Returns their slots, with -1 for those that are masked."""
     size = Term(View.of_size(block.cells.type.shape[0]), builder)
     details = builder.positions(slots.shape), size
@@ -135,7 +137,7 @@ def generate(builder: Builder, access: Access) -> None:
     index = access.slots.select(0, 0)
     slots = Term(index.expand([_columns(access)]), builder)
     if access.block is not None:
-        slots = _keep_books(builder, access, access.block, slots)
+        slots = _track_cells(builder, access, access.block, slots)
     dense, first_slot = access.dense.select(0, 0), access.values.view.select(0, 0)
     slots = slots.reshape((*dense.shape[:1], *[1] * (len(dense.shape) - 1)))
     places = Places(first_slot, slots, first_slot.numel)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from ...._torch_private import OpOverload, member, schema_of, tree_leaves
+from ...._torch.dispatch import OpOverload, schema_of
+from ...._torch.names import member
+from ...._torch.pytree import tree_leaves
 from ..ir.instructions import AtenCall
 from ..ir.values import View
 

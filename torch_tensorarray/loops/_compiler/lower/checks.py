@@ -2,7 +2,7 @@
 
 import torch
 
-from ... import _checks
+from ..._step import checks as _checks
 from ..ir.instructions import Fault
 from .terms import Builder, Term, rule
 

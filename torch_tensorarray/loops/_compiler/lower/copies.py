@@ -1,14 +1,15 @@
 """Rules for the operators that only make or move elements."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..ir.sizes import Size, are_fixed, least
-from ..ir.values import View
+from ..ir.values import Shape, View
 from . import views
-from .terms import Builder, Term, require, rule, where
+from .terms import Builder, Scalar, Term, require, rule, where
 
 aten = torch.ops.aten
 
@@ -17,14 +18,14 @@ def _blank(builder: Builder) -> Term:
     return builder.new(builder.result.shape, builder.result.dtype)
 
 
-def _filled(builder: Builder, number: Any) -> Term:
+def _filled(builder: Builder, number: Scalar) -> Term:
     result = _blank(builder)
     builder.assign(result.view, builder.number(number, builder.result.dtype))
     return result
 
 
 @rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
-def _clone(builder: Builder, x: Term, **options: Any) -> Term:
+def _clone(builder: Builder, x: Term, **options: object) -> Term:
     return x.copy(builder.result.dtype)
 
 
@@ -59,7 +60,7 @@ def _stack(builder: Builder, parts: list[Term], dim: int = 0) -> Term:
 
 
 def _among_zeros(view_rule: Any) -> Any:
-    def place(builder: Builder, part: Term, sizes: Any, *where: Any) -> Term:
+    def place(builder: Builder, part: Term, sizes: Shape, *where: Any) -> Term:
         result = _filled(builder, 0)
         if 0 not in part.shape:
             builder.assign(view_rule(result.view, part.view, *where), part)
@@ -79,7 +80,7 @@ def _diag_embed(builder: Builder, x: Term, offset: int = 0, dim1: int = -2, dim2
 
 
 @rule(aten.constant_pad_nd.default)
-def _pad(builder: Builder, x: Term, padding: list[int], value: Any = 0) -> Term:
+def _pad(builder: Builder, x: Term, padding: list[int], value: Scalar = 0) -> Term:
     """A negative width cuts off."""
     require(are_fixed(*padding))
     result = _filled(builder, value)
@@ -96,7 +97,7 @@ def _pad(builder: Builder, x: Term, padding: list[int], value: Any = 0) -> Term:
 
 
 @rule(aten.roll.default)
-def _roll(builder: Builder, x: Term, shifts: list[int], dims: Any = ()) -> Term:
+def _roll(builder: Builder, x: Term, shifts: list[int], dims: Sequence[int] = ()) -> Term:
     require(0 not in x.shape)
     if not dims:
         x, dims = x.reshape([x.view.numel]), [0]
@@ -141,14 +142,14 @@ rule(aten.eye.default, aten.eye.m)(lambda builder, *_, **__: _above_diagonal(bui
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def _arange(builder: Builder, *bounds: Any, **options: Any) -> Term:
+def _arange(builder: Builder, *bounds: Any, **options: object) -> Term:
     require(all(isinstance(bound, Size) for bound in bounds))
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     return builder.positions(builder.result.shape) * step + start
 
 
 # The operators whose result is one number throughout: that number, from their arguments.
-CONSTANTS: dict[Any, Any] = {
+CONSTANTS: dict[object, Any] = {
     **dict.fromkeys(
         [
             aten.empty.memory_format,

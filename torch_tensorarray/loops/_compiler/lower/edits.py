@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...._torch_private import OpOverload
+from ...._torch.dispatch import OpOverload
 from ..autodiff.symbolic import traced
 from ..ir.instructions import AtenCall, Map
 from ..ir.operators import Op
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 # Each operator that writes at indices, with its form that edits its first argument.
-AT_INDICES: dict[Any, OpOverload] = {
+AT_INDICES: dict[OpOverload, OpOverload] = {
     op: getattr(getattr(aten, f"{name}_"), overload)
     for op in (*SCATTERS, aten.put.default, aten.scatter_reduce.two, aten.index_reduce.default)
     for name, overload in [op.__name__.split(".")]
 }
 _ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
-_COPIED_OPERAND: dict[Any, int] = {aten.clone.default: 0, aten.copy.default: 1}
-_AMONG_ZEROS: dict[Any, Any] = {
+_COPIED_OPERAND: dict[object, int] = {aten.clone.default: 0, aten.copy.default: 1}
+_AMONG_ZEROS: dict[object, Any] = {
     aten.select_backward.default: views.select,
     aten.slice_backward.default: views.slice,
 }
@@ -55,7 +55,7 @@ def summands(node: Node) -> list[Node]:
     return list(operands) if is_plain and all(_has_same_type(node, n) for n in operands) else []
 
 
-def _has_same_type(node: Node, other: Any) -> bool:
+def _has_same_type(node: Node, other: object) -> bool:
     return isinstance(other, Node) and traced(other).type == traced(node).type
 
 

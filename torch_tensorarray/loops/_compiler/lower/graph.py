@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from ...._torch_private import OpOverload, schema_of, tree_leaves, tree_map, tree_map_only
-from ... import _array_markers as markers
+from ...._torch.dispatch import OpOverload, schema_of
+from ...._torch.pytree import tree_leaves, tree_map, tree_map_only
 from ..._errors import CANNOT_ROLL, Lines
+from ..._step import array_markers as markers
 from ..autodiff.joint import must_run
 from ..autodiff.symbolic import traced
 from ..autodiff.ties import tie
@@ -41,7 +42,7 @@ def _give_lines(tasks: list[Task], lines: Lines) -> None:
             instruction.fault = instruction.fault._replace(lines=lines)
 
 
-def _new_result(example: Any) -> View | None:
+def _new_result(example: object) -> View | None:
     """One without elements needs no instruction to make it."""
     if not isinstance(example, View):
         return None
@@ -240,13 +241,13 @@ class Lowering:
         self._add([copy_instruction(target, source), copy_instruction(place, part)], [result])
         return result
 
-    def _as_constant(self, node: Node, out: Any) -> View:
+    def _as_constant(self, node: Node, out: View) -> View:
         require(node.target in copies.CONSTANTS)
         number = copies.CONSTANTS[node.target](*node.args)
         require(are_fixed(number) and fits(number, out.dtype))
         return View.filled(out.type, number)
 
-    def _by_matmul(self, node: Node, out: Any) -> View:
+    def _by_matmul(self, node: Node, out: View) -> View:
         require(node.target in MATMULS and not node.kwargs)
         # Fake tensors take a mix of dtypes, at which ATen raises.
         require(all(traced(operand).dtype == out.dtype for operand in node.all_input_nodes))
@@ -334,7 +335,7 @@ def _arguments(node: Node, lower: Callable[[Node], Any]) -> tuple[list[Any], dic
     return _plain_containers(map_arg(node.args, lower)), dict(map_arg(node.kwargs, lower))
 
 
-def _plain_containers(value: Any) -> Any:
+def _plain_containers(value: object) -> Any:
     """FX's immutable lists as lists."""
     return (
         [_plain_containers(item) for item in value] if isinstance(value, (list, tuple)) else value

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...._torch.dispatch import OpOverload
 from ..ir.instructions import Map
 from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import Size
 from ..ir.values import View
 from .pointwise import scaled
-from .terms import RULES, Builder, Term, require, rule, where
+from .terms import RULES, Builder, Operand, Term, require, rule, where
 
 aten = torch.ops.aten
 
@@ -102,10 +103,10 @@ def _gather(builder: Builder, x: Term, dim: int, index: Term, sparse_grad: bool 
 
 
 # Each edits its first argument, a view, as the in-place form of the operator would.
-SCATTERS: dict[Any, Callable[..., None]] = {}
+SCATTERS: dict[OpOverload, Callable[..., None]] = {}
 
 
-def _scatter_rule(*operators: Any) -> Callable[[Any], Any]:
+def _scatter_rule(*operators: OpOverload) -> Callable[[Any], Any]:
     def register(edit: Callable[..., None]) -> Any:
         def on_a_copy(builder: Builder, x: Term, *args: Any, **kwargs: Any) -> Term:
             result = x.copy()
@@ -119,7 +120,7 @@ def _scatter_rule(*operators: Any) -> Callable[[Any], Any]:
     return register
 
 
-def _value(index: Term, value: Any, dtype: torch.dtype) -> Term:
+def _value(index: Term, value: Operand, dtype: torch.dtype) -> Term:
     return value if isinstance(value, Term) else index.builder.number(value, dtype)
 
 
@@ -141,12 +142,12 @@ def _index_copy(x: View, dim: int, index: Term, source: Term) -> None:
 
 
 @_scatter_rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def _index_fill(x: View, dim: int, index: Term, value: Any) -> None:
+def _index_fill(x: View, dim: int, index: Term, value: Operand) -> None:
     _along(x, dim, index, counts_back=True).write(_value(index, value, x.dtype))
 
 
 @_scatter_rule(aten.scatter.src, aten.scatter.value)
-def _scatter(x: View, dim: int, index: Term, source: Any, adds: bool = False) -> None:
+def _scatter(x: View, dim: int, index: Term, source: Operand, adds: bool = False) -> None:
     source = _value(index, source, x.dtype)
     if source.shape:  # It may be larger than the index.
         require(len(source.shape) == len(index.shape))
@@ -185,7 +186,7 @@ def _classes(scores: Term, target: Term, ignored: int) -> tuple[Term, Term]:
 
 @rule(aten.nll_loss_forward.default)
 def _nll_loss(
-    builder: Builder, scores: Term, target: Term, weight: Any, reduction: int, ignored: int
+    builder: Builder, scores: Term, target: Term, weight: Term | None, reduction: int, ignored: int
 ) -> tuple[Term, Term]:
     require(weight is None and target.dtype is torch.int64)
     require(len(scores.shape) == len(target.shape) + 1)
@@ -205,7 +206,7 @@ def _nll_loss_backward(
     gradient: Term,
     scores: Term,
     target: Term,
-    weight: Any,
+    weight: Term | None,
     reduction: int,
     ignored: int,
     count: Term,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ...._torch_private import OpOverload
+from ...._torch.dispatch import OpOverload
 from ..ir.steps import BackwardStep, LoweredLoop
 from ..registry import find_plan
 
@@ -29,13 +29,15 @@ class Pass(NamedTuple):
         plan = find_plan(key)
         if len(rest) != 2:
             return Pass(plan.loop, None, list(inputs))
-        kept, gradients = rest
-        return Pass(plan.loop, plan.backward_step(gradients), [*inputs, *kept, *gradients])
+        residuals, gradients = rest
+        return Pass(plan.loop, plan.backward_step(gradients), [*inputs, *residuals, *gradients])
 
     def updated(self) -> dict[int, Any]:
         """The carries that it changes only in parts: each one's operand, by its result's place."""
         step = self.backward or self.loop.forward
-        first = len(self.loop.input_types) + len(self.loop.outputs.kept) if self.backward else 1
+        first = (
+            len(self.loop.input_types) + len(self.loop.outputs.residuals) if self.backward else 1
+        )
         pairs = [(c, operand) for c, operand in zip(step.carries, self.operands[first:]) if c]
         return {
             position: operand

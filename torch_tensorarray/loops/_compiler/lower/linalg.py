@@ -2,10 +2,12 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...._torch.dispatch import OpOverload
 from ..ir.instructions import Algorithm, Linalg
 from ..ir.operators import Op
 from ..ir.sizes import are_fixed
@@ -52,7 +54,7 @@ def _factor(a: Term) -> tuple[Term, Term, Term]:
 
 
 @functools.cache
-def _factors_the_transpose(op: Any, is_contiguous: bool) -> bool:
+def _factors_the_transpose(op: OpOverload, is_contiguous: bool) -> bool:
     """Some operators do that to save a copy, and their derivatives rely on it."""
     a = torch.tensor([[4.0, 2.0], [1.0, 3.0]], dtype=torch.float32, device=CPU)
     a = a if is_contiguous else a.T.contiguous().T
@@ -80,7 +82,9 @@ def _solve(
 
 
 @rule(aten.linalg_lu_factor_ex.default)
-def _lu_factor(builder: Builder, a: Term, pivot: bool = True, check_errors: bool = False) -> Any:
+def _lu_factor(
+    builder: Builder, a: Term, pivot: bool = True, check_errors: bool = False
+) -> Sequence[Term | None]:
     require(pivot and not check_errors)
     return _factor(a)
 
@@ -97,7 +101,7 @@ def _lu_solve(
 @rule(aten._linalg_solve_ex.default)
 def _solve_ex(
     builder: Builder, a: Term, b: Term, left: bool = True, check_errors: bool = False
-) -> Any:
+) -> Sequence[Term | None]:
     require(not check_errors)
     lu, pivots, info, transposes = _factor_as_aten(a)
     if len(b.shape) == 1 or b.shape == a.shape[:-1]:  # A vector, or a batch of them.
@@ -128,20 +132,22 @@ def _determinants_factors(a: Term) -> tuple[Term, Term, Term]:
 
 
 @rule(aten._linalg_det.default)
-def _det(builder: Builder, a: Term) -> Any:
+def _det(builder: Builder, a: Term) -> Sequence[Term | None]:
     factors, lu, pivots = _determinants_factors(a)
     return factors.reduce(Op.MUL, [-1]), lu, pivots
 
 
 @rule(aten._linalg_slogdet.default)
-def _slogdet(builder: Builder, a: Term) -> Any:
+def _slogdet(builder: Builder, a: Term) -> Sequence[Term | None]:
     factors, lu, pivots = _determinants_factors(a)
     signs = (factors > 0).to(a.dtype) - (factors < 0).to(a.dtype)
     return signs.reduce(Op.MUL, [-1]), log(abs(factors)).sum([-1]), lu, pivots
 
 
 @rule(aten.linalg_cholesky_ex.default)
-def _cholesky(builder: Builder, a: Term, upper: bool = False, check_errors: bool = False) -> Any:
+def _cholesky(
+    builder: Builder, a: Term, upper: bool = False, check_errors: bool = False
+) -> Sequence[Term | None]:
     require(not check_errors)
     batch = a.shape[:-2]
     factor, info = builder.new(a.shape, a.view.dtype), builder.new(batch, torch.int32)

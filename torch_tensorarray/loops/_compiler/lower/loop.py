@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..autodiff.graphs import ancestors, descendants
+from ..._step import Repeat
+from ..._step.graphs import ancestors, descendants
 from ..autodiff.joint import Joint, is_random, must_run
 from ..autodiff.saving import choose_what_to_save, needed_for
 from ..autodiff.sums import find_terms, reached_by
 from ..autodiff.symbolic import traced
 from ..autodiff.zeros import without_zeros
-from ..ir.interface import Block, Inputs, Outputs, Repeat, Signature
+from ..ir.interface import Block, Inputs, Outputs, Signature
 from ..ir.sizes import Symbol, symbols_in
 from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Saved, Task
 from ..ir.values import CPU, Buffer, Type, View
@@ -50,7 +51,7 @@ def _lower_forward(
         list(lowering.tasks),
         list(map(Carry, olds, news)),
         _buffers(lowering, joint.xs),
-        _buffers(lowering, joint.captured),
+        _buffers(lowering, joint.closure),
         [array.block for array in lowering.arrays],
         list(map(lowering.view_of, joint.ys)),
     )
@@ -90,14 +91,14 @@ def _used_tasks(forward: ForwardStep, saved: list[Saved]) -> list[Task]:
 
 
 def _lower_finish(derivative: _Derivative, zero: set[Buffer]) -> tuple[list[Task], list[Any]]:
-    """From the sums to the gradients of the captured tensors, of which some may be None."""
+    """From the sums to the gradients of the closure's tensors, of which some may be None."""
     joint, sums = derivative.joint, derivative.sums
     live = {term for term, total in sums.items() if total not in zero}
     reached, unreached = reached_by(joint, list(sums), live)
-    results = [node if node in reached else None for node in joint.captured_gradients]
+    results = [node if node in reached else None for node in joint.closure_gradients]
     needed = ancestors(results, stop=unreached.union(sums))
     lowering = Lowering(joint.module, set(), [])
-    lowering.views = {node: derivative.lowering.view_of(node) for node in joint.captured}
+    lowering.views = {node: derivative.lowering.view_of(node) for node in joint.closure}
     for node in (node for node in joint.module.graph.nodes if node in needed):
         if node in unreached:
             lowering.views[node] = View.filled(traced(node).type, 0)
@@ -127,10 +128,10 @@ def _backward_step(
     absent = {buffer for buffer, flag in zip(incoming, present) if buffer and not flag}
     live = {*filter(None, incoming), *(array.gradients for array in lowering.arrays)} - absent
     tasks, zero = without_zeros(derivative.tasks, live, absent, list(filter(None, carries)))
-    finish, captured_gradients = _lower_finish(derivative, zero)
+    finish, closure_gradients = _lower_finish(derivative, zero)
     x_gradients = [lowering.view_of(node) if node else None for node in joint.x_gradients]
     reached = [carry for carry in carries if carry and carry.old not in zero]
-    results = [*(carry.new for carry in reached), *x_gradients, *captured_gradients]
+    results = [*(carry.new for carry in reached), *x_gradients, *closure_gradients]
     arriving = Incoming(incoming, live, {incoming[place] for place in uncertain} & live, zero)
     tasks, flags = with_masks(tasks, reached, arriving, set(derivative.sums.values()), results)
     used = dict.fromkeys(buffer for task in (*tasks, *finish) for buffer in task.reads)
@@ -145,7 +146,7 @@ def _backward_step(
         False,
         [carry is not None for carry in carries],  # A later segment of the loop may need it.
         [view is not None for view in x_gradients],
-        [view is not None for view in captured_gradients],
+        [view is not None for view in closure_gradients],
         [Block(buffer is not None, False, False) for buffer in gradient_blocks],
     )
     runs_again = signature.repeat is Repeat.WHILE
@@ -154,7 +155,7 @@ def _backward_step(
         [runs_again] * count,
         [buffer in used for buffer in _buffers(lowering, joint.xs)],
         # Those without elements cost nothing, and some bring a size.
-        [runs_again or b in used or b.numel == 0 for b in _buffers(lowering, joint.captured)],
+        [runs_again or b in used or b.numel == 0 for b in _buffers(lowering, joint.closure)],
         [Block(runs_again, True, runs_again)] * len(signature.elements),  # The cells give its size.
     )
     return BackwardStep(
@@ -167,7 +168,7 @@ def _backward_step(
         [buffer for buffer in used if buffer in zero],
         [total for total in derivative.sums.values() if total not in zero],
         finish,
-        captured_gradients,
+        closure_gradients,
         has_gradient.flat(),
         reads.flat(),
         # A loop that takes no step passes on the gradient that it is given.
@@ -193,7 +194,7 @@ def _takes_a_generator(node: Node) -> bool:
     return with_a_generator(node.target) is not None
 
 
-def _kept_types(
+def _residual_types(
     signature: Signature, saved: list[Saved], steps: Symbol, states: list[Type], blocks: list[Block]
 ) -> list[Type]:
     if signature.repeat is not Repeat.WHILE:
@@ -219,7 +220,7 @@ def _with_gradients(types: Sequence[Type], gradients: Sequence[Any]) -> list[Typ
 def _symbols(inputs: Inputs, signature: Signature) -> dict[Symbol, int]:
     """Each with the flat input that brings it. A size that is fixed or tied to others has none."""
     positions = Inputs.of(signature, range(len(inputs.flat())))
-    sizes = positions.captured[len(signature.captured) - len(signature.sizes) :]
+    sizes = positions.closure[len(signature.closure) - len(signature.sizes) :]
     firsts = {
         n: inputs.flat()[n].shape[0] for n in (0, *(b.cells for b in positions.blocks), *sizes)
     }
@@ -246,12 +247,12 @@ def lower_loop(joint: Joint) -> LoweredLoop:
     lowering = Lowering(joint.module, varying, arrays, [(a, b) for a, b in pairs if a and b])
     forward = _lower_forward(joint, count, lowering, [n for n in effects if n not in derived])
     states = _random_states(joint)
-    saved, backward, kept = None, None, []
+    saved, backward, residuals = None, None, []
     if any(cotangents):
         backward_effects = [node for node in effects if node in derived]
         derivative, saved = _lower_derivative(joint, lowering, forward, backward_effects)
         backward = functools.partial(_backward_step, derivative)
-        kept = _kept_types(signature, saved, steps, list(states.values()), blocks)
+        residuals = _residual_types(signature, saved, steps, list(states.values()), blocks)
     forward.tasks = _used_tasks(forward, saved or [])
 
     flows = joint.carry_gradients[count:]
@@ -259,14 +260,14 @@ def lower_loop(joint: Joint) -> LoweredLoop:
         True,
         [False] * count,
         [True] * len(joint.xs),
-        [_is_read_by(derived, node) for node in joint.captured],
+        [_is_read_by(derived, node) for node in joint.closure],
         [Block(True, True, True)] * len(blocks),
     )
     inputs = Inputs(
         Type((steps.size, 0), torch.float32, CPU),
         signature.carries,
         [type.stacked(steps.size) for type in signature.xs],
-        signature.captured,
+        signature.closure,
         blocks,
     )
     return LoweredLoop(
@@ -283,7 +284,7 @@ def lower_loop(joint: Joint) -> LoweredLoop:
             _with_gradients(signature.carries, joint.carry_gradients),
             _with_gradients([y.type.stacked(steps.size) for y in forward.ys], joint.y_gradients),
             [b._replace(values=_with_gradients([b.values], [f])[0]) for b, f in zip(blocks, flows)],
-            [type._replace(needs_grad=False) for type in kept],
+            [type._replace(needs_grad=False) for type in residuals],
         ),
         _symbols(inputs, signature),
     )

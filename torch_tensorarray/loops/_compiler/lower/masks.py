@@ -132,7 +132,7 @@ def with_masks(
         inner = task.instructions[0] if task.instructions else None
         if not isinstance(inner, InnerLoop) or inner.backward is None:
             return {}
-        given = inner.operands[len(inner.loop.input_types) + len(inner.loop.outputs.kept) :]
+        given = inner.operands[len(inner.loop.input_types) + len(inner.loop.outputs.residuals) :]
         values = {
             n: view.buffer for n, view in enumerate(given[: len(inner.backward.present)]) if view
         }

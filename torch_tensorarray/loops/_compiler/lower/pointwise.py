@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from ...._torch.dispatch import OpOverload
 from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import Polynomial
 from .terms import (
     RULES,
     Builder,
+    Operand,
+    Scalar,
     Term,
     apply,
     exp,
@@ -47,7 +50,7 @@ def _promoted(
     return argument.to(torch.int32) if dtype is torch.bool and not keeps_bools else argument
 
 
-def pointwise(*operators: Any, mask: int | None = None, bools: bool = False) -> Any:
+def pointwise(*operators: OpOverload, mask: int | None = None, bools: bool = False) -> Any:
     """A rule whose tensors take the result's dtype, except the `mask`. It is given no builder."""
 
     def register(function: Callable[..., Any]) -> Any:
@@ -64,7 +67,7 @@ def pointwise(*operators: Any, mask: int | None = None, bools: bool = False) -> 
     return register
 
 
-def _overloads(name: str) -> list[Any]:
+def _overloads(name: str) -> list[OpOverload]:
     """Those of an operator that has one formula for tensors and for numbers."""
     packet = getattr(aten, name)
     names = ("default", "Tensor", "Scalar")
@@ -79,7 +82,7 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
-def _like(x: Term, number: Any) -> Term:
+def _like(x: Term, number: Scalar) -> Term:
     return x.builder.number(number, x.dtype)
 
 
@@ -110,7 +113,7 @@ pointwise(aten.fmin.default)(lambda a, b: where(a.differs(a) | (b < a), b, a))
 
 
 @pointwise(aten.clamp.default, aten.clamp.Tensor)
-def clamp(x: Term, low: Any = None, high: Any = None) -> Term:
+def clamp(x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
@@ -120,7 +123,7 @@ pointwise(*_overloads("clamp_max"))(minimum)
 
 
 @pointwise(aten.lerp.Tensor, aten.lerp.Scalar)
-def _lerp(start: Term, end: Term, weight: Any) -> Term:
+def _lerp(start: Term, end: Term, weight: Operand) -> Term:
     weight = weight if isinstance(weight, Term) else _like(start, weight)
     is_near_start = abs(weight) < 0.5
     factor = where(is_near_start, weight, weight - 1)
@@ -128,7 +131,9 @@ def _lerp(start: Term, end: Term, weight: Any) -> Term:
 
 
 @pointwise(aten.nan_to_num.default)
-def _nan_to_num(x: Term, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Term:
+def _nan_to_num(
+    x: Term, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Term:
     if not _is_float(x):
         return x
     largest = torch.finfo(x.builder.result.dtype).max
@@ -172,7 +177,7 @@ def _pow(x: Term, exponent: float) -> Term:
 
 
 @pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def _pow_of_tensor(base: Any, exponent: Term) -> Term:
+def _pow_of_tensor(base: Operand, exponent: Term) -> Term:
     require(_is_float(exponent))
     return apply(Op.POW, base, exponent)
 
@@ -186,7 +191,7 @@ def _dividend(a: Any, b: Any) -> Term:
     return a if isinstance(a, Term) else _like(b, a)
 
 
-def _divisor(a: Term, b: Any) -> Any:
+def _divisor(a: Term, b: Operand) -> Operand:
     """ATen raises at an integer's division by zero on the CPU, and does not on a GPU."""
     if not isinstance(b, Term):
         require(b != 0)
@@ -196,7 +201,7 @@ def _divisor(a: Term, b: Any) -> Any:
     return a.builder.check_argument(b.differs(0), b, "ZeroDivisionError").to(b.dtype)
 
 
-def _truncated_remainder(a: Term, b: Any) -> tuple[Term, Any]:
+def _truncated_remainder(a: Term, b: Operand) -> tuple[Term, Operand]:
     """Also returns the divisor."""
     if _is_float(a):
         return apply(Op.FMOD, a, b), b
@@ -212,13 +217,13 @@ pointwise(aten.fmod.Tensor, aten.fmod.Scalar)(lambda a, b: _truncated_remainder(
 
 
 @pointwise(aten.remainder.Tensor, aten.remainder.Scalar)
-def _remainder(a: Term, b: Any) -> Term:
+def _remainder(a: Term, b: Operand) -> Term:
     remainder, b = _truncated_remainder(a, b)
     return where(_has_other_sign(remainder, b), remainder + b, remainder)
 
 
 @pointwise(aten.floor_divide.default, aten.floor_divide.Scalar)
-def _floor_divide(a: Any, b: Any) -> Term:
+def _floor_divide(a: Operand, b: Operand) -> Term:
     a = _dividend(a, b)
     remainder, b = _truncated_remainder(a, b)
     correction = _has_other_sign(remainder, b).to(a.dtype)
@@ -232,7 +237,7 @@ def _floor_divide(a: Any, b: Any) -> Term:
 
 
 @pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(a: Any, b: Any, rounding_mode: str | None) -> Term:
+def _divide(a: Operand, b: Operand, rounding_mode: str | None) -> Term:
     a = _dividend(a, b)
     if rounding_mode is None:
         return a / b
@@ -247,14 +252,14 @@ def _divide(a: Any, b: Any, rounding_mode: str | None) -> Term:
 # Comparisons, logic and bits.
 
 
-def _for_promotion(x: Any) -> Any:
+def _for_promotion(x: Operand) -> Any:
     if isinstance(x, Term):
         return torch.empty([0] * len(x.shape), dtype=x.view.dtype, device="meta")
     return 0 if isinstance(x, Polynomial) else x
 
 
 def _comparing(op: Op, swapped: bool) -> Callable[..., Term]:
-    def compare(builder: Builder, a: Term, b: Any) -> Term:
+    def compare(builder: Builder, a: Term, b: Operand) -> Term:
         dtype = torch.result_type(_for_promotion(a), _for_promotion(b))
         b = b if isinstance(b, Term) else builder.number(b, dtype)
         a, b = (_promoted(builder, x.to(dtype), dtype) for x in (a, b))
@@ -285,7 +290,7 @@ def _isinf(builder: Builder, x: Term) -> Term:
 
 
 def _shifting(op: Op) -> Callable[..., Term]:
-    def shift(x: Term, count: Any) -> Term:
+    def shift(x: Term, count: Operand) -> Term:
         require(isinstance(count, int) and 0 <= count < 8 * x.builder.result.dtype.itemsize - 1)
         return apply(op, x, count)
 

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..ir.instructions import Fault
 from ..ir.operators import Op, identity
-from ..ir.sizes import least, most, quotient, step_symbols_in, typical
+from ..ir.sizes import Size, least, most, quotient, step_symbols_in, typical
 from .terms import Builder, Term, exp, log, require, rule, sqrt, where
 
 aten = torch.ops.aten
@@ -16,7 +17,10 @@ aten = torch.ops.aten
 _OF_NOTHING = "a maximum or a minimum needs a reduction dimension of non-zero size"
 
 
-def _dims(x: Term, dims: Any) -> list[int]:
+Dims = int | Sequence[int] | None
+
+
+def _dims(x: Term, dims: Dims) -> list[int]:
     """No dimension means all of them."""
     if isinstance(dims, int):
         return [dims]
@@ -35,17 +39,23 @@ def _as_number(x: Term) -> Term:
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList)
-def _sum(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+def _sum(
+    builder: Builder, x: Term, dims: Dims = None, *_: object, dtype: torch.dtype | None = None
+) -> Term:
     return _as_result(builder, x).sum(_dims(x, dims))
 
 
 @rule(aten.mean.default, aten.mean.dim)
-def _mean(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+def _mean(
+    builder: Builder, x: Term, dims: Dims = None, *_: object, dtype: torch.dtype | None = None
+) -> Term:
     return _as_result(builder, x).mean(_dims(x, dims))
 
 
 @rule(aten.prod.default, aten.prod.dim_int)
-def _prod(builder: Builder, x: Term, dims: Any = None, *_: Any, dtype: Any = None) -> Term:
+def _prod(
+    builder: Builder, x: Term, dims: Dims = None, *_: object, dtype: torch.dtype | None = None
+) -> Term:
     return _as_result(builder, x).reduce(Op.MUL, _dims(x, dims))
 
 
@@ -60,12 +70,12 @@ def _trace(builder: Builder, x: Term) -> Term:
     return _sum(builder, x.viewed(x.view.diagonal()))
 
 
-def _raise_of_nothing(*_: Any) -> None:
+def _raise_of_nothing(*_: object) -> None:
     raise IndexError(_OF_NOTHING)
 
 
 def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
-    def extremum(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
+    def extremum(builder: Builder, x: Term, dims: Dims = None, keepdim: bool = False) -> Term:
         best = _as_number(x).reduce(combine, _dims(x, dims))
         for length in (
             n for n, kept in zip(x.shape, best.shape) if kept == 1 and step_symbols_in(n)
@@ -74,7 +84,7 @@ def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
             builder.check(size > 0, Fault(_OF_NOTHING, _raise_of_nothing), size)
         return best
 
-    def with_index(builder: Builder, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
+    def with_index(builder: Builder, x: Term, dim: int | None = None, keepdim: bool = False) -> Any:
         """Of equal elements the first wins, and NaN wins over all others."""
         x, best = _as_number(x), extremum(builder, x, dim)
         positions = builder.positions(x.shape, dim if x.shape else None)
@@ -85,7 +95,7 @@ def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
         candidates = where(is_best, positions.to(torch.int32), count - 1)
         return best, candidates.reduce(Op.MINIMUM, _dims(x, dim))
 
-    def of_truths(builder: Builder, x: Term, dims: Any = None, keepdim: bool = False) -> Term:
+    def of_truths(builder: Builder, x: Term, dims: Dims = None, keepdim: bool = False) -> Term:
         require(dims != [])  # For these, that means no dimension.
         return _as_number(x.to(torch.bool)).reduce(combine, _dims(x, dims)) > 0
 
@@ -102,7 +112,7 @@ _add_extremum_rules(Op.MINIMUM, "min", "all")
 
 @rule(aten.var_mean.correction)
 def _var_mean(
-    builder: Builder, x: Term, dims: Any = None, correction: Any = None, keepdim: bool = False
+    builder: Builder, x: Term, dims: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Term, Term]:
     x = x.to(torch.float64)  # As ATen does, lest the mean's rounding swamp a small variance.
     mean = x.mean(_dims(x, dims))
@@ -122,7 +132,12 @@ rule(aten.std.correction)(lambda *args, **kwargs: sqrt(_var_mean(*args, **kwargs
 
 @rule(aten.linalg_vector_norm.default)
 def _norm(
-    builder: Builder, x: Term, order: float = 2, dims: Any = None, *_: Any, dtype: Any = None
+    builder: Builder,
+    x: Term,
+    order: float = 2,
+    dims: Dims = None,
+    *_: object,
+    dtype: torch.dtype | None = None,
 ) -> Term:
     require(order in (1, 2, math.inf) and x.dtype.is_floating_point)
     x, dims = _as_result(builder, x), _dims(x, dims)
@@ -132,7 +147,7 @@ def _norm(
 
 
 @rule(aten.logsumexp.default)
-def _logsumexp(builder: Builder, x: Term, dims: Any, keepdim: bool = False) -> Term:
+def _logsumexp(builder: Builder, x: Term, dims: Dims, keepdim: bool = False) -> Term:
     x, dims = _as_result(builder, x), _dims(x, dims)
     largest = x.reduce(Op.MAXIMUM, dims)
     shift = where(abs(largest).equals(math.inf), 0, largest)
@@ -152,17 +167,28 @@ def _log_softmax(builder: Builder, x: Term, dim: int, half_to_float: bool) -> Te
 
 
 @rule(aten._softmax_backward_data.default)
-def _softmax_backward(builder: Builder, gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
+def _softmax_backward(
+    builder: Builder, gradient: Term, y: Term, dim: int, dtype: torch.dtype | None
+) -> Term:
     return y * (gradient - (gradient * y).sum([dim]))
 
 
 @rule(aten._log_softmax_backward_data.default)
-def _log_softmax_backward(builder: Builder, gradient: Term, y: Term, dim: int, dtype: Any) -> Term:
+def _log_softmax_backward(
+    builder: Builder, gradient: Term, y: Term, dim: int, dtype: torch.dtype | None
+) -> Term:
     return gradient - exp(y) * gradient.sum([dim])
 
 
 @rule(aten.native_layer_norm.default)
-def _layer_norm(builder: Builder, x: Term, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    builder: Builder,
+    x: Term,
+    shape: Sequence[Size],
+    weight: Term | None,
+    bias: Term | None,
+    eps: float,
+) -> Term | tuple[Term, ...]:
     dims = range(-len(shape), 0)
     mean = x.mean(dims)
     centered = x - mean
@@ -177,11 +203,11 @@ def _layer_norm_backward(
     builder: Builder,
     gradient: Term,
     x: Term,
-    shape: Any,
+    shape: Sequence[Size],
     mean: Term,
     scale: Term,
-    weight: Any,
-    bias: Any,
+    weight: Term | None,
+    bias: Term | None,
     wanted: list[bool],
 ) -> tuple[Term | None, ...]:
     dims, rows = range(-len(shape), 0), range(len(x.shape) - len(shape))
@@ -200,7 +226,9 @@ def _layer_norm_backward(
 _LONGEST_RUNNING_TOTAL, _MOST_RUNNING_TOTALS = 32, 256
 
 
-def _running_total(combine: Op, builder: Builder, x: Term, dim: int, dtype: Any = None) -> Term:
+def _running_total(
+    combine: Op, builder: Builder, x: Term, dim: int, dtype: torch.dtype | None = None
+) -> Term:
     x = _as_result(builder, x)
     require(x.shape and most(x.shape[dim]) <= _LONGEST_RUNNING_TOTAL)
     require(typical(x.view.numel) <= _MOST_RUNNING_TOTALS)

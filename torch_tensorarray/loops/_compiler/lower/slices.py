@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _array_markers as markers
 from ..._errors import CANNOT_ROLL
+from ..._step import array_markers as markers
 from ..autodiff.step_sizes import Slice, new_symbol
 from ..ir.instructions import AtenCall, Fault
 from ..ir.operators import Op

@@ -1,16 +1,17 @@
 """Arithmetic on views that writes instructions instead of computing. Rules are written in it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Union
 
 import torch
 
-from ...._torch_private import tree_map_only
+from ...._torch.dispatch import OpOverload
+from ...._torch.pytree import tree_map_only
 from .. import targets
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Map
 from ..ir.operators import COMPARISONS, REGISTER_DTYPES, Op
-from ..ir.sizes import Polynomial, evaluate, least, most, quotient
+from ..ir.sizes import Polynomial, Symbol, evaluate, least, most, quotient
 from ..ir.values import CPU, POSITIONS, Buffer, Shape, Type, View, dense_strides
 
 
@@ -18,16 +19,20 @@ class NotCompiled(Exception):
     """Generated code cannot do this, so it is left to ATen."""
 
 
-def require(condition: Any) -> None:
+Scalar = complex | Polynomial
+Operand = Union["Term", Scalar]
+
+
+def require(condition: object) -> None:
     if not condition:
         raise NotCompiled
 
 
 # A rule takes a `Builder` and the operator's arguments, with a `Term` for each tensor.
-RULES: dict[Any, Callable[..., Any]] = {}
+RULES: dict[object, Callable[..., Any]] = {}
 
 
-def rule(*operators: Any) -> Callable[[Any], Any]:
+def rule(*operators: OpOverload) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         RULES.update(dict.fromkeys(operators, function))
         return function
@@ -35,7 +40,7 @@ def rule(*operators: Any) -> Callable[[Any], Any]:
     return register
 
 
-def fits(number: Any, dtype: torch.dtype) -> bool:
+def fits(number: Scalar, dtype: torch.dtype) -> bool:
     """Whether every operator of ATen's agrees on what the number is in that dtype."""
     if isinstance(number, Polynomial):
         return fits(least(number), dtype) and fits(most(number), dtype)
@@ -79,7 +84,7 @@ class Builder:
         self.made.append(view.buffer)
         return Term(view, self)
 
-    def number(self, value: Any, dtype: torch.dtype) -> "Term":
+    def number(self, value: Scalar, dtype: torch.dtype) -> "Term":
         require(fits(value, dtype))
         if isinstance(value, Polynomial):
             return Term(View.of_size(value), self).to(dtype)
@@ -108,7 +113,7 @@ class Builder:
         call = self.call
         assert call is not None
 
-        def raise_error(symbols: Any, value: int, position: int) -> None:
+        def raise_error(symbols: Mapping[Symbol, int], value: int, position: int) -> None:
             if call.step_symbols():  # Their values are gone, so there can be no such tensor.
                 raise (IndexError if "index" in text else RuntimeError)(f"{text}: {value}")
 
@@ -189,10 +194,10 @@ class Term:
         total = self.sum(dims)
         return total / quotient(self.view.numel, total.view.numel)
 
-    def equals(self, other: Any) -> "Term":
+    def equals(self, other: Operand) -> "Term":
         return apply(Op.EQ, self, other)
 
-    def differs(self, other: Any) -> "Term":
+    def differs(self, other: Operand) -> "Term":
         return apply(Op.NE, self, other)
 
     def __neg__(self) -> "Term":

@@ -1,7 +1,7 @@
 """Rules for ATen's views. Each takes a view, the result as it was traced, and the arguments."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...._torch_private import tree_leaves
+from ...._torch.pytree import tree_leaves
 from ..ir.sizes import Size, least, most
 from ..ir.values import View
 from .terms import NotCompiled, require
@@ -34,12 +34,17 @@ def _stepped(x: View, dim: int, step: Size) -> View:
     return replace(x, strides=tuple(strides))
 
 
-def select(x: View, _: Any, dim: int, index: Size) -> View:
+def select(x: View, _: object, dim: int, index: Size) -> View:
     return x.select(dim, _position(index, x.shape[dim]))
 
 
 def slice(
-    x: View, result: View, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
+    x: View,
+    result: View,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
 ) -> View:
     first = 0 if 0 in result.shape else _position(start or 0, x.shape[dim])
     return _stepped(x.narrow(dim, first, result.shape[dim]), dim, step)
@@ -55,20 +60,26 @@ def diagonal(x: View, result: View, offset: Size = 0, dim1: int = 0, dim2: int =
     return replace(x.permute([*others, dim1, dim2]).diagonal(), shape=result.shape)
 
 
-def _strided(x: View, _: Any, size: Any, stride: Any, storage_offset: Size | None = None) -> View:
+def _strided(
+    x: View,
+    _: object,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    storage_offset: Size | None = None,
+) -> View:
     """For a tensor whose elements lie in its buffer where the trace had them."""
     offset = x.offset if storage_offset is None else storage_offset
     return View(x.buffer, tuple(size), tuple(stride), offset)
 
 
-def _transpose(x: View, _: Any, first: int = 0, second: int = -1) -> View:
+def _transpose(x: View, _: object, first: int = 0, second: int = -1) -> View:
     dims = list(range(len(x.shape)))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
     return x.permute(dims)
 
 
-def _split(x: View, results: list[View], _: Any, dim: int = 0) -> list[View]:
+def _split(x: View, results: list[View], _: object, dim: int = 0) -> list[View]:
     sizes = [result.shape[dim] for result in results]
     return [x.narrow(dim, *part) for part in zip(accumulate(sizes, initial=0), sizes)]
 
@@ -84,7 +95,7 @@ def _unfold(x: View, result: View, dim: int, size: Size, step: Size) -> View:
 
 
 # These return None if they need a copy of their operand.
-VIEWS: dict[Any, Callable[..., Any]] = {
+VIEWS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys(
         [
             aten._unsafe_view.default,
@@ -119,7 +130,7 @@ VIEWS: dict[Any, Callable[..., Any]] = {
     aten.unfold.default: _unfold,
 }
 # The operators that replace a view of their first argument by their second, each with that view.
-OF_SCATTERS: dict[Any, Callable[..., View]] = {
+OF_SCATTERS: dict[object, Callable[..., View]] = {
     aten.as_strided_scatter.default: _strided,
     aten.diagonal_scatter.default: diagonal,
     aten.select_scatter.default: select,

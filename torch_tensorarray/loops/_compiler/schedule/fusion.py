@@ -23,7 +23,9 @@ class _Group:
     """A nest in the making, or one other instruction. Groups run in the order of `position`."""
 
     position: tuple[int, int]
-    members: dict[Instruction, Instruction] = field(default_factory=dict)  # As given, and reshaped.
+    elements: dict[Instruction, Instruction] = field(
+        default_factory=dict
+    )  # As given, and reshaped.
 
 
 def _reshaped(map: Map, shape: Shape) -> Map | None:
@@ -51,7 +53,7 @@ def _with_length_first(instruction: Instruction) -> Instruction:
 
 def _join(group: _Group, map: Map, is_related: bool) -> bool:
     """Adds the map if it fits. Only one that shares a value is worth giving the nest more sizes."""
-    maps: dict[Instruction, Map] = group.members  # type: ignore[assignment]
+    maps: dict[Instruction, Map] = group.elements  # type: ignore[assignment]
     first = next(iter(maps.values()), None)
     if not isinstance(first, Map) or len(maps) >= _MOST_MAPS:
         return False
@@ -65,7 +67,7 @@ def _join(group: _Group, map: Map, is_related: bool) -> bool:
         return False
     if not targets.find(map.result.device).can_fuse(list(maps.values()), new):
         return False
-    group.members = {**maps, map: new}
+    group.elements = {**maps, map: new}
     return True
 
 
@@ -104,7 +106,7 @@ def _sink(
             own, first = groups[map], min((groups[i] for i in later[map]), key=lambda g: g.position)
             may_fuse = all(flag for i, flag in later[map].items() if groups[i] is first)
             if first is not own and may_fuse and _join(first, map, is_related=True):
-                del own.members[map]
+                del own.elements[map]
                 groups[map] = first
 
 
@@ -115,8 +117,8 @@ def fuse(body: Body) -> Body:
     _sink(body, earlier, groups)
     in_order: dict[_Group, list[Instruction]] = defaultdict(list)
     for instruction in body:
-        in_order[groups[instruction]].append(groups[instruction].members[instruction])
+        in_order[groups[instruction]].append(groups[instruction].elements[instruction])
     return [
-        Nest(members) if isinstance(members[0], Map) else members[0]  # type: ignore[arg-type]
-        for _, members in sorted(in_order.items(), key=lambda item: item[0].position)
+        Nest(elements) if isinstance(elements[0], Map) else elements[0]  # type: ignore[arg-type]
+        for _, elements in sorted(in_order.items(), key=lambda item: item[0].position)
     ]

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from ..._step import Repeat, split, spread
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
-from ..ir.interface import Block, Inputs, Outputs, Repeat, flatten_blocks, split
+from ..ir.interface import Block, Inputs, Outputs, flatten_blocks
 from ..ir.sizes import Formula, Size, Symbol, evaluate, symbols_in
 from ..ir.steps import BackwardStep, Carry, LoweredLoop, Span, Task
 from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
-from .steps import Home, Steps, at_home, counted, placed, until_stopped
+from .steps import Location, Steps, counted, located, placed, until_stopped
 
 internal = torch.ops._tensorarray_internal
 
@@ -31,10 +32,12 @@ def _state(carry: Carry, tasks: list[Task], result: View) -> View:
     return result if carry.is_mostly_kept(tasks) else View.new(carry.old.type)
 
 
-def _homes(
+def _locations(
     values: Sequence[Any], views: Sequence[Any], has_rows: bool = False
-) -> dict[Buffer, Home]:
-    return {value: Home.at(view, has_rows) for value, view in zip(values, views) if value and view}
+) -> dict[Buffer, Location]:
+    return {
+        value: Location.at(view, has_rows) for value, view in zip(values, views) if value and view
+    }
 
 
 def _old_and_new(loop: LoweredLoop, history: View) -> list[View]:
@@ -43,12 +46,12 @@ def _old_and_new(loop: LoweredLoop, history: View) -> list[View]:
     return [history.narrow(0, start, history.shape[0] + -1) for start in starts]
 
 
-def _homes_of_saved(loop: LoweredLoop, views: Sequence[View]) -> dict[Buffer, Home]:
-    homes: dict[Buffer, Home] = {}
+def _locations_of_saved(loop: LoweredLoop, views: Sequence[View]) -> dict[Buffer, Location]:
+    locations: dict[Buffer, Location] = {}
     for (value, span, following), view in zip(loop.saved or [], views):
         rows = _old_and_new(loop, view) if span is Span.CARRY else [view]
-        homes |= _homes([value, following], rows, has_rows=span is not Span.ONCE)
-    return homes
+        locations |= _locations([value, following], rows, has_rows=span is not Span.ONCE)
+    return locations
 
 
 def _if(condition: View, body: Body, otherwise: Body) -> Body:
@@ -68,20 +71,22 @@ def _extent(loop: LoweredLoop, control: View) -> tuple[View, Size]:
 def _forward(
     loop: LoweredLoop, inputs: Inputs, outputs: Outputs, extent: tuple[View, Size] | None
 ) -> Body:
-    """Saves into `outputs.kept`. Without an extent, it goes on until the first carry stops it."""
-    step, saved = loop.forward, loop.saved if outputs.kept else None
+    """Fills `outputs.residuals`. Without an extent, it goes on until the first carry stops it."""
+    step, saved = loop.forward, loop.saved if outputs.residuals else None
     states = [_state(c, step.tasks, result) for c, result in zip(step.carries, outputs.carries)]
     blocks = flatten_blocks(outputs.blocks)
     body = [*_copies(states, inputs.carries), *_copies(blocks, flatten_blocks(inputs.blocks))]
-    homes = _homes(step.xs, inputs.xs, has_rows=True) | _homes(step.captured, inputs.captured)
-    homes |= _homes_of_saved(loop, outputs.kept)
-    homes |= _homes(flatten_blocks(step.blocks), blocks)
+    locations = _locations(step.xs, inputs.xs, has_rows=True) | _locations(
+        step.closure, inputs.closure
+    )
+    locations |= _locations_of_saved(loop, outputs.residuals)
+    locations |= _locations(flatten_blocks(step.blocks), blocks)
     edited, descends = {*flatten_blocks(step.blocks)}, loop.signature.descends
-    steps = Steps(step.tasks, list(zip(step.carries, states)), homes, edited, [], descends)
+    steps = Steps(step.tasks, list(zip(step.carries, states)), locations, edited, [], descends)
     # After the saved values, so that the user may edit a `y` without changing them.
     steps.outputs += zip(step.ys, outputs.ys)
     new_values = dict(step.carries)
-    for (old, span, following), rows in zip(saved or [], outputs.kept):
+    for (old, span, following), rows in zip(saved or [], outputs.residuals):
         if span is Span.CARRY:
             first = rows.select(0, rows.shape[0] + -1 if descends else 0)
             body += _copies([first], [states[list(new_values).index(old)]])
@@ -92,8 +97,8 @@ def _forward(
     else:
         body += _if(extent[0], counted(steps, extent[1])[0], [])
     last_values = {own.values: given.values for own, given in zip(step.blocks, outputs.blocks)}
-    for (value, _, _), kept in zip(saved or [], outputs.kept):
-        body += _copies([kept], [last_values[value]]) if value in last_values else []
+    for (value, _, _), residuals in zip(saved or [], outputs.residuals):
+        body += _copies([residuals], [last_values[value]]) if value in last_values else []
     return [*body, *_copies(outputs.carries, states)]
 
 
@@ -104,12 +109,12 @@ def _results_of(outputs: Outputs) -> list[View]:
 def forward_pass(loop: LoweredLoop, inputs: Inputs, outputs: Outputs) -> Body:
     if loop.signature.repeat is not Repeat.WHILE:
         return _forward(loop, inputs, outputs, _extent(loop, inputs.control))
-    taken, states, results = split(outputs.kept, [1, len(loop.random_states)])
+    taken, states, results = split(outputs.residuals, [1, len(loop.random_states)])
     body: Body = [
         AtenCall(internal.random_state.default, [device], results=[state], has_effect=True)
         for device, state in zip(loop.random_states, states)
     ]
-    body += _forward(loop, inputs, outputs._replace(kept=[]), None)
+    body += _forward(loop, inputs, outputs._replace(residuals=[]), None)
     return [*body, *_copies(taken, outputs.carries[1:]), *_copies(results, _results_of(outputs))]
 
 
@@ -117,7 +122,7 @@ def _backward(
     loop: LoweredLoop,
     step: BackwardStep,
     inputs: Inputs,
-    kept: Sequence[View],
+    residuals: Sequence[View],
     gradients: Outputs,
     results: Inputs,
     extent: tuple[View, Size],
@@ -139,9 +144,11 @@ def _backward(
 
     zeroed = [*step.sums, *step.zeros]
     zeros = [View.new(value.type) for value in zeroed]
-    homes = _homes_of_saved(loop, kept) | _homes(forward.captured, inputs.captured)
-    homes |= _homes([*forward.xs, *step.y_gradients], [*inputs.xs, *gradients.ys], has_rows=True)
-    homes |= _homes([*zeroed, *step.gradient_blocks], [*zeros, *blocks])
+    locations = _locations_of_saved(loop, residuals) | _locations(forward.closure, inputs.closure)
+    locations |= _locations(
+        [*forward.xs, *step.y_gradients], [*inputs.xs, *gradients.ys], has_rows=True
+    )
+    locations |= _locations([*zeroed, *step.gradient_blocks], [*zeros, *blocks])
     edited = {*step.sums, *filter(None, step.gradient_blocks)}
     outputs = [(view, rows) for view, rows in zip(step.x_gradients, results.xs) if view]
     descends = not loop.signature.descends
@@ -150,12 +157,14 @@ def _backward(
         body += _copies(
             [state], [first_flags.get(flag.place) or View.filled(state.type, flag.at_first)]
         )
-    steps = Steps(step.tasks, [*zip(carries, states), *flags], homes, edited, outputs, descends)
-    taking, homes = counted(steps, extent[1])
-    finish = placed(step.finish, homes)
-    finish += _copies(results.captured, [v and at_home(v, homes) for v in step.captured_gradients])
+    steps = Steps(step.tasks, [*zip(carries, states), *flags], locations, edited, outputs, descends)
+    taking, locations = counted(steps, extent[1])
+    finish = placed(step.finish, locations)
+    finish += _copies(
+        results.closure, [v and located(v, locations) for v in step.closure_gradients]
+    )
     # With no steps the sums are not finished, since zero times an infinite factor would be NaN.
-    no_steps = _copies(results.captured, [None] * len(results.captured))
+    no_steps = _copies(results.closure, [None] * len(results.closure))
     body += _if(extent[0], [*_copies(zeros, [None] * len(zeros)), *taking, *finish], no_steps)
     return [*body, *_copies([results.carries[n] for n in carried], states)]
 
@@ -168,7 +177,7 @@ def backward_pass(
     loop: LoweredLoop,
     step: BackwardStep,
     inputs: Inputs,
-    kept: Sequence[View],
+    residuals: Sequence[View],
     gradients: Outputs,
     results: Inputs,
     first_flags: Mapping[int, View],
@@ -176,9 +185,16 @@ def backward_pass(
     """`results` has a view for each input that has a gradient, and None for the others."""
     if loop.signature.repeat is not Repeat.WHILE:
         return _backward(
-            loop, step, inputs, kept, gradients, results, _extent(loop, inputs.control), first_flags
+            loop,
+            step,
+            inputs,
+            residuals,
+            gradients,
+            results,
+            _extent(loop, inputs.control),
+            first_flags,
         )
-    (taken,), states, first_results = split(kept, [1, len(loop.random_states)])
+    (taken,), states, first_results = split(residuals, [1, len(loop.random_states)])
     count = Symbol("taken")
     extent = View.of_size(count.size), count.size
     saved = [View.new(value.type(count)) for value in loop.saved or []]
@@ -207,16 +223,14 @@ def pass_on(
     inputs = Inputs.of(loop.signature, given)
     if step is None:
         return forward_pass(loop, inputs, loop.outputs.like(results))
-    kept, gradients = split(rest, [len(loop.outputs.kept)])
-    supply = iter(results)
-    spread = [next(supply) if flag else None for flag in step.has_gradient]
+    residuals, gradients = split(rest, [len(loop.outputs.residuals)])
     return backward_pass(
         loop,
         step,
         inputs,
-        kept,
+        residuals,
         loop.outputs.like(gradients),
-        Inputs.of(loop.signature, spread),
+        Inputs.of(loop.signature, spread(step.has_gradient, results)),
         first_flags,
     )
 
@@ -226,7 +240,7 @@ def new_arguments(
 ) -> tuple[list[Any], list[View]]:
     """The operands and results of a pass that runs by itself, and not within another."""
 
-    def new(type: Type, is_needed: Any = True, has_rows: bool = False) -> View | None:
+    def new(type: Type, is_needed: object = True, has_rows: bool = False) -> View | None:
         return Buffer(type._replace(needs_grad=False), None, has_rows).view if is_needed else None
 
     inputs, outputs = loop.inputs, loop.outputs
@@ -245,10 +259,10 @@ def new_arguments(
             Block(new(b.values, value), None, None)
             for b, value in zip(outputs.blocks, step.gradient_blocks)
         ],
-        [None] * len(outputs.kept),
+        [None] * len(outputs.residuals),
     )
     results = list(map(View.new, loop.result_types(step)))
-    return [*operands, *map(new, outputs.kept), *gradients.flat()], results
+    return [*operands, *map(new, outputs.residuals), *gradients.flat()], results
 
 
 def with_inner_loops(body: Body, derived: dict[Symbol, Formula]) -> Body:

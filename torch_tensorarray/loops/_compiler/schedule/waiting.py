@@ -5,7 +5,7 @@ The device reads the flag itself at each step, so the steps after the last one c
 
 import torch
 
-from ...._torch_private import member
+from ...._torch.names import member
 from .. import targets
 from ..ir.instructions import (
     AtenCall,

@@ -53,7 +53,7 @@ class Traversal(NamedTuple):
     has_tail: bool = False  # Then `lanes_left` says how many of them count.
 
 
-def literal(number: Any, dtype: torch.dtype) -> str:
+def literal(number: float, dtype: torch.dtype) -> str:
     """Floats go by their bits, which is exact and covers NaN."""
     if not dtype.is_floating_point:
         return f"{int(number)}" if number > -(2**63) else f"({number + 1} - 1)"
@@ -116,7 +116,7 @@ class _Writer:
             return "bool" if lanes == 1 else f"Vector<{self.mask_type}, {lanes}>"
         return C_TYPES[dtype] if lanes == 1 else f"Vector<{C_TYPES[dtype]}, {lanes}>"
 
-    def _number(self, number: Any, dtype: torch.dtype) -> str:
+    def _number(self, number: float, dtype: torch.dtype) -> str:
         dtype = REGISTER_DTYPES[dtype]
         number = -number if dtype is torch.bool else number  # A true lane is all ones.
         return f"splat<{self._type(dtype)}>({literal(number, dtype)})"
@@ -287,5 +287,5 @@ def write_statements(nest: Nest, traversal: Traversal, dialect: Dialect) -> Stat
     return writer.lines
 
 
-def elements(shape: Shape, dims: list[int]) -> Any:
+def elements(shape: Shape, dims: list[int]) -> Size:
     return math.prod(shape[dim] for dim in dims)

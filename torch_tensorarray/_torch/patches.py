@@ -1,0 +1,123 @@
+"""Changes to torch's tracers. Each lasts for one trace, under the compile lock."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from .names import find, member
+
+
+@contextlib.contextmanager
+def replaced_in_this_thread(owner: type, name: str, method: Any) -> Iterator[None]:
+    """Under the compile lock. Other threads may use that class without the lock."""
+    usual, thread = member(owner, name), threading.get_ident()
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (method if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    with mock.patch.object(owner, name, either):
+        yield
+
+
+@contextlib.contextmanager
+def lengths_as_returned(kind: type) -> Iterator[None]:
+    """Under the compile lock: `len` of that class may be a tensor, which torch 2.15 refuses."""
+    owner = find("UserDefinedObjectVariable")
+    usual = getattr(owner, "_length_impl", None)
+
+    def length(variable: Any, frame: Any) -> Any:
+        if variable.python_type() is kind:
+            return member(variable, "_vectorcall_method")(frame, "__len__", [], {})
+        return usual(variable, frame)  # type: ignore[misc]
+
+    with mock.patch.object(owner, "_length_impl", length) if usual else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def attributes_in_the_current_graph(output: Any) -> Iterator[None]:
+    """Under the compile lock. Dynamo would take `w.T` in the graph that `w` comes from.
+
+    A step would then get it as another tensor of its closure, with no known tie to `w`.
+    """
+    owner = find("GetAttrVariable")
+    usual = member(owner, "create_getattr_proxy")
+
+    def create(tensor: Any, name: str) -> Any:
+        if name not in ("T", "mT", "H", "mH", "real", "imag"):
+            return usual(tensor, name)
+        return output.create_proxy("call_function", getattr, (tensor, name), {})
+
+    owner.create_getattr_proxy = staticmethod(create)
+    try:
+        yield
+    finally:
+        owner.create_getattr_proxy = staticmethod(usual)
+
+
+def forget_fakes_that_gain_history(output: Any) -> None:
+    """An edit in place may give a tensor's fake a history that the tensor lacks.
+
+    Dynamo would then fail at the next view of that tensor which the code reads from outside.
+    """
+    converter = output.fake_mode.fake_tensor_converter.meta_converter
+
+    def remembered(tensor: Any) -> Any:
+        fake = member(converter, "tensor_memo").get(tensor.id)
+        return None if fake is None or fake.requires_grad != tensor.requires_grad else fake
+
+    converter.get_tensor_memo = remembered
+
+
+def without_fx_patches() -> contextlib.AbstractContextManager[object]:
+    """A context for `make_fx`, under the compile lock.
+
+    FX would patch nn.Module for all threads, and set a flag that makes their compiled functions
+    raise. Neither is needed to record the operators of a function.
+    """
+
+    def trace(tracer: Any, function: Any, concrete_args: Any = None) -> torch.fx.Graph:
+        tracer.root, tracer.tensor_attrs = torch.nn.Module(), {}
+        tracer.graph = torch.fx.Graph(tracer_cls=type(tracer))
+        function, inputs = tracer.create_args_for_root(function, False, concrete_args)
+        tracer.create_node("output", "output", (tracer.create_arg(function(*inputs)),), {})
+        return tracer.graph
+
+    return replaced_in_this_thread(find("PythonKeyTracer"), "trace", trace)
+
+
+@contextlib.contextmanager
+def shown_to_function_modes(function: Any) -> Iterator[None]:
+    """Under the compile lock: Dynamo passes this function to the modes too, as eager mode does."""
+    functions = find("get_overridable_functions")()
+    with contextlib.ExitStack() as stack:
+        if function not in functions:
+            functions.add(function)
+            stack.callback(functions.remove, function)
+        yield
+
+
+@contextlib.contextmanager
+def blanks_for_wrapped_tensors() -> Iterator[None]:
+    """Under the compile lock: Dynamo sees a tensor of a transform as a plain one of its shape."""
+    owner = find("FakeTensorConverter")
+    usual = member(owner, "from_real_tensor")
+
+    def convert(converter: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if find("is_functorch_wrapped_tensor")(tensor):
+            with find("unset_fake_temporarily")():
+                like = {"dtype": tensor.dtype, "device": tensor.device}
+                blank = torch.empty_strided(tensor.shape, tensor.stride(), **like)
+                if blank.dim() == 0:  # Dynamo would guard on a scalar's value, but not on NaN.
+                    blank.fill_(torch.nan if blank.is_floating_point() else 0)
+                blank.requires_grad_(tensor.requires_grad)
+                with torch.enable_grad():  # A step may edit only what is no leaf.
+                    tensor = blank if tensor.is_leaf else blank.clone()
+        return usual(converter, mode, tensor, *args, **kwargs)
+
+    with replaced_in_this_thread(owner, "from_real_tensor", convert):
+        yield

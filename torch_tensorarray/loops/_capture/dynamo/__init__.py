@@ -1,0 +1,1 @@
+"""Runs Dynamo, adds to its guards, and reads its graphs."""

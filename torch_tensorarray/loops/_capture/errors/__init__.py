@@ -1,0 +1,1 @@
+"""Turns a failed trace into the user's own mistake, or into a refusal."""

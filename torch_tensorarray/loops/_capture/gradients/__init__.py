@@ -1,0 +1,1 @@
+"""Keeps the meaning of what a step asks of autograd."""

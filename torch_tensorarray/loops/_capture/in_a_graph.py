@@ -1,0 +1,86 @@
+"""Captures a loop as one node of the graph that torch.compile or torch.export is making."""
+
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._torch.control_flow import dynamo_bypassing_wrapper, maybe_compile_and_run_fn
+from ..._torch.dispatch import get_proxy_mode
+from ..._torch.dynamo import (
+    ComptimeContext,
+    InstructionTranslator,
+    TorchPatcher,
+    Unsupported,
+    VariableTracker,
+    comptime,
+    dynamo_frame,
+    dynamo_settings,
+    dynamo_variable,
+)
+from ..._torch.names import member
+from ..._tracing.tracer import wants_one_graph
+from .._carry import cannot_roll
+from .._errors import CANNOT_ROLL
+from .dynamo.graphs import example
+from .entry import traced, traced_with_short_errors
+from .errors.refusals import account_of
+from .replay.traced_loop import TracedLoop
+
+# As in strict export.
+_EXPORT_SETTINGS = {"allow_rnn": True, "automatic_dynamic_shapes": False, "specialize_float": True}
+
+
+@torch.compiler.assume_constant_result
+def _is_outermost() -> bool:
+    output = InstructionTranslator.current_tx().output
+    return member(output, "current_tracer").parent is None
+
+
+def _plan_last_loop(context: ComptimeContext) -> None:
+    """For `comptime`. It says why that fails, if it does, while the graph can still be broken."""
+    frame = dynamo_frame(context)
+    tracer = member(frame.output, "current_tracer")
+    if tracer.source_target is dynamo_bypassing_wrapper:
+        return  # It is planned with the step around it.
+    call = next(n for n in reversed(tracer.graph.nodes) if n.target is dynamo_bypassing_wrapper)
+    given: Any = torch.fx.map_arg(call.args[2:], example)
+    try:
+        constants = TracedLoop.of(frame.output.nn_modules[call.args[1].target]).prepare(given)
+    except RuntimeError as error:
+        cause = str(error).removeprefix(CANNOT_ROLL)
+        frame.symbolic_locals["obstacle"] = VariableTracker.build(frame, cause)
+        return
+    for result in map(dynamo_variable(context, "flat").items.__getitem__, constants):
+        result.requires_grad = result.has_grad_fn = False
+        example(result.as_proxy().node).detach_()
+
+
+def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any]:
+    is_short = wants_one_graph() and _is_outermost()
+    flat, found, _ = (traced_with_short_errors if is_short else traced)(*arguments)
+    obstacle = None
+    comptime(_plan_last_loop)
+    if obstacle is not None:
+        cannot_roll(obstacle)
+    return flat, found
+
+
+def roll_in_graph(*arguments: Any) -> tuple[list[Tensor], Any]:
+    """Takes and returns what `one_step` does. An export that is not strict has no Dynamo yet."""
+    if is_dynamo_compiling():
+        return _under_dynamo(*arguments)
+    # Export has swapped their weights. A step that noticed it first would have a side effect.
+    for module in member(get_proxy_mode().tracer, "scope_root").modules():
+        if isinstance(module, torch.nn.RNNBase):
+            member(module, "_update_flat_weights")()
+    earlier = sys.exc_info()[1]
+    # The patcher would turn off the checks of torch.distributions for good.
+    with dynamo_settings(_EXPORT_SETTINGS), mock.patch.object(TorchPatcher, "patch", lambda: None):
+        try:
+            return maybe_compile_and_run_fn(_under_dynamo, *arguments)
+        except Unsupported as error:
+            raise account_of(error, earlier).as_error() from None

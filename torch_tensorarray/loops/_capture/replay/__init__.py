@@ -1,0 +1,1 @@
+"""Makes a `Step` of Dynamo's graph."""

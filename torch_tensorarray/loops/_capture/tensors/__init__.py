@@ -1,0 +1,1 @@
+"""Keeps the meaning of a step's tensors and arrays: their indices, views and strides."""

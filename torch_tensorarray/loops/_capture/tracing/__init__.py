@@ -1,0 +1,1 @@
+"""The code that Dynamo traces around the user's step."""

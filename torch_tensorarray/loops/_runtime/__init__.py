@@ -1,0 +1,1 @@
+"""Loads a plan's programs, and runs them on real tensors."""
