@@ -257,7 +257,7 @@ def in_a_while_loop(edit):
     def run(first, xs, w, compile):
         def body(carry):
             t, h, out = carry
-            out, h = edit(out, t, (h @ w + first[t % len(first)].sum() + xs[t]).tanh())
+            out, h = edit(out, t, (h @ w + first[t % 2, t % 3, t % 2] + xs[t]).tanh())
             return t + 1, h, out
 
         init = torch.tensor(0, device=xs.device), xs[0], first.clone()
