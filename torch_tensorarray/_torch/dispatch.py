@@ -13,8 +13,11 @@ __getattr__ = offer(
     "torch._C:_PreserveDispatchKeyGuard",
     "torch._C:_autograd._get_data_attr",
     "torch._C:_autograd._saved_tensors_hooks_set_tracing",
+    "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "torch._C:_current_graph_task_id",
     "torch._C:_dispatch_dump",
     "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "torch._C:_is_fwd_grad_enabled",
     "torch._dispatch.python:enable_python_dispatcher",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",
@@ -49,6 +52,27 @@ def schema_of(operator: object) -> torch.FunctionSchema:
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     base = member(tensor, "_base")
     return tensor if base is None else base
+
+
+def has_hooks_for_saved_tensors() -> bool:
+    """As within torch.utils.checkpoint, unless that is reentrant."""
+    return find("top_saved_tensors_default_hooks")(False) is not None
+
+
+def is_called_by_autograd() -> bool:
+    """In a backward pass, or in the forward of an autograd.Function."""
+    is_in_forward = not (find("is_fwd_grad_enabled")() or torch.is_inference_mode_enabled())
+    return is_in_forward or find("current_graph_task_id")() != -1
+
+
+def only_calls_forward(module: torch.nn.Module) -> bool:
+    """Whether a call of it does nothing else: it has no hooks, and is not compiled or traced."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    owners = {"_": module, "_global_": torch.nn.modules.module}
+    if any(member(owner, start + kind) for start, owner in owners.items() for kind in kinds):
+        return False
+    is_usual = type(module).__call__ is torch.nn.Module.__call__ and not torch.jit.is_tracing()
+    return is_usual and member(module, "_compiled_call_impl") is None
 
 
 def memory_budget() -> float:

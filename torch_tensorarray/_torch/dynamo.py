@@ -11,6 +11,7 @@ __getattr__ = offer(
     "torch._C:_dynamo.eval_frame._FrameAction",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    "torch._dynamo.bytecode_analysis:livevars_analysis",
     "torch._dynamo.code_context:code_context",
     "torch._dynamo.comptime:ComptimeContext",
     "torch._dynamo.comptime:comptime",
@@ -23,6 +24,9 @@ __getattr__ = offer(
     "torch._dynamo.guards:_get_closure_vars",
     "torch._dynamo.guards:get_guard_fail_reason_helper",
     "torch._dynamo.guards:install_guard",
+    "torch._dynamo.source:DictGetItemSource",
+    "torch._dynamo.source:GlobalSource",
+    "torch._dynamo.symbolic_convert:InliningInstructionTranslator",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "torch._dynamo.trace_rules:get_torch_obj_rule_map",
@@ -83,10 +87,21 @@ def dynamo_variable(context: Any, name: str) -> Any:
     return member(local, "_i_will_not_complain_if_bc_breaks_VariableTracker")().realize()
 
 
+def as_variable(frame: Any, value: object) -> Any:
+    """Dynamo's stand-in for a constant or a function. One of those stays as it is."""
+    kind = find("VariableTracker")
+    return value if issubclass(type(value), kind) else kind.build(frame, value)
+
+
+def call_traced(frame: Any, function: object, *arguments: object) -> Any:
+    """Has Dynamo trace that call in that frame."""
+    function, *given = (as_variable(frame, value) for value in (function, *arguments))
+    return function.call_function(frame, given, {})  # type: ignore[attr-defined]
+
+
 def guarded_attribute(frame: Any, variable: Any, name: str) -> Any:
     """Of one of Dynamo's stand-ins, as a constant. The trace holds only while that is the same."""
-    function, key = (find("VariableTracker").build(frame, value) for value in (getattr, name))
-    return function.call_function(frame, [variable, key], {}).as_python_constant()
+    return call_traced(frame, getattr, variable, name).as_python_constant()
 
 
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor, first_dim: int) -> None:

@@ -1,8 +1,12 @@
 """Changes to torch's tracers. Each lasts for one trace, under the compile lock."""
 
 import contextlib
+import copy
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dis import opmap
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -36,6 +40,74 @@ def lengths_as_returned(kind: type) -> Iterator[None]:
 
     with mock.patch.object(owner, "_length_impl", length) if usual else contextlib.nullcontext():
         yield
+
+
+def with_substitute(variable: Any, substitute: Callable[[FunctionType], FunctionType]) -> Any:
+    """Dynamo's stand-in for another function with the same closure and defaults, and so guards."""
+    real = vars(variable).get("fn")
+    if isinstance(real, FunctionType) and (other := substitute(real)) is not real:
+        variable = copy.copy(variable)
+        variable.fn = other
+    return variable
+
+
+def inlining_in_place_of(
+    substitute: Callable[[FunctionType], FunctionType],
+) -> contextlib.AbstractContextManager[object]:
+    """Under the compile lock: each function that Dynamo goes into may have a substitute."""
+    owner = find("InliningInstructionTranslator")
+    usual = member(owner, "build_inline_tracer")
+
+    def inline(parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return usual(parent, with_substitute(function, substitute), *args, **kwargs)
+
+    return mock.patch.object(owner, "build_inline_tracer", staticmethod(inline))
+
+
+@contextlib.contextmanager
+def assignable_namespaces(output: Any) -> Iterator[None]:
+    """Under the compile lock. Dynamo does not know that a SimpleNamespace is an ordinary object."""
+    record, frames = type(output.side_effects), find("InstructionTranslatorBase")
+    is_ordinary, store = member(record, "cls_supports_mutation_side_effects"), frames.STORE_ATTR
+
+    def store_attribute(frame: Any, instruction: Any) -> None:
+        if frame.stack[-1].python_type() is not SimpleNamespace:
+            return store(frame, instruction)
+        owner, value = frame.pop().realize(), frame.pop()
+        frame.output.side_effects.store_attr(owner, instruction.argval, value)
+
+    supports = staticmethod(lambda kind: kind is SimpleNamespace or is_ordinary(kind))
+    table, opcode = (
+        member(find("InliningInstructionTranslator"), "dispatch_table"),
+        opmap["STORE_ATTR"],
+    )
+    usual, table[opcode] = table[opcode], store_attribute
+    try:
+        with mock.patch.object(record, "cls_supports_mutation_side_effects", supports):
+            yield
+    finally:
+        table[opcode] = usual
+
+
+def globals_of_any_module() -> contextlib.AbstractContextManager[None]:
+    """Under the compile lock. Dynamo would look for a function's globals by their module's name.
+
+    A file that was run by its path has none, or that of another module.
+    """
+    owner = find("InliningInstructionTranslator")
+    usual = member(owner, "get_globals_source_and_value")
+
+    def look_up(frame: Any, name: str) -> Any:
+        scope = frame.f_globals
+        module = scope.get("__name__", "torch_package")
+        is_found = getattr(sys.modules.get(module), "__dict__", None) is scope
+        if is_found or "torch_package" in module or module.startswith("namedtuple_"):
+            return usual(frame, name)
+        source = find("GlobalSource")(frame.output.install_global_by_id("___scope", scope))
+        variable = find("VariableTracker").build(frame, scope, source)
+        return scope, variable, find("DictGetItemSource")(source, name)
+
+    return replaced_in_this_thread(owner, "get_globals_source_and_value", look_up)
 
 
 @contextlib.contextmanager
@@ -91,14 +163,15 @@ def without_fx_patches() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def shown_to_function_modes(function: Any) -> Iterator[None]:
-    """Under the compile lock: Dynamo passes this function to the modes too, as eager mode does."""
+def shown_to_function_modes(*wanted: Any) -> Iterator[None]:
+    """Under the compile lock: Dynamo passes these functions to the modes, as eager mode does."""
     functions = find("get_overridable_functions")()
-    with contextlib.ExitStack() as stack:
-        if function not in functions:
-            functions.add(function)
-            stack.callback(functions.remove, function)
+    added = set(wanted) - functions
+    functions |= added
+    try:
         yield
+    finally:
+        functions -= added
 
 
 @contextlib.contextmanager

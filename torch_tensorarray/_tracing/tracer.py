@@ -83,8 +83,13 @@ def assign(owner: Any, name: str, value: object) -> None:
     comptime(_note_assignment)
 
 
+def notes_of(output: Any) -> dict[str, Any]:
+    """What `remember` has kept, as Dynamo's stand-ins."""
+    return vars(output).setdefault("tensorarray_notes", {})
+
+
 def _notes(context: ComptimeContext) -> dict[str, Any]:
-    return vars(dynamo_frame(context).output).setdefault("tensorarray_notes", {})
+    return notes_of(dynamo_frame(context).output)
 
 
 def _remember(context: ComptimeContext) -> None:
@@ -132,13 +137,18 @@ def has_symbolic_negative_zero() -> bool:
     inputs = [node.meta.get("grapharg") for node in graph.find_nodes(op="placeholder")]
     floats = [given.example for given in inputs if given and given.pass_arg_as_tensor]
     with disable_current_modes():
-        return any(repr(torch.as_tensor(number).item()) == "-0.0" for number in floats)
+        return any(repr(torch.as_tensor(number).tolist()) == "-0.0" for number in floats)
 
 
 @torch.compiler.assume_constant_result
 def is_in_a_transform() -> bool:
     """One of torch.func's. Dynamo enters those for real."""
     return peek_interpreter_stack() is not None
+
+
+@torch.compiler.assume_constant_result
+def is_in_the_outermost_step() -> bool:
+    return member(InstructionTranslator.current_tx().output, "current_tracer").parent.parent is None
 
 
 @torch.compiler.assume_constant_result

@@ -58,7 +58,7 @@ def scan(
         >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
         (tensor(6), tensor([0, 0, 1, 3]))
     """
-    length, checkpoint = _length(xs, length), _checkpoint("scan", checkpoint)
+    length, checkpoint = _length(xs, length), checked_checkpoint("scan", checkpoint)
     strategy = _strategy("scan", init, compile)
     if strategy is _plain and length == 0:
         if not is_dynamo_compiling():
@@ -92,7 +92,9 @@ def while_loop(
         if compile:
             raise ValueError(f"while_loop: max_steps {max_steps} is too large; pass None instead")
         max_steps = None  # No loop gets that far.
-    return strategy.while_loop(cond, body, init, max_steps, _checkpoint("while_loop", checkpoint))
+    return strategy.while_loop(
+        cond, body, init, max_steps, checked_checkpoint("while_loop", checkpoint)
+    )
 
 
 def _count(call: str, what: str, value: Any) -> Any:
@@ -105,7 +107,7 @@ def _count(call: str, what: str, value: Any) -> Any:
     return value
 
 
-def _checkpoint(call: str, value: int) -> int:
+def checked_checkpoint(call: str, value: int) -> int:
     if isinstance(value, bool):
         return value
     if (steps := _count(call, "checkpoint", value)) == 0:

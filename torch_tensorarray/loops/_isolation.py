@@ -17,6 +17,7 @@ from .._torch.dispatch import FakeTensorMode
 from .._torch.dynamo import compile_lock
 from .._torch.names import member
 from .._torch.patches import without_fx_patches
+from ._retracing import count_compilation
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -82,6 +83,7 @@ def isolated(trace: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
     def alone(call: Callable[[], _Result]) -> _Result:
         while not compile_lock.acquire(timeout=_SECONDS_BETWEEN_SIGNAL_CHECKS):
             binding.run_held_handlers()
+        count_compilation()
         try:
             with _tracing_lock, without_fx_patches(), room_for_a_loop(), _without_logged_mistakes():
                 return call()

@@ -18,6 +18,8 @@ Body = Callable[[Tree], Tree]
 Condition = Callable[[Tree], Tensor | bool]
 
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+# Before the rest of a loop is rolled. A carry such as the last two values settles at the second.
+MOST_PLAIN_STEPS = 2
 
 
 def step_result(result: object) -> tuple[Tree, Tree]:

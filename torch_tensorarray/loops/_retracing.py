@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import warnings
 import weakref
 from typing import Any
@@ -10,6 +11,7 @@ TRACES_BEFORE_A_WARNING = 16
 
 _log = logging.getLogger("torch_tensorarray")
 _counts: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_this_thread = threading.local()
 _CELLS = re.compile(r"(?:L\['step'\]|\bstep)((?:\.__closure__\[\d+\]\.cell_contents)*)")
 
 
@@ -40,6 +42,15 @@ def _report(count: int, what: str, cause: str) -> None:
             "changes in a tensor of one shape, or use compile=False",
             stacklevel=1,
         )
+
+
+def compilations() -> int:
+    """How many traces and plans this thread has made."""
+    return getattr(_this_thread, "compilations", 0)
+
+
+def count_compilation() -> None:
+    _this_thread.compilations = compilations() + 1
 
 
 def note_trace(step: object, origin: Any, failed_guard: str | None) -> None:

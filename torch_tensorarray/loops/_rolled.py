@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,12 +14,25 @@ from .._torch.sizes import statically_known_true
 from .._tracing import tracer
 from ..tensor_array import TensorArray
 from . import _carry, _plain, _with_arrays
-from ._capture import Request, capture, origin_of, remember, store
+from ._capture import Captured, Request, capture, origin_of, remember, store
 from ._compiler.autodiff.joint import outside_any_trace
 from ._compiler.ir.interface import Inputs, control_for
-from ._plain import Body, Condition, ScanStep
+from ._plain import MOST_PLAIN_STEPS, Body, Condition, ScanStep
 from ._primitive import Options
+from ._runtime import generators
 from ._trees import Tree, flatten, map_leaves, unflatten
+
+
+class Listener(Protocol):
+    """For a step that leaves a note as it is traced."""
+
+    origin: object  # In place of the step's own code.
+
+    def accepts(self, note: Any, edited: Callable[[], list[Tensor]] | None) -> bool:
+        """Whether to run the loop. `edited` gives the tensors that it would edit in place.
+
+        In a graph that is None, and it is too late to say no.
+        """
 
 
 def is_exporting() -> bool:
@@ -33,7 +47,7 @@ def _kept_control(length: int) -> Tensor:
 
 
 def _take_apart(
-    init: Tree, xs: Tree, origin: object, stops: bool, may_change_carry: bool
+    init: Tree, xs: Tree, origin: object, stops: bool, may_change_carry: bool, has_a_note: bool
 ) -> tuple[Request, list[Tensor], list[Tensor], list[TensorArray]]:
     """Also returns the tensors of the carry and of `xs`, and the carry's arrays."""
     carry_layout, x_layout = _carry.Layout(init, allows_numbers=True), _carry.Layout(xs)
@@ -56,8 +70,17 @@ def _take_apart(
         may_change_carry=may_change_carry,
         numbers=numbers,
         is_sparing=stops and origin is not None and not torch.is_grad_enabled(),
+        has_a_note=has_a_note,
     )
     return request, carries, rows, arrays
+
+
+def _run_captured(
+    captured: Captured, request: Request, inputs: Inputs, arrays: list[TensorArray], checkpoint: int
+) -> list[Tensor]:
+    if arrays or captured.arrays:
+        return _with_arrays.eagerly(captured, request, inputs, arrays, checkpoint)
+    return captured.loop.run(inputs, Options(checkpoint), captured.given)
 
 
 def _run(
@@ -69,46 +92,60 @@ def _run(
     checkpoint: int,
     may_change_carry: bool,
     skipped: int = 0,
+    listener: Listener | None = None,
 ) -> tuple[Tree, Tree] | None:
     """With the `body` of a while_loop, `step` is what calls that and its condition.
 
-    Returns None if the first step has to run plain, because it changes the carry's type.
+    Returns None if the first step has to run plain, because it changes the carry's type, or if the
+    step's note or its listener says not to run it.
     """
-    stops = body is not None
+    kind = body is not None, may_change_carry, listener is not None
     if is_dynamo_compiling() or binding.is_tracing():
         if not (is_dynamo_compiling() or is_exporting()):
             _carry.cannot_roll(
                 "it is being traced; use torch.compile or torch.export, or compile=False"
             )
         control = control_for(length)
-        request, carries, rows, arrays = _take_apart(init, xs, None, stops, may_change_carry)
+        request, carries, rows, arrays = _take_apart(init, xs, None, *kind)
         options = (
             checkpoint,
             _with_arrays.any_overwrites(request.descriptions),
             skipped,
             is_exporting(),
         )
-        flat, ys = _with_arrays.in_a_graph(step, request, control, carries, rows, arrays, options)
+        flat, ys, note = _with_arrays.in_a_graph(
+            step, request, control, carries, rows, arrays, options
+        )
+        if listener is not None:
+            listener.accepts(note, None)
         if ys is None:
             return None
     else:
         types, carries, rows = binding.describe(init, xs)
-        key, arrays = (
-            (origin_of(step if body is None else body), stops, may_change_carry, types),
-            [],
-        )
+        origin = origin_of(step if body is None else body) if listener is None else listener.origin
+        key, arrays = (origin, kind, types), []
         if (known := store().requests.get(key)) is None:
-            known, carries, rows, arrays = _take_apart(init, xs, *key[:3])
+            known, carries, rows, arrays = _take_apart(init, xs, origin, *kind)
             remember(known, carries, rows, None if types is None else key)
         request, captured = known, capture(step, known)
-        if (ys := captured.ys) is None:
+        is_wanted = listener is None or listener.accepts(
+            captured.note, functools.partial(captured.loop.edited_among, carries, captured.closure)
+        )
+        if (ys := captured.ys) is None or not is_wanted:
             return None
         inputs = Inputs(_kept_control(length), carries, rows, captured.closure, ())
-        if arrays or captured.arrays:
-            flat = _with_arrays.eagerly(captured, request, inputs, arrays, checkpoint)
+        if captured.generator is not None:
+            with generators.drawing_from(captured.generator):
+                flat = _run_captured(captured, request, inputs, arrays, checkpoint)
         else:
-            flat = captured.loop.run(inputs, Options(checkpoint), captured.given)
+            flat = _run_captured(captured, request, inputs, arrays, checkpoint)
     return request.carry_layout.put_together(flat[: len(carries)], arrays), ys.among(flat)
+
+
+def take_steps(
+    step: ScanStep, init: Tree, xs: Tree, length: int, checkpoint: int, listener: Listener
+) -> tuple[Tree, Tree] | None:
+    return _run(step, init, xs, length, None, checkpoint, False, 0, listener)
 
 
 def _with_first(y: Tree, ys: Tree, join: Callable[[Tensor, Tensor], Tensor]) -> Tree:
@@ -134,8 +171,9 @@ def _into_the_blank_row(row: Tensor, rows: Tensor) -> Tensor:
 
 
 def _after_a_plain_step(
-    step: ScanStep, init: Tree, xs: Tree, length: int, checkpoint: int
+    step: ScanStep, init: Tree, xs: Tree, length: int, checkpoint: int, more: int
 ) -> tuple[Tree, Tree]:
+    """`more` steps may follow it plain, if the carry has still not settled."""
     if length == 0:
         return _run(step, init, xs, 0, None, checkpoint, False)  # type: ignore[return-value]
     carry, y = _plain.step_result(step(init, map_leaves(lambda x: x[0], xs)))
@@ -143,7 +181,12 @@ def _after_a_plain_step(
         carry, ys = _run(step, carry, xs, length, None, checkpoint, False, 1)  # type: ignore[misc]
         return carry, _with_first(y, ys, _into_the_blank_row)
     rest = map_leaves(lambda x: x[1:], xs)
-    carry, ys = _run(step, carry, rest, length - 1, None, checkpoint, False)  # type: ignore[misc]
+    results = _run(step, carry, rest, length - 1, None, checkpoint, more > 0)
+    if results is None and length == 1:
+        return _carry.with_tensors_for_numbers(carry), map_leaves(
+            lambda v: _plain.as_row(v)[None], y
+        )
+    carry, ys = results or _after_a_plain_step(step, carry, rest, length - 1, checkpoint, more - 1)
     return carry, _with_first(y, ys, lambda row, rows: torch.cat([row, rows]))
 
 
@@ -154,8 +197,38 @@ def scan(
         _carry.cannot_roll("to export a scan, give it an example with at least one step")
     xs = _carry.flipped(xs) if reverse else xs
     results = _run(step, init, xs, length, None, checkpoint, True)
-    carry, ys = results or _after_a_plain_step(step, init, xs, length, checkpoint)
+    carry, ys = results or _after_a_plain_step(
+        step, init, xs, length, checkpoint, MOST_PLAIN_STEPS - 1
+    )
     return carry, _carry.flipped(ys) if reverse else ys
+
+
+def take_while(
+    cond: Condition,
+    body: Body,
+    init: Tree,
+    first: Tensor | bool,
+    max_steps: int | None,
+    checkpoint: int,
+    may_change_carry: bool,
+    listener: Listener | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tree] | None:
+    """`first` is the condition before any step. Returns the carries of `Repeat.WHILE`."""
+
+    def step(carry: Tree, _: None) -> tuple[Tree, None]:
+        _, taken, left, state = carry
+        state = body(state)
+        goes_on = _carry.as_flag(_plain.condition(cond(state))).to(left.device)
+        left = torch.where(goes_on, left - 1, -1)
+        return (left > 0, taken + 1, left, state), None
+
+    goes_on = _carry.as_flag(first)
+    taken = torch.zeros((), dtype=torch.int64, device=goes_on.device)
+    # How many more steps it may take, or -1 once its condition is false. That tells why it stopped.
+    left = goes_on * torch.full_like(taken, sys.maxsize if max_steps is None else max_steps)
+    carry = left > 0, taken, left, init
+    results = _run(step, carry, None, 0, body, checkpoint, may_change_carry, 0, listener)
+    return None if results is None else results[0]
 
 
 def while_loop(
@@ -164,31 +237,19 @@ def while_loop(
     init: Tree,
     max_steps: int | None,
     checkpoint: int,
-    may_change_carry: bool = True,
+    plain_steps: int = MOST_PLAIN_STEPS,
 ) -> Tree:
-    def step(carry: Tree, _: None) -> tuple[Tree, None]:
-        _, taken, left, state = carry
-        state = body(state)
-        goes_on = _carry.as_flag(_plain.condition(cond(state))).to(left.device)
-        left = torch.where(goes_on, left - 1, -1)
-        return (left > 0, taken + 1, left, state), None
-
+    may_change_carry = plain_steps > 0
     first = _plain.condition(cond(init))
-    goes_on = _carry.as_flag(first)
-    taken = torch.zeros((), dtype=torch.int64, device=goes_on.device)
-    # How many more steps it may take, or -1 once its condition is false. That tells why it stopped.
-    left = goes_on * torch.full_like(taken, sys.maxsize if max_steps is None else max_steps)
-    goes_on = left > 0
     # A graph cannot ask whether there is a first step. Export takes one that is certain.
     is_certain = is_exporting() and first is True
     is_certain = is_certain and (max_steps is None or statically_known_true(max_steps > 0))
     if is_dynamo_compiling() or binding.is_tracing():
         may_change_carry = may_change_carry and is_certain
-    results = _run(step, (goes_on, taken, left, init), None, 0, body, checkpoint, may_change_carry)
+    results = take_while(cond, body, init, first, max_steps, checkpoint, may_change_carry)
     if results is not None:
-        return results[0][-1]
-    if not (is_certain or goes_on):
+        return results[-1]
+    if not (is_certain or (max_steps != 0 and first)):
         return _carry.with_tensors_for_numbers(init)
-    return while_loop(
-        cond, body, body(init), max_steps and max_steps - 1, checkpoint, may_change_carry=False
-    )
+    left = 0 if is_certain else plain_steps - 1
+    return while_loop(cond, body, body(init), max_steps and max_steps - 1, checkpoint, left)

@@ -62,8 +62,8 @@ def in_a_graph(
     xs: list[Tensor],
     arrays: list[TensorArray],
     options: GraphOptions,
-) -> tuple[list[Tensor], Positions | None]:
-    """Returns the loop's tensors, and where its `ys` are. Those are None as in `Captured`."""
+) -> tuple[list[Tensor], Positions | None, Any]:
+    """Returns the loop's tensors, where its `ys` are, and its note, as in `Captured`."""
     if any(description.grows for description in request.descriptions):
         _carry.cannot_roll(
             "a graph cannot hold an array that grows in a loop; give it a fixed size, or allow a "
@@ -72,13 +72,13 @@ def in_a_graph(
     blocks = [carried.block_of(array._core) for array in arrays]
     for description, block in zip(request.descriptions, blocks):
         _check_history(description, block[0])
-    flat, found = roll_in_graph(step, request, control, carries, xs, blocks, options)
+    flat, found, note = roll_in_graph(step, request, control, carries, xs, blocks, options)
     if found is None:
-        return flat, None
+        return flat, None, note
     for array, before, after in zip(arrays, blocks, _last_blocks(flat, found[1])):
         if after is not None:
             _store_in_graph(array, before, after)
-    return flat, Positions(found[0])
+    return flat, Positions(found[0]), note
 
 
 def _leading(core: Any, slots: int) -> Block:

@@ -31,7 +31,7 @@ outside = TensorArray(size=3, contiguous=True)
         (lambda h, x: (h * x.sum().item(), None), "depends on data"),
         (lambda h, x: (h + x[x > 0].sum(), None), "depends on data"),
         (lambda h, x: (h, x.tensor_split(cuts)), "depends on data"),
-        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[4, 2\] to \[6, 2\]"),
+        (lambda h, x: (torch.cat([h, x]), None), r"shape from \[6, 2\] to \[8, 2\]"),
         (
             lambda h, x: (h.half() if h.dtype == torch.double else h.double(), None),
             "dtype mismatch",

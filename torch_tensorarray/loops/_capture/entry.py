@@ -27,13 +27,15 @@ def _as_operator(graph: GraphModule) -> Callable[..., tuple[Tensor, ...]]:
 
 
 def traced(*arguments: Any) -> Any:
-    """Takes what `one_step` does. It also returns the real arrays that the step has met."""
+    """Takes what `one_step` does. It also returns the step's real arrays, note and generator."""
     comptime(note_callers_modes)
     results, found = dynamo_bypassing_wrapper(_as_operator, one_step, *arguments)
     return (
         results,
         found,
         () if arguments[1].origin is None else tracer.recall("arrays_of_the_closure"),
+        tracer.recall("note") if arguments[1].has_a_note else None,
+        tracer.recall("generator"),
     )
 
 

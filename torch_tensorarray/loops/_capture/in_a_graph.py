@@ -59,18 +59,21 @@ def _plan_last_loop(context: ComptimeContext) -> None:
         example(result.as_proxy().node).detach_()
 
 
-def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any]:
+def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
     is_short = wants_one_graph() and _is_outermost()
-    flat, found, _ = (traced_with_short_errors if is_short else traced)(*arguments)
+    flat, found, _, note, _ = (traced_with_short_errors if is_short else traced)(*arguments)
     obstacle = None
     comptime(_plan_last_loop)
     if obstacle is not None:
         cannot_roll(obstacle)
-    return flat, found
+    return flat, found, note
 
 
-def roll_in_graph(*arguments: Any) -> tuple[list[Tensor], Any]:
-    """Takes and returns what `one_step` does. An export that is not strict has no Dynamo yet."""
+def roll_in_graph(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
+    """Takes and returns what `one_step` does, and the step's note.
+
+    An export that is not strict has no Dynamo yet.
+    """
     if is_dynamo_compiling():
         return _under_dynamo(*arguments)
     # Export has swapped their weights. A step that noticed it first would have a side effect.

@@ -24,6 +24,7 @@ class Request:
         may_change_carry: bool = False,
         numbers: tuple[int, ...] = (),
         is_sparing: bool = False,
+        has_a_note: bool = False,
     ) -> None:
         self.carry_layout, self.x_layout = carry_layout, x_layout
         self.descriptions = descriptions  # Of the arrays in the carry.
@@ -36,6 +37,8 @@ class Request:
         self.may_change_carry = may_change_carry  # Then the caller takes the first step itself.
         self.numbers = numbers  # The places of the carries that were Python numbers.
         self.is_sparing = is_sparing  # Whether it should not pay for slots that it never reaches.
+        # Whether the step leaves one: a tuple, whose first item says that it is not to run.
+        self.has_a_note = has_a_note
         # Outside a graph, the trace gets blanks. The flags answer a step that asks for the truth.
         self.blanks: tuple[Tensor, list[Tensor], list[Tensor], list[list[Tensor]]] | None = None
         self.needs_grad: tuple[bool, ...] | None = None  # For each carry and input.

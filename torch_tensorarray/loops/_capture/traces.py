@@ -33,6 +33,7 @@ from .entry import traced_with_short_errors
 from .errors.refusals import Account, account_of
 from .replay.traced_loop import Given, TracedLoop
 from .request import Request
+from .tensors.generators import RANDOM_FACTORIES
 from .tensors.layouts import has_contiguous_rows
 
 # Each takes a megabyte or so. A higher recompile_limit of Dynamo's raises it.
@@ -74,6 +75,8 @@ class Captured(NamedTuple):
     ys: Positions | None  # None if the step changes its carry's type, and the request allows that.
     arrays: Sequence[Any]  # The cores of its closure's. Their blocks follow those of the carry's.
     used: list[bool]  # For each block.
+    note: Any
+    generator: torch.Generator | None
 
 
 class _NotTraced(Exception):
@@ -87,11 +90,13 @@ class _Trace(GuardedCall):
 
     def use(self, arguments: Sequence[Any]) -> Captured:
         self.last_use = next(_clock)
-        _, found, arrays = self.run(*arguments)
+        _, found, arrays, note, draws = self.run(*arguments)
         (loop, given), (positions, used) = vars(_this_thread).pop("found"), found or (None, [])
         if found and self.ys is None:
             self.ys = Positions(positions)
-        return Captured(loop, given, loop.closure_for(given), self.ys, arrays, used)
+        return Captured(
+            loop, given, loop.closure_for(given), self.ys, arrays, used, note, draws and draws[0]
+        )
 
 
 class _Family:
@@ -124,7 +129,7 @@ class _Family:
         with (
             dynamo_settings(settings),
             blanks_for_wrapped_tensors(),
-            shown_to_function_modes(torch.autograd.grad),
+            shown_to_function_modes(torch.autograd.grad, *RANDOM_FACTORIES),
         ):
             earlier = sys.exc_info()[1]
             try:

@@ -4,7 +4,7 @@ They draw from generators of their own. Rewinding torch's would make other threa
 """
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 import torch
@@ -51,6 +51,15 @@ def restore(states: States) -> None:
 def as_in(states: States) -> contextlib.AbstractContextManager[None]:
     """For this thread's loops."""
     return binding.OwnGenerators([(device, unwrapped(s)) for device, s in states.items()])
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """This thread's loops take that generator's next numbers, unless they fail."""
+    device = torch.empty(0, device=generator.device).device
+    with as_in({device: generator.get_state()}):
+        yield
+        generator.set_state(present([device])[device])
 
 
 def undisturbed(run: Callable[[], _Result]) -> _Result:

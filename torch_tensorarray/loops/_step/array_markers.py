@@ -120,5 +120,10 @@ slice_marker = _marker(
 add_slice_marker = _marker(
     "add_slice(Tensor flow, Tensor? start, Tensor rows, int array) -> Tensor", _new_flow
 )
-SLICES = (slice_marker, add_slice_marker)
+# For such a slice of a tensor. It returns `start`, and a tensor of shape [count, 0].
+length_marker = _marker(
+    "length(Tensor start, Tensor count, SymInt most) -> (Tensor, Tensor)",
+    lambda start, count, _: (torch.empty_like(start), count.new_empty(new_unbacked_size(count), 0)),
+)
+SLICES = (slice_marker, add_slice_marker, length_marker)
 ALL = (read_marker, write_marker, lengths_marker, add_marker, take_marker, *SLICES)

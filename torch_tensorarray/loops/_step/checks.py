@@ -1,8 +1,11 @@
 """Checks at each step of what the plain loop's Python would check, such as a division by zero."""
 
 import builtins
+import contextlib
+import contextvars
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +18,19 @@ from .library import define
 
 _INT64_LIMIT = 2.0**63 - 4096  # With room for the rounding of an estimate in float64.
 _OVERFLOWS = f"{CANNOT_ROLL}a Python int in the step outgrows int64; use compile=False"
+
+
+_predicate = contextvars.ContextVar[Tensor | None]("predicate", default=None)
+
+
+@contextlib.contextmanager
+def only_where(predicate: Tensor) -> Iterator[None]:
+    """The checks within fail only at the steps where that holds."""
+    token = _predicate.set(predicate)
+    try:
+        yield
+    finally:
+        _predicate.reset(token)
 
 
 def raise_error(error: str, message: str) -> NoReturn:
@@ -35,6 +51,8 @@ def require(is_fine: Tensor | bool, error: str, message: str) -> None:
     """`error` is the name of one of Python's own exceptions."""
     if is_fine is True:
         return
+    if (predicate := _predicate.get()) is not None:
+        is_fine = is_fine | ~predicate
     is_fine = unwrapped(torch.as_tensor(is_fine))
     if tracer.is_exporting():
         tracer.require(is_fine, message)

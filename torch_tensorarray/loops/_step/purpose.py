@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 class Purpose(enum.Enum):
     NONE = enum.auto()  # No step is being called, so a loop is the outermost one.
+    CAPTURE = enum.auto()  # For Dynamo to trace it. An inner loop only gives its results' types.
     PLAN = enum.auto()  # To compile it. An inner loop becomes part of the outer loop's code.
     TRANSFORM = enum.auto()  # The same, but on a rule's tensors, which are unlike the plain loop's.
     EXPORT = enum.auto()  # To put it into an exported program.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import SymInt, Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ...._torch.pytree import tree_leaves
 from ...._torch.sizes import PythonReferenceAnalysis, sympy_interp
@@ -16,6 +16,9 @@ from ..._errors import CANNOT_ROLL
 
 _Value = TypeVar("_Value")
 Inputs = Iterable[tuple[Any, Any]]  # The examples of a graph's inputs, each with its present value.
+# With the arguments that they take their result from.
+STAND_FOR_VIEWS = {"pick": slice(1), "pick_linked": slice(1), "stretch": slice(1)}
+STAND_FOR_VIEWS |= {"select": slice(2, 4), "choose": slice(1, None)}
 
 
 def example(node: Node) -> Any:
@@ -60,6 +63,25 @@ def storage_of(value: Any) -> torch.UntypedStorage | None:
 def storages_of(node: object) -> set[Any]:
     values = tree_leaves(example(node)) if isinstance(node, Node) else []
     return set(map(storage_of, values)) - {None}
+
+
+def is_a_view(node: Node) -> bool:
+    return any(storages_of(node) & storages_of(operand) for operand in node.all_input_nodes)
+
+
+def storages_from_outside(graph: Graph) -> set[Any]:
+    """Those of a step's closure, carries and `x`."""
+    given = [node for node in graph.nodes if node.op == "placeholder" or name_of(node) == "enter"]
+    return set().union(*map(storages_of, given))
+
+
+def origins_of(node: Node) -> set[Any]:
+    """The storages that its tensor could have in the plain loop, where these calls copy nothing."""
+    found = storages_of(node)
+    for maker in reversed(node.graph.nodes):
+        if name_of(maker) in STAND_FOR_VIEWS and storages_of(maker) & found:
+            found.update(*map(storages_of, maker.args[STAND_FOR_VIEWS[name_of(maker)]]))
+    return found
 
 
 def value_of(size: Any, inputs: Inputs) -> Any:

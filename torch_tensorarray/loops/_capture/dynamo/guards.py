@@ -289,6 +289,32 @@ def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
             builder.get_guard_manager(guard).add_lambda_guard(check, reasons, None)
 
 
+def _add_guard_of_difference(others: list[Any], builder: Any, guard: Any) -> None:
+    names = ", ".join(f"id({source.name})" for source in others)
+    reasons = [f"{guard.name} is none of the other objects that the step reads"]
+    condition = f"id({guard.name}) not in ({names},)"
+    builder.add_python_lambda_leaf_guard_to_root([condition], reasons, get_closure_vars())
+
+
+def _guard_that_assigned_objects_differ(output: OutputGraph) -> None:
+    """Dynamo guards that two names for one object stay so, but not that two objects stay two."""
+    real = {id(value): value for value in output.side_effects.keepalive}
+    known = {
+        id(v): (real.get(key), v.source) for key, v in output.side_effects.id_to_variable.items()
+    }
+    for key in vars(output).get("tensorarray_assigned", ()):
+        value, source = known.get(key, (None, None))
+        if source is None or isinstance(value, types.CellType) or _is_our_own(type(value)):
+            continue
+        others = [
+            own
+            for other, own in known.values()
+            if own and type(other) is type(value) and other is not value
+        ]
+        if others:
+            install_guard(source.make_guard(functools.partial(_add_guard_of_difference, others)))
+
+
 def guard_all_that_was_read(context: ComptimeContext) -> None:
     """For `comptime`, after the step."""
     output = dynamo_frame(context).output
@@ -296,9 +322,11 @@ def guard_all_that_was_read(context: ComptimeContext) -> None:
         checks = _Checks()
         output.install_global("__tensorarray_checks", checks)  # For as long as the trace lives.
         output.add_tensorarray_guard = functools.partial(_add_guard, weakref.proxy(checks))
-    for source in list(member(output, "variable_tracker_cache")):
-        if source.guard_source.name != "CONSTANT":
+    for source, variable in list(member(output, "variable_tracker_cache").items()):
+        is_unread = not variable.is_realized() and variable.peek_type() in (list, tuple)
+        if source.guard_source.name != "CONSTANT" and not is_unread:
             install_guard(source.make_guard(output.add_tensorarray_guard))
+    _guard_that_assigned_objects_differ(output)
 
 
 def _is_our_own(value: object) -> bool:

@@ -102,6 +102,7 @@ def mistake_in_a_call(errors: list[Any]) -> Exception | None:
         return errors[-1]
     # A user's own function or operator may have effects.
     is_custom = isinstance(target, (OpOverload, OpOverloadPacket)) and "aten." not in str(target)
-    if is_custom or package not in ("torch", "_operator", "math", "builtins"):
+    is_for_numpy = "numpy" in type(target).__name__  # Dynamo's own emulation.
+    if is_custom or is_for_numpy or package not in ("torch", "_operator", "math", "builtins"):
         return None
     return _error_on_zeros(call["node"], (call["args"], call["kwargs"]))

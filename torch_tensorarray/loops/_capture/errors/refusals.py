@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ...._torch.dispatch import DataDependentOutputException, DynamicOutputShapeException
 from ...._torch.dynamo import InstructionTranslatorBase, ObservedException, Unsupported
@@ -74,6 +74,17 @@ class Account(NamedTuple):
             return RuntimeError(text or self.text())
         vars(self.mistake)["__notes__"] = [_FOUND_BY_TRACING]
         return raised_at(self.lines, self.mistake)
+
+
+def was_found_by_tracing(error: Exception) -> bool:
+    return _FOUND_BY_TRACING in getattr(error, "__notes__", ())
+
+
+def refuse_at(frame: InstructionTranslatorBase, cause: str) -> NoReturn:
+    """From outside the code that Dynamo is tracing in that frame."""
+    error = Unsupported(CANNOT_ROLL + cause)
+    error.real_stack = traceback.StackSummary.from_list([*error.real_stack, frame.frame_summary()])
+    raise error
 
 
 def _chain(error: BaseException | None, earlier: BaseException | None) -> Iterator[Any]:

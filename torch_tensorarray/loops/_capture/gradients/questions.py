@@ -20,6 +20,7 @@ from ...._torch.dynamo import (
     OutputGraph,
     TensorVariable,
     VariableTracker,
+    comptime,
     dynamo_frame,
     dynamo_variable,
     guarded_attribute,
@@ -133,6 +134,20 @@ def _requires_grad(variable: VariableTracker, frame: InstructionTranslatorBase) 
     answer = _holds(trace.asked[-1], {})
     if torch.is_grad_enabled() or fake not in trace.known:  # A plan drops what it has no use for.
         frame.output.create_proxy("call_function", _check_answer, (variable.as_proxy(), answer), {})
+    return answer
+
+
+def _ask(context: ComptimeContext) -> None:
+    frame = dynamo_frame(context)
+    answer = _requires_grad(dynamo_variable(context, "tensor"), frame)
+    frame.symbolic_locals["answer"] = VariableTracker.build(frame, answer)
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """The plain loop's answer, for this package's own code in a step."""
+    answer = False
+    comptime(_ask)
+    del tensor  # Dynamo forgets a variable that no later line names.
     return answer
 
 

@@ -10,15 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ...._torch.dynamo import (
     ComptimeContext,
+    TensorVariable,
     VariableTracker,
     comptime,
     dynamo_frame,
     dynamo_variable,
 )
+from ..._carry import cannot_roll
+from ..._plain import NUMBER_DTYPES
 from ..._step.checks import CHECKED_OPERATORS, check_arithmetic
+from ..dynamo.graphs import example
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
@@ -27,6 +32,7 @@ _OPERATORS = {
     **{"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"},
     **{"and": "and_", "or": "or_"},
 }
+_WIDE = torch.bool, torch.int64, torch.float32, torch.float64
 
 
 @torch.compiler.assume_constant_result
@@ -40,17 +46,33 @@ def _operator_of(name: str) -> tuple[str, bool] | None:
     return None
 
 
-def _marks(context: ComptimeContext) -> dict[str, Any]:
-    return dynamo_variable(context, "value").as_proxy().node.meta
+def is_marked(variable: VariableTracker) -> bool:
+    """Whether Dynamo's stand-in is one of these tensors."""
+    variable = variable.unwrap()
+    is_tensor = issubclass(type(variable), TensorVariable)
+    return is_tensor and "stands_for_a_number" in variable.as_proxy().node.meta
+
+
+def mark(variable: VariableTracker) -> VariableTracker:
+    variable.as_proxy().node.meta["stands_for_a_number"] = True
+    return variable
+
+
+def number_type(variable: VariableTracker) -> type | None:
+    """Python's type of a stand-in for any number."""
+    if is_marked(variable):
+        return type(like_a_number(example(variable.as_proxy().node)))
+    kind = None if variable.is_tensor() else variable.python_type()
+    return kind if kind in NUMBER_DTYPES else None
 
 
 def _mark(context: ComptimeContext) -> None:
-    _marks(context)["stands_for_a_number"] = True
+    mark(dynamo_variable(context, "value"))
 
 
 def _look_for_mark(context: ComptimeContext) -> None:
-    frame, is_marked = dynamo_frame(context), "stands_for_a_number" in _marks(context)
-    frame.symbolic_locals["is_marked"] = VariableTracker.build(frame, is_marked)
+    frame, has_mark = dynamo_frame(context), is_marked(dynamo_variable(context, "value"))
+    frame.symbolic_locals["has_mark"] = VariableTracker.build(frame, has_mark)
 
 
 def as_number(value: Tensor) -> Tensor:
@@ -58,19 +80,33 @@ def as_number(value: Tensor) -> Tensor:
     return value
 
 
-def _is_number(value: object) -> bool:
-    is_marked = False
-    if isinstance(value, Tensor) and value.dim() == 0:
+def is_number(value: object) -> bool:
+    has_mark = False
+    if is_dynamo_compiling() and isinstance(value, Tensor) and value.dim() == 0:
         comptime(_look_for_mark)
     del value  # Dynamo forgets a variable that no later line names.
-    return is_marked
+    return has_mark
+
+
+def like_a_number(number: Tensor) -> bool | int | float:
+    """A Python number of the type that it stands for."""
+    return 0.0 if number.is_floating_point() else False if number.dtype == torch.bool else 0
+
+
+def tensor_for(value: Any, device: torch.device) -> Tensor:
+    """Of a Python number, which may be a symbol. A tensor stays as it is."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, (float, torch.SymFloat)):  # One that varies stays so only in arithmetic.
+        return torch.ones((), dtype=torch.float64, device=device) * value  # type: ignore[operator]
+    return torch.full((), value, dtype=NUMBER_DTYPES.get(type(value), torch.int64), device=device)
 
 
 def _weakened(scalar: Tensor, other: Tensor) -> Tensor:
     """A 0-d tensor counts for more in type promotion than a number does."""
-    if not scalar.is_floating_point() or other.is_complex():
+    if not scalar.is_floating_point():
         return scalar
-    if other.is_floating_point():
+    if other.is_floating_point() or other.is_complex():
         return scalar if other.dim() > 0 else scalar.to(other.dtype)
     return scalar.to(torch.get_default_dtype())
 
@@ -80,6 +116,24 @@ def numpy_operand(scalar: Any, other: object) -> Any:
     if isinstance(scalar, np.ndarray) and scalar.ndim == 0 and isinstance(other, Tensor):
         return _weakened(torch.as_tensor(scalar), other)
     return scalar
+
+
+def is_numpys(function: Callable[..., Any], args: Any) -> bool:
+    """Dynamo shows a mode NumPy's operators too, as methods of tensors."""
+    has_a_tensor = any(isinstance(argument, Tensor) for argument in args)
+    return not has_a_tensor and _operator_of(function.__name__) is not None
+
+
+@torch.compiler.assume_constant_result
+def _is_in_place(name: str) -> bool:
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def call_on_numpy(function: Callable[..., Any], args: Any) -> Any:
+    name, is_reversed = _operator_of(function.__name__)  # type: ignore[misc]
+    if _is_in_place(function.__name__) and isinstance(args[0], np.ndarray) and args[0].ndim > 0:
+        cannot_roll("the step edits a NumPy array in place")
+    return getattr(operator, name)(*(args[::-1] if is_reversed else args))
 
 
 def _widened(name: str, numbers: list[Any]) -> list[Any]:
@@ -93,20 +147,25 @@ def _widened(name: str, numbers: list[Any]) -> list[Any]:
 
 def call_with_numbers(function: Callable[..., Any], args: Any) -> Any:
     """A number is never edited in place: `t += 1` leaves the old `t` as it was."""
-    found = _operator_of(function.__name__) if any(_is_number(a) for a in args) else None
+    found = _operator_of(function.__name__) if any(is_number(a) for a in args) else None
     if found is None or len(args) > 2:
         return function(*args)
     name, operands = found[0], list(args[::-1] if found[1] else args)
-    tensors = [a for a in args if isinstance(a, Tensor) and not _is_number(a)]
+    tensors = [a for a in args if isinstance(a, Tensor) and not is_number(a)]
     if not tensors:
         operands = _widened(name, operands)
         if name in CHECKED_OPERATORS:
             check_arithmetic(name, *operands)
         result = getattr(operator, name)(*operands)
         return as_number(result.clone() if name == "pos" else result)
-    if not _is_number(args[0]):
+    if tensors[0].dim() == 0 and tensors[0].dtype not in _WIDE:
+        # With a dimension it decides the result's dtype, and the number keeps all its digits.
+        wide = tensors[0][None]
+        result = call_with_numbers(function, [wide if a is tensors[0] else a for a in args])
+        return tensors[0] if result is wide else result[0]
+    if not is_number(args[0]):
         return function(args[0], _weakened(args[1], args[0]))
-    operands = [_weakened(a, tensors[0]) if _is_number(a) else a for a in operands]
+    operands = [_weakened(a, tensors[0]) if is_number(a) else a for a in operands]
     return getattr(operator, name)(*operands)
 
 

@@ -13,9 +13,11 @@ from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list
 from ..._errors import CANNOT_ROLL, users_lines
 from ..._step import Effects
 from ..._step.array_markers import slice_marker
+from ..branches.predication import dropped_calls
 from ..dynamo.graphs import calls_in, example, is_the_users, name_of
 from ..errors.refusals import NO_DERIVATIVES_IN_EXPORT, Account
 from ..gradients.functions import function_marker
+from ..tensors.prefixes import stretch
 from ..tensors.views import data_with_a_version
 from ..tracing.mode import gradient
 
@@ -32,6 +34,7 @@ def check_branches(graph: GraphModule) -> None:
 _ONLY_FOR_BACKWARD = {
     "register_hook": "registers a hook",
     gradient.__name__: "calls torch.autograd.grad",
+    stretch.__name__: "takes a slice whose length varies",
     "_get_data_attr": "uses .data",
     data_with_a_version.__name__: "uses .data",
 }
@@ -69,11 +72,12 @@ def _obstacle(graph: GraphModule) -> str | None:
 def effects_of(graph: GraphModule) -> Effects:
     calls = calls_in(graph)
     targets = {node.target for node in calls}
+    has_hooks = "register_hook" in map(name_of, calls) or bool(dropped_calls(graph))
     return Effects(
         obstacle=_obstacle(graph),
         orders=1 if _has_a_function(graph) else math.inf,
-        has_own_derivatives=function_marker in targets or "register_hook" in map(name_of, calls),
-        has_slices=slice_marker in targets,
+        has_own_derivatives=function_marker in targets or has_hooks,
+        has_slices=slice_marker in targets or stretch in targets,
         has_inner_loops=dynamo_bypassing_wrapper in targets,
         turns_gradients_on=_turns_gradients_on(graph),
     )

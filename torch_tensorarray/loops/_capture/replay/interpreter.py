@@ -23,6 +23,7 @@ from ..._primitive import Options, bind
 from ..._step import Effects, Groups, Purpose, Repeat, Step, Tensors, purpose
 from ..._step.checks import require
 from ..._step.numbers import SizeNames, names_in
+from ..branches.predication import Predication
 from ..dynamo.graphs import example, kept_with, name_of, type_like
 from ..errors.refusals import Account
 from ..gradients.functions import applied, check_arguments, function_marker
@@ -33,6 +34,7 @@ from ..tensors.windows import is_only_a_bound
 from ..tracing.markers import enter, enter_array, leave
 from ..tracing.mode import gradient
 from .effects import FUNCTION, effects_of
+from .masked import with_masks
 from .unwinding import Unwinding
 
 
@@ -89,6 +91,8 @@ class Replay(Unwinding):
         self.is_transformed = peek_interpreter_stack() is not None
         self.entered, self.detaches = entered, False
         self.left: Sequence[Tensors] = ()
+        has_branches = Predication.is_needed_for(graph)
+        self.predication = Predication(graph, self.is_transformed) if has_branches else None
 
     def _call_region(self, region: GraphModule, *operands: Any) -> Any:
         replay = Replay(region)
@@ -120,8 +124,12 @@ class Replay(Unwinding):
             return None
         lines = users_lines(node.stack_trace)
         try:
-            call = self._call_for_export if purpose() is Purpose.EXPORT else self._call
-            result = call(node, *self.fetch_args_kwargs_from_env(node))
+            method = self._call_for_export if purpose() is Purpose.EXPORT else self._call
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            call = functools.partial(method, node)
+            if self.predication is not None:
+                call = functools.partial(self.predication.run, node, call)
+            result = with_masks(node, call, args, kwargs)
         except RuntimeError as error:
             refusal = refusal_for(error) or str(error)
             if not refusal.startswith(CANNOT_ROLL) or "\n" in refusal:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ...._torch.names import member
 from ...._torch.sizes import free_unbacked_symbols, holds_a_python_float
 from ..._compiler.ir.interface import Block, Inputs
 from ..._compiler.ir.values import Type
@@ -117,6 +118,12 @@ class TracedLoop:
         for size in self.sizes_of_inputs:
             closure.append(given[self.inputs.index(size.args[0])].shape[size.args[1]])
         return closure
+
+    def edited_among(self, carries: Tensors, closure: Sequence[Any]) -> list[Tensor]:
+        pairs = *zip(self.operands.carries, carries), *zip(self.operands.closure, closure)
+        return [
+            real for fake, real in pairs if isinstance(fake, Tensor) and member(fake, "_version")
+        ]
 
     def elements_for(self, given: Given) -> list[Type]:
         return [type_like(element, zip(self.examples, given)) for element in self.elements]

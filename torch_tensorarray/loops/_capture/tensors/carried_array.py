@@ -20,6 +20,7 @@ from ..._step.array_markers import (
     write_marker,
 )
 from ..._step.slot_checks import LENGTH, NOT_EMPTY, ROOM, SIZE, checked
+from ..branches.present import predicate
 from ..python.numbers import as_number
 from .windows import as_counter
 
@@ -102,6 +103,8 @@ class CarriedArray:
     def _require(
         self, operation: str, is_fine: Tensor, slots: Tensor, limit: Tensor, kind: str
     ) -> Tensor:
+        if (is_reached := predicate()) is not None:
+            is_fine = is_fine | ~is_reached
         if tracer.is_exporting():
             tracer.require(is_fine, f"{self._call(operation)}an index is out of range")
             return slots
@@ -149,6 +152,8 @@ class CarriedArray:
         self.is_used = True
         if index.numel() == 0:
             return
+        if (is_reached := predicate()) is not None:
+            mask = is_reached.to(index.device) if mask is None else mask & is_reached
         index = self._within_room(operation, index, mask, self.description.grows)
         ends = index + 1 if mask is None else torch.where(mask, index + 1, 0)
         end = ends.max().to(self.written_length.device)
@@ -179,6 +184,10 @@ class CarriedArray:
     def _read(self, operation: str, index: Tensor, clears: bool, is_one: bool = False) -> Tensor:
         example = self._element_to_read(operation)
         index = self._within_room(operation, index.to(example.device), None, may_grow=False)
+        if (is_reached := predicate()) is not None:
+            if clears:
+                self._refuse(operation, "a branch on data cannot clear a slot; use ta[i]")
+            index = torch.where(is_reached.to(index.device), index, 0)
         access = READ_AND_CLEAR if clears else READ
         arguments = index, list(example.shape), example.dtype, access, self.number
         with torch.enable_grad():

@@ -13,6 +13,14 @@ from ...._torch.dynamo import (
     dynamo_variable,
 )
 from ...._torch.sizes import free_unbacked_symbols
+from ..._step.array_markers import length_marker
+
+
+@torch.compiler.allow_in_graph
+def stretch(tensor: Tensor, dim: int, start: Tensor, count: Tensor) -> Tensor:
+    """`narrow` at tensors, as a copy."""
+    start, blank = length_marker(start, count, tensor.shape[dim])
+    return tensor.index_select(dim, start + torch.arange(blank.shape[0], device=start.device))
 
 
 def _look_at_sizes(context: ComptimeContext) -> None:

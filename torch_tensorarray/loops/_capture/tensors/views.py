@@ -115,6 +115,9 @@ def pick_linked(tensor: Tensor, place: Place, keeps_strides: bool) -> Tensor:
     return row
 
 
+PICKS = pick, pick_linked
+
+
 @torch.fx.node.has_side_effect
 def pass_edits_on(*rows: Any) -> None:
     """A row may be picked from an earlier one, so edits go up first, and then down."""

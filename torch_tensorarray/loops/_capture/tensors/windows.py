@@ -5,6 +5,7 @@ shows how far apart they are, and which tensor the start came from.
 """
 
 from collections.abc import Hashable
+from types import NoneType
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from ...._torch.dynamo import (
 )
 from ...._torch.names import member
 
+VARYING = 0  # In place of a length.
+
 _SIGNS = {"add": 1, "__add__": 1, "__radd__": 1, "sub": -1, "__sub__": -1}
 _SCALINGS = ("mul", "__mul__", "__rmul__")
 # Both bounds may spell out such a term, as in `ring[t % n : t % n + 2]`.
@@ -33,8 +36,8 @@ def _as_sum(value: Any) -> dict[Hashable, int]:
     if not isinstance(value, Node):
         return {None: value}
     name = getattr(value.target, "__name__", value.target)
-    is_plain = len(value.args) == 2 and not value.kwargs and _is_unedited_int64(value)
-    if is_plain and all(_is_int(a) or _is_unedited_int64(a) for a in value.args):
+    is_plain = len(value.args) == 2 and not value.kwargs and _is_an_unedited_index(value)
+    if is_plain and all(_is_int(a) or _is_an_unedited_index(a) for a in value.args):
         left, right = map(_as_sum, value.args)
         if name in _SIGNS:
             return {
@@ -54,11 +57,11 @@ def _is_int(value: object) -> bool:
     return type(number) in (int, torch.SymInt)
 
 
-def _is_unedited_int64(node: object) -> bool:
+def _is_an_unedited_index(node: object) -> bool:
     example = node.meta.get("example_value") if isinstance(node, Node) else None
     return (
         isinstance(example, Tensor)
-        and example.dtype == torch.int64
+        and example.dtype in (torch.int32, torch.int64)
         and not member(example, "_version")
     )
 
@@ -70,12 +73,13 @@ def _tensor_behind(bound: VariableTracker) -> Node | None:
 
 def _note_length(context: ComptimeContext) -> None:
     output, bounds = dynamo_frame(context).output, dynamo_variable(context, "part").items[:2]
-    output.window_length = None
-    if all(nodes := list(map(_tensor_behind, bounds))):
+    nodes = list(map(_tensor_behind, bounds))
+    output.window_length = VARYING if any(nodes) else None
+    if all(nodes):
         start, stop = map(_as_sum, nodes)
         difference = {key: stop.get(key, 0) - start.get(key, 0) for key in start | stop}
         length = difference.pop(None, 0)
-        output.window_length = length if length > 0 and not any(difference.values()) else None
+        output.window_length = length if length > 0 and not any(difference.values()) else VARYING
 
 
 @torch.compiler.assume_constant_result
@@ -84,8 +88,10 @@ def _noted_length() -> int | None:
 
 
 def window_length(part: object) -> int | None:
-    """None unless this part of a key is such a slice."""
-    if not (is_dynamo_compiling() and isinstance(part, slice)) or part.start is None:
+    """None unless this part of a key is a slice at a tensor."""
+    if not (is_dynamo_compiling() and isinstance(part, slice)):
+        return None
+    if isinstance(part.start, NoneType) and isinstance(part.stop, NoneType):
         return None
     comptime(_note_length)
     return _noted_length()
@@ -95,7 +101,7 @@ def window_length(part: object) -> int | None:
 def as_counter(start: Any) -> Tensor:
     """Undoes `item`. When a step is planned, it is given the tensor itself."""
     if isinstance(start, Tensor):
-        return start.reshape(())
+        return start.reshape(()).long()
     return torch.full((), start, dtype=torch.int64, device="cpu")
 
 

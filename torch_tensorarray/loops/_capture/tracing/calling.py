@@ -11,6 +11,7 @@ from ...._torch.dynamo import InstructionTranslatorBase, comptime
 from ...._torch.patches import (
     attributes_in_the_current_graph,
     forget_fakes_that_gain_history,
+    globals_of_any_module,
     lengths_as_returned,
 )
 from ...._tracing import tracer
@@ -18,12 +19,14 @@ from ....tensor_array import TensorArray
 from ..._carry import cannot_roll
 from ..._isolation import room_for_a_loop
 from ..._plain import ScanStep
+from ..._step import Purpose, for_purpose
 from ..._trees import Tree, flatten
 from ..dynamo.guards import guard_all_that_was_read
 from ..dynamo.within import call_within
 from ..gradients.functions import marking_functions
 from ..gradients.questions import answering
 from ..python.assignments import undone_assignments
+from ..python.interception import intercepting
 from ..python.iterators import note_iterators
 from ..tensors.distributions import tracing_checks
 from .mode import StepMode, call_in_mode
@@ -45,7 +48,10 @@ def _tracing_a_step(frame: InstructionTranslatorBase) -> Iterator[None]:
     forget_fakes_that_gain_history(frame.output)
     with (
         room_for_a_loop(),
+        for_purpose(Purpose.CAPTURE),
+        intercepting(frame.output),
         attributes_in_the_current_graph(frame.output),
+        globals_of_any_module(),
         lengths_as_returned(TensorArray),
         marking_functions(),
         answering(),

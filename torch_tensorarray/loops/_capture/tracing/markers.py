@@ -22,6 +22,7 @@ from ..python import numbers
 from ..request import GraphOptions, Request
 from ..tensors import layouts
 from ..tensors.carried_array import CarriedArray
+from ..tensors.generators import check_generator
 from ..tensors.prefixes import has_a_steps_size
 from .calling import call_step
 
@@ -122,7 +123,7 @@ def one_step(
 ) -> Any:
     """Returns the loop's tensors, where each `y` is among them, and which arrays were used.
 
-    None stands for the last two if the step has changed the type of its carry.
+    None stands for the last two if the step has changed the type of its carry, or its note says so.
     """
     entered, operands = enter(carries, xs), [*carries, *xs]
     comptime(questions.note_entered)
@@ -145,10 +146,20 @@ def one_step(
     new_carry, y = _plain.step_result(call_step(step, carry, x, has_numbers=bool(request.numbers)))
     if request.origin is not None:
         tracer.remember("arrays_of_the_closure", tuple(step_arrays.closure))
-    if step_arrays.backends and any(has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]):
+    if tracer.is_in_the_outermost_step():
+        check_generator(request.origin is None)
+    if tracer.recall("has_filled_a_cache") and request.may_change_carry:
+        return leave([], [], [], [], [], control, None, ()), None
+    if tracer.recall("has_filled_a_cache") and (
+        arrays or (request.stops and request.origin is None)
+    ):
+        _carry.cannot_roll("the step has a side effect: a module keeps a weight that it computes")
+    if request.has_a_note and tracer.recall("note")[0]:
+        return leave([], [], [], [], [], control, None, ()), None
+    if any(has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]):
         _carry.cannot_roll(
             "the step returns a tensor whose size varies from step to step, as that of ta[:t] "
-            "does; reduce over that size, or write to a TensorArray"
+            "does, or depends on data; reduce over that size, or write to a TensorArray"
         )
     if request.checks_carry:
         change: str | None = _carry.CHANGES_STRUCTURE

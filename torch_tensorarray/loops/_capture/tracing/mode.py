@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -13,10 +14,11 @@ from ...._torch.control_flow import cond_op
 from ...._torch.dynamo import ComptimeContext, comptime, dynamo_frame, dynamo_variable
 from ...._torch.names import member
 from ...._tracing import tracer
-from ..python.numbers import call_with_numbers, numpy_operand
+from ..python.numbers import call_on_numpy, call_with_numbers, is_numpys, numpy_operand
 from ..tensors import layouts
 from ..tensors.distributions import as_a_check, is_a_check
-from ..tensors.indexing import assign, at_counters, is_scalar_index, narrow
+from ..tensors.generators import without_generator
+from ..tensors.indexing import assign, bincount, get, is_scalar_index, narrow
 from ..tensors.prefixes import attention, has_a_steps_size
 from ..tensors.recurrent import CELL_OF_LAYERS, as_cells, is_recurrent
 from ..tensors.views import link_edited_rows, pick
@@ -37,8 +39,8 @@ def _require_gradient(tensor: Tensor, requires_grad: bool = True) -> Tensor:
 
 # The names of all that `_call_special` looks for. Dynamo would trace its tests for every call.
 _SPECIAL = """
-    __getitem__ __setitem__ _is_all_true all cond getitem grad narrow register_hook requires_grad_
-    scaled_dot_product_attention select unflatten
+    __getitem__ __setitem__ _is_all_true all bincount cond getitem grad narrow register_hook
+    requires_grad_ scaled_dot_product_attention select unflatten
     """.split()
 
 
@@ -58,12 +60,18 @@ class StepMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if kwargs and kwargs.get("generator") is not None:
+            kwargs = without_generator(kwargs)
         is_special = _is_special(getattr(function, "__name__", ""))
         return (self._call_special if is_special else self._call)(function, args, kwargs)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if len(args) == 2:
-            args = numpy_operand(args[0], args[1]), numpy_operand(args[1], args[0])
+        # Dynamo traces this for each call of the step, so the usual case comes first.
+        if args and (isinstance(args[0], np.ndarray) or isinstance(args[-1], np.ndarray)):
+            if is_numpys(function, args):
+                return call_on_numpy(function, args)
+            if len(args) == 2:
+                args = numpy_operand(args[0], args[1]), numpy_operand(args[1], args[0])
         if not kwargs and (self.has_numbers or tracer.recall("has_numbers")):
             return call_with_numbers(function, args)
         return function(*args, **(kwargs or {}))
@@ -71,9 +79,10 @@ class StepMode(TorchFunctionMode):
     def _call_special(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # Strict export passes the operator in place of the method.
         if function is Tensor.__getitem__ or function is operator.getitem:
-            place, rest = at_counters(*args)
-            if place:
-                return pick(args[0], place)[rest]
+            if isinstance(args[0], Tensor) and (found := get(*args)) is not None:
+                return found
+        if kwargs and "minlength" in kwargs:
+            return bincount(*args, **kwargs)
         if function is Tensor.__setitem__:
             return assign(*args)
         if len(args) > 2 and not kwargs and is_scalar_index(args[2]):

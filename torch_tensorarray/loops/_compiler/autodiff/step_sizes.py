@@ -86,9 +86,14 @@ def for_long_slices(env: ShapeEnv) -> Iterator[None]:
 
 class StepSizes:
     def __init__(self, graph: Graph, env: ShapeEnv) -> None:
-        nodes = graph.find_nodes(op="call_function", target=markers.slice_marker)
+        places = {
+            markers.slice_marker: 0,
+            markers.length_marker: 1,
+        }  # Of the result with that size.
+        nodes = [node for node in graph.nodes if node.target in places]
+        sizes = [node.meta["val"][places[node.target]].shape[0] for node in nodes]
         # Without the replacements that torch has made, which may put a later one for an earlier.
-        self.nodes = {member(node.meta["val"][0].shape[0].node, "_expr"): node for node in nodes}
+        self.nodes = {member(size.node, "_expr"): node for size, node in zip(sizes, nodes)}
         self.symbols = {own: new_symbol("length") for own in self.nodes}
         noted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
         for node in graph.find_nodes(op="call_function", target=_ASSERT) if nodes else []:

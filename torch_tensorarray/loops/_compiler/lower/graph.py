@@ -311,6 +311,10 @@ class Lowering:
         if node.target is markers.add_slice_marker:
             self.tasks.append(slices.add_gradient(self.arrays[args[3]], *args[1:3]))
             return _new_result(traced(node))
+        if node.target is markers.length_marker:
+            start, tasks = slices.with_length(node.meta["slice"], *args)
+            self.tasks += tasks
+            return start, _new_result(traced(node)[1])
         example, flow = traced(node)
         rows, tasks = slices.read(self.arrays[args[5]], node.meta["slice"], example.shape[0], args)
         self.tasks += tasks

@@ -99,17 +99,23 @@ def _requirement(start: View, size: Size, least: int, is_zero: bool | None) -> t
         return start, Task([call], [], has_effect=True)
 
 
+def with_length(facts: Slice, start: Any, count: View, most: Size) -> tuple[Any, list[Task]]:
+    """Has each step read a slice's symbol from `count`. It returns `start` anew."""
+    facts.symbol.source, facts.symbol.bound = count, most
+    tasks = []
+    for requirement in facts.requirements:
+        start, task = _requirement(start or View.filled(count.type, 0), *requirement)
+        tasks.append(task)
+    return start, tasks
+
+
 def read(
     array: arrays.Array, facts: Slice, length: Size, args: list[Any]
 ) -> tuple[View, list[Task]]:
     """`length` is the slice's first size in the graph, which may be another slice's."""
     _, start, count, _, _, _, has_zeros, overwrites, name = args
     block, size = array.block, array.block.cells.type.shape[0]
-    facts.symbol.source, facts.symbol.bound = count, size
-    tasks = []
-    for requirement in facts.requirements:
-        start, task = _requirement(start or View.filled(count.type, 0), *requirement)
-        tasks.append(task)
+    start, tasks = with_length(facts, start, count, size)
     first = _first_slot(start, array)
     rows = block.values.view.narrow(0, first, length)
     names = "slice", name

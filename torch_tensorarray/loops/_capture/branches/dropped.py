@@ -1,0 +1,59 @@
+"""Keeps the backward of a call whose result the step has dropped from giving NaN.
+
+Only backward can tell that it was dropped, by a gradient that is all zeros. Then hooks clear the
+NaN from its operands' gradients. Under torch.func each level of a tensor has its own backward.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._torch.functorch import unwrapped, wrapped_in
+from ...._torch.pytree import tree_leaves, tree_map_only
+
+
+def _levels(tensor: Tensor) -> list[tuple[int, Tensor]]:
+    """Those that have a backward, counted from the innermost."""
+    layers = enumerate(wrapped_in(tensor)[::-1])
+    return [(level, layer) for level, layer in layers if layer.requires_grad]
+
+
+class _Operand:
+    def __init__(self) -> None:
+        self.are_zeros: dict[int, list[Tensor]] = {}  # By level, for each result.
+
+    def clean(self, level: int, gradient: Tensor | None) -> Tensor | None:
+        """A higher level's backward has run by now, as a part of this level's forward."""
+        known = [flags for own, flags in self.are_zeros.items() if own >= level]
+        if level == 0:  # A plan traces that backward again for each set of gradients.
+            self.are_zeros.pop(0, None)
+        if gradient is None or not known:
+            return None
+        is_dropped = torch.stack([torch.stack(flags).all() for flags in known]).any()
+        return torch.where(is_dropped & gradient.isnan(), 0, gradient)
+
+
+def without_nans_from_zeros(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    operands: list[_Operand] = []
+
+    def watched(tensor: Tensor) -> Tensor:
+        if _levels(tensor):
+            operands.append(_Operand())
+            tensor = tensor.view_as(tensor)
+            for level, layer in _levels(tensor):
+                layer.register_hook(functools.partial(operands[-1].clean, level))
+        return tensor
+
+    def judge(level: int, gradient: Tensor | None) -> None:
+        for operand in operands if gradient is not None else ():
+            is_zero = unwrapped(gradient.eq(0)).all()  # type: ignore[union-attr]
+            operand.are_zeros.setdefault(level, []).append(is_zero)
+
+    results = call(*tree_map_only(Tensor, watched, (args, kwargs)))
+    for result in (leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)):
+        for level, layer in _levels(result):
+            layer.register_hook(functools.partial(judge, level))
+    return results

@@ -1,0 +1,41 @@
+"""The calls by which a step's graph records its branches. A predicate is a 0-d bool, or None."""
+
+import torch
+from torch import Tensor
+
+
+@torch.fx.node.has_side_effect
+@torch.compiler.allow_in_graph
+def under(predicate: Tensor | None) -> None:
+    """It holds for the calls that follow."""
+
+
+@torch.compiler.allow_in_graph
+def narrowed(predicate: Tensor | None, condition: Tensor, truth: bool) -> Tensor:
+    """The predicate of one side of a branch."""
+    flag = condition.reshape(()).bool()
+    flag = flag.clone() if truth else ~flag
+    return flag if predicate is None else predicate & flag
+
+
+@torch.compiler.allow_in_graph
+def either(first: Tensor, second: Tensor) -> Tensor:
+    return first | second
+
+
+@torch.compiler.allow_in_graph
+def select(first: Tensor, second: Tensor | None, if_first: Tensor, if_second: Tensor) -> Tensor:
+    """Where two paths meet, with their predicates. In the plain loop it is one of the two."""
+    return torch.where(first.to(if_first.device), if_first, if_second)
+
+
+@torch.compiler.allow_in_graph
+def choose(index: Tensor, *items: Tensor) -> Tensor:
+    """`items[index]`, which in the plain loop is no copy either."""
+    return torch.stack(items)[index.reshape(1).clone()][0]
+
+
+@torch.compiler.allow_in_graph
+def perhaps(result: Tensor) -> Tensor:
+    """For one of the step's results that later code may drop."""
+    return result.view_as(result)
