@@ -25,6 +25,7 @@ LAYERS = [
     "loops._plain loops._carry",
     "loops._capture",
     "loops",
+    "loops._roll",
     "_self_check __main__",
 ]
 
@@ -54,7 +55,7 @@ def level_of(module):
     name = module.partition(".")[2] + "."
     levels = {own: n for n, layer in enumerate(LAYERS) for own in layer.split()}
     fitting = [own for own in levels if name.startswith(own + ".")]
-    return levels[max(fitting, key=len)] if fitting else levels["loops"]
+    return levels[max(fitting, key=len)] if fitting else levels["loops._roll"]
 
 
 def test_no_layer_imports_a_higher_one():

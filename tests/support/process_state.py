@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import types
 import warnings
 
 import torch
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_tensorarray import TensorArray, scan, while_loop
+from torch_tensorarray import TensorArray, roll, scan, while_loop
 
 W, XS = torch.randn(3, 3, requires_grad=True), torch.randn(4, 2, 3)
 
@@ -71,6 +72,14 @@ def doubling():
     return while_loop(lambda c: c[0].sum() < 99, body, init, compile=True)[1].stack().sum()
 
 
+@roll(strict=True)
+def as_a_for_loop(xs=XS):
+    box = types.SimpleNamespace(h=xs[0])
+    for x in xs.repeat(3, 1, 1):
+        box.h = (box.h @ W + x).tanh() if x.sum() > 0 else box.h
+    return box.h.sum()
+
+
 def under(context, run):
     with context:
         run()
@@ -82,6 +91,7 @@ CALLS = {
     "another size": lambda: rnn(xs=XS[:, :1]),
     "a checkpoint": lambda: rnn(checkpoint=2).backward(),
     "a while_loop": lambda: doubling().backward(),
+    "a for loop": lambda: as_a_for_loop().backward(),
     "no steps": lambda: scan(lambda h, x: (h, x), None, XS[:0]),
     "a second derivative": lambda: torch.func.jacfwd(torch.func.grad(rnn))(W),
     "a batch": lambda: torch.vmap(rnn)(XS[:3, 0].expand(2, 3, 3)),

@@ -1,0 +1,1 @@
+"""Rewrites a function's source, so that each of its loops asks `running` to take its steps."""
