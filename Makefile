@@ -25,6 +25,7 @@ PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-fi
 .PHONY: demo test test-clang gpu-check sanitize sanitize-cuda benchmark lint format library
 
 demo: library
+	$(BIN)/python examples/one_line.py
 	$(BIN)/python examples/char_lstm.py $(TEXT)
 
 test: library
@@ -63,7 +64,7 @@ sanitize-cuda: library
 benchmark: library
 	$(BIN)/pip install --editable '.[peers]'
 	for name in against_list stack compiled_loop contiguous rolled_compile short_loops \
-		varying_batches loops against_jax arrays_in_loops row_writes transforms; do \
+		varying_batches loops against_jax arrays_in_loops row_writes transforms rolled_for; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 

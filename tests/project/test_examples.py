@@ -42,6 +42,17 @@ def test_char_lstm_names_a_wrong_encoding(tmp_path):
     assert "--encoding" in run_example("char_lstm.py", text, succeeds=False)
 
 
+def test_one_line():
+    plain, rolled, _ = run_example("one_line.py", "--batches", 25).splitlines()
+    assert_loss_falls(rolled)
+    losses = [[float(n) for n in re.findall(r"loss (\d\S*)", line)] for line in (plain, rolled)]
+    assert losses[1] == pytest.approx(losses[0], abs=0.01)
+
+
+def test_library_model():
+    assert "The same loss and gradients" in run_example("library_model.py", "--tokens", 100)
+
+
 def test_compiled_decoder():
     output = run_example("compiled_decoder.py", "--backend", "aot_eager")
     assert_loss_falls(output)
