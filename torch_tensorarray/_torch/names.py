@@ -36,6 +36,8 @@ class _Missing:
     def __instancecheck__(self, instance: object) -> NoReturn:
         _unsupported(self._path)
 
+    __subclasscheck__ = __instancecheck__
+
     def __enter__(self) -> NoReturn:
         _unsupported(self._path)
 
