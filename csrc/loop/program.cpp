@@ -6,8 +6,11 @@
 #include <dlfcn.h>
 #include <torch/library.h>
 
+#include <cfenv>
+
 #include "kernels/threads.h"
 #include "loop/generators.h"
+#include "loop/transposition.h"
 
 namespace tensorarray::loop {
 namespace {
@@ -25,7 +28,16 @@ Runtime new_runtime() {
   const auto poll = [](Runtime* self) { static_cast<Frame*>(self)->poll_if_due(); };
   const auto in_parallel = [](int64_t count, int64_t grain, Runtime::Part part,
                               const void* context) {
-    parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { part(context, begin, end); });
+    // torch.set_flush_denormal reaches only the thread that calls it.
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+    parallel_for(0, count, grain, [=](int64_t begin, int64_t end) {
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&callers);
+      part(context, begin, end);
+      std::fesetenv(&own);
+    });
   };
   return {fail, poll, in_parallel, at::get_num_threads()};
 }
@@ -124,7 +136,7 @@ void Window::run(Frame& frame) const {
     frame.allocate(window);
   }
   if (is_first || whole.stride(0) != 0) {
-    frame.places[window].tensor.narrow(0, 0, rows).copy_(whole.narrow(0, start, rows));
+    copy_rows(frame.places[window].tensor.narrow(0, 0, rows), whole.narrow(0, start, rows));
   }
 }
 

@@ -7,9 +7,11 @@
 #include "loop/runtime.h"
 #include "prelude/vectors.h"
 #include "prelude/operators.h"
+#include "prelude/complex.h"
 #include "prelude/math.h"
 #include "prelude/matmul.h"
 #include "prelude/linalg.h"
+#include "prelude/sequences.h"
 // clang-format on
 
 #ifdef __clang__
@@ -28,6 +30,17 @@ template <class... Values>
   const int64_t values[] = {seen...};
   runtime->fail(fault, values, sizeof...(seen));
   __builtin_unreachable();
+}
+
+// Only sums and products of complex numbers are ever taken.
+template <class V, class Function>
+INLINE Complex<Element<V>> combine_lanes(Complex<V> z, Function function) {
+  if constexpr (kLanes<V> == 1) {
+    return z;
+  } else {
+    const auto real = bits_as<Halves<V>>(z.real), imag = bits_as<Halves<V>>(z.imag);
+    return combine_lanes(function(pair(real.low, imag.low), pair(real.high, imag.high)), function);
+  }
 }
 
 // Lets Ctrl-C in about once for each millisecond of work, which is counted in elements.

@@ -82,5 +82,7 @@ INLINE void prefetch(const void* near, int64_t bytes) {
 // clang-format off
 #include "prelude/cuda_block.cuh"
 #include "prelude/operators.h"
+#include "prelude/complex.h"
 #include "prelude/linalg.h"
+#include "prelude/sequences.h"
 // clang-format on

@@ -67,6 +67,10 @@ constexpr double atan_term(int k) {
 constexpr double erf_term(int k) {
   return 1.1283791670955126 * atan_term(k) / factorial(k);
 }
+constexpr double erf_tail_term(int k) {
+  constexpr double kTerms[] = {0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429};
+  return kTerms[k];
+}
 
 constexpr int greatest_power_of_two_below(int n) {
   return n <= 2 ? 1 : 2 * greatest_power_of_two_below((n + 1) / 2);
@@ -236,10 +240,8 @@ INLINE V erf(V x) {
   if constexpr (sizeof(Element<V>) == 8) {
     return library_erf(x);
   } else {  // Taylor's series near zero, and Abramowitz and Stegun's 7.1.26 elsewhere.
-    const V z = x * x, t = 1 / (1 + 0.3275911f * abs(x));
-    const V tail =
-        t * (0.254829592f +
-             t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    const V z = x * x, t = 1 / fma(constant<V>(0.3275911), abs(x), constant<V>(1));
+    const V tail = t * series<erf_tail_term, 5>(t);
     const V far = copysign(1 - tail * exp(-less_or_second(constant<V>(30), z)), x);
     return where(abs(x) < 0.5f, x * series<erf_term, 6>(z), far);
   }

@@ -115,6 +115,30 @@ INLINE Element<V> combine_lanes(V x, Function function) {
   }
 }
 
+// Lane n is lane kSource(n, kLanes<V>, kHalf) of `a` and `b` laid end to end.
+template <int (*kSource)(int, int, int), int kHalf, class V, int... kKnown>
+INLINE V shuffled(V a, V b) {
+  if constexpr (sizeof...(kKnown) < kLanes<V>) {
+    constexpr int kNext = kSource(sizeof...(kKnown), kLanes<V>, kHalf);
+    return shuffled<kSource, kHalf, V, kKnown..., kNext>(a, b);
+  } else {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kKnown...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){kKnown...});
+#endif
+  }
+}
+constexpr int every_other(int lane, int, int half) {
+  return 2 * lane + half;
+}
+constexpr int by_turns(int lane, int lanes, int half) {
+  return lane % 2 * lanes + (half * lanes + lane) / 2;
+}
+constexpr int backwards(int lane, int lanes, int) {
+  return lanes - 1 - lane;
+}
+
 // The sanitizers cannot see into assembly.
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kMayUseAssembly = false;
@@ -122,10 +146,34 @@ constexpr bool kMayUseAssembly = false;
 constexpr bool kMayUseAssembly = true;
 #endif
 
+template <class V, int64_t kStride>
+INLINE V read_lanes(const Element<V>* from) {
+  if constexpr (kLanes<V> == 1 || kStride == 0) {
+    return splat<V>(*from);
+  } else if constexpr (kStride == 1) {
+    V x;
+    __builtin_memcpy(&x, from, sizeof(V));
+    return x;
+  } else if constexpr (kStride == -1) {
+    const V x = read_lanes<V, 1>(from + 1 - kLanes<V>);
+    return shuffled<backwards, 0>(x, x);
+  } else {
+    V x{};
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes<V>; ++lane) {
+      x[lane] = from[lane * kStride];
+    }
+    return x;
+  }
+}
+
 // The first `count` lanes, `stride` elements apart. The others are zero.
 template <class V, int64_t kStride>
 INLINE V read_lanes(const Element<V>* from, int count) {
   V x{};
+  if (__builtin_constant_p(count) && count == kLanes<V>) {
+    return read_lanes<V, kStride>(from);
+  }
 #ifdef __AVX512BW__
   if constexpr (kStride == 1 && kMayUseAssembly && sizeof(V) >= 16) {
     const uint16_t mask = (1 << count) - 1;
@@ -152,21 +200,23 @@ INLINE V read_lanes(const Element<V>* from, int count) {
   return x;
 }
 
-template <class V, int64_t kStride>
-INLINE V read_lanes(const Element<V>* from) {
-  if constexpr (kLanes<V> == 1 || kStride == 0) {
-    return splat<V>(*from);
-  } else if constexpr (kStride == 1) {
-    V x;
-    __builtin_memcpy(&x, from, sizeof(V));
-    return x;
+template <int64_t kStride, class V>
+INLINE void write_lanes(Element<V>* to, V x) {
+  if constexpr (kLanes<V> == 1 || kStride == 1) {
+    __builtin_memcpy(to, &x, sizeof(V));
   } else {
-    return read_lanes<V, kStride>(from, kLanes<V>);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes<V>; ++lane) {
+      to[lane * kStride] = x[lane];
+    }
   }
 }
 
 template <int64_t kStride, class V>
 INLINE void write_lanes(Element<V>* to, V x, int count) {
+  if (__builtin_constant_p(count) && count == kLanes<V>) {
+    return write_lanes<kStride>(to, x);
+  }
 #ifdef __AVX512BW__
   if constexpr (kStride == 1 && kMayUseAssembly && sizeof(V) >= 16) {
     const uint16_t mask = (1 << count) - 1;
@@ -194,12 +244,23 @@ INLINE void write_lanes(Element<V>* to, V x, int count) {
   }
 }
 
-template <int64_t kStride, class V>
-INLINE void write_lanes(Element<V>* to, V x) {
-  if constexpr (kLanes<V> == 1 || kStride == 1) {
-    __builtin_memcpy(to, &x, sizeof(V));
-  } else {
-    write_lanes<kStride>(to, x, kLanes<V>);
+// For elements that lie in pairs. `first` has the first of each.
+template <class V>
+INLINE void read_pairs(const Element<V>* from, V& first, V& second, int count = kLanes<V>) {
+  const int left = 2 * count - kLanes<V>;
+  const V low = read_lanes<V, 1>(from, left < 0 ? 2 * count : kLanes<V>);
+  const V high = left > 0 ? read_lanes<V, 1>(from + kLanes<V>, left) : V{};
+  first = shuffled<every_other, 0>(low, high);
+  second = shuffled<every_other, 1>(low, high);
+}
+
+template <class V>
+INLINE void write_pairs(Element<V>* to, V first, V second, int count = kLanes<V>) {
+  const int left = 2 * count - kLanes<V>;
+  const V low = shuffled<by_turns, 0>(first, second), high = shuffled<by_turns, 1>(first, second);
+  write_lanes<1>(to, low, left < 0 ? 2 * count : kLanes<V>);
+  if (left > 0) {
+    write_lanes<1>(to + kLanes<V>, high, left);
   }
 }
 

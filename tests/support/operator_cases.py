@@ -14,7 +14,8 @@ from torch_tensorarray import scan
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [torch.float32, torch.float64, *HALVES]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
-DTYPES = [*FLOATS, *INTEGERS, torch.bool]
+COMPLEX = [torch.complex64, torch.complex128]
+DTYPES = [*FLOATS, *INTEGERS, torch.bool, *COMPLEX]
 
 ANY = """
     x + y; x * y; x < y; x <= y; x > 0; x >= y; x == y; x != 1; x.maximum(y); x.minimum(y)
@@ -36,6 +37,9 @@ NUMBERS = """
     x.clamp(0, 1); x.clamp(min=y); x.clamp_max(1); x.relu(); x.floor(); x.ceil(); x.round()
     x.trunc(); x.argmax(); x.argmin(0); x.argmax(1, keepdim=True); x.addcmul(x, y); x.fmod(2); x % 3
     x % (y.abs() + 1); x * torch.arange(1, 9, 2, device=x.device); x @ y.T; x @ y[0]; x[0] @ y[0]
+    x.sort(0, descending=True); x.sort(stable=True); x.topk(2); x.topk(1, 0, largest=False)
+    torch.searchsorted(x.detach().sort()[0], y.detach(), right=True); x.repeat(1, 12).cumsum(1)
+    torch.bucketize(y.detach().repeat(1, 3), x.detach()[0].sort()[0], out_int32=True)
 """
 BITS = "x & y; x | y; x ^ y; ~x; x & True"
 INTEGERS_ONLY = """
@@ -70,6 +74,32 @@ WIDE_REALS = """
     linalg.inv(torch.stack([square(x), square(y)]))
     linalg.solve_triangular(square(x), y.T, upper=False, left=False, unitriangular=True)
 """
+# `x[None]` is one image of one channel, or three signals.
+WINDOWS = """
+    F.conv1d(x[None], y.view(2, 3, 2), y[0, :2], padding=1); F.conv1d(x, y[:, None, :2], groups=3)
+    F.conv2d(x[None], y[None, None, :2, :2], stride=2, padding=(2, 1), dilation=(1, 2))
+    F.conv3d(x.view(1, 3, 2, 2), y.view(3, 1, 2, 1, 2), padding=1, stride=(1, 2, 1))
+    F.conv_transpose1d(x[None], y.view(3, 2, 2), y[1, :2], stride=3, padding=1, output_padding=2)
+    F.conv_transpose2d(x.view(2, 2, 3), y.view(2, 1, 3, 2), dilation=2, groups=2)
+    F.conv1d(x.repeat(1, 9), y.repeat(1, 8)[None]); F.pad(x, (2, 1), 'circular')
+    F.pad(x[None], (3, 0, 1, 2), 'reflect'); F.pad(x[None, None], (1, 5, 0, 2, 1, 1), 'replicate')
+    F.avg_pool1d(x, 3, 2, 1, ceil_mode=True); F.avg_pool2d(x[None], 2, divisor_override=3)
+    F.avg_pool2d(x[None], 3, 2, 1, count_include_pad=False); F.adaptive_avg_pool1d(x, 2)
+    F.max_pool1d(x, 2, 1, dilation=2, return_indices=True)
+    F.max_pool2d(x[None].relu(), 2, 2, 1, ceil_mode=True, return_indices=True)
+    F.max_pool3d(x.view(1, 3, 2, 2), (2, 1, 2), 1)
+"""
+COMPLEX_ONLY = """
+    x + y; x - 2j * y; x * y; x / (y + 3); 1j / (x + 3); x / 2j; -x; x.add(y, alpha=1j); x ** 3
+    (x + 3) ** -2; x * y.real; x.imag * 1; x.conj() * y; x.conj_physical(); x.mH[1:] * 1; x.abs()
+    x.angle(); x.sgn(); x.exp(); (x + 3).log(); x.sqrt(); torch.polar(x.real.abs(), y.imag)
+    torch.complex(x.imag, y.real); torch.view_as_real(x) * 1; x.to(torch.complex64); x.bool()
+    torch.view_as_complex(x.real.reshape(3, 2, 2).contiguous()); x == y; x != 0; x.sum(); x.mean(0)
+    x.cumsum(1); x @ y.mH; x @ y[0]; x[0].vdot(y[0]); x[0] @ y[0]; x[:, :3].trace(); x.norm()
+    torch.where(x.real > 0, x, y); x.addcmul(x, y, value=2j); x.addcdiv(x, y + 3); x.roll(1, 1)
+    torch.cat([x, y.conj()]); x.flip(1); x[i]; x[:, ::2] * y[:, 1::2]; F.pad(x, (1, 2)); x.tril()
+    x.repeat(1, 9)[:, 1:] * 1j; x.repeat(1, 9).sum(1); x[0].diag(); torch.full_like(x, 1 + 2j)
+"""
 
 
 def square(x):
@@ -82,14 +112,18 @@ def positive(x):
 
 
 def cases_for(dtype):
-    groups = [ANY, *[NUMBERS] * (dtype != torch.bool), *[REALS] * (dtype in FLOATS)]
+    groups = [ANY, *[NUMBERS] * (dtype != torch.bool), *[REALS, WINDOWS] * (dtype in FLOATS)]
     groups += [BITS] * (dtype not in FLOATS) + [INTEGERS_ONLY] * (dtype in INTEGERS)
     groups += [WIDE_REALS] * (dtype in FLOATS and dtype not in HALVES)
-    lines = "\n".join(groups).replace(";", "\n").splitlines()
+    lines = (
+        "\n".join([COMPLEX_ONLY] if dtype in COMPLEX else groups).replace(";", "\n").splitlines()
+    )
     return [line.strip() for line in lines if line.strip()]
 
 
 def _operand(dtype, device):
+    if dtype in COMPLEX:
+        return (0.7 * torch.randn(2, 3, 4, dtype=dtype)).to(device).requires_grad_()
     if dtype in FLOATS:
         return torch.randn(2, 3, 4).clamp(-2, 2).to(device, dtype).requires_grad_()
     low = -9 if dtype.is_signed else 0
@@ -112,7 +146,7 @@ def check_cases(cases, dtype, device, programs):
         if not outputs:
             return dict(zip(cases, ys))
         torch.manual_seed(0)
-        cotangents = [torch.randn(y.shape).to(y) for y in outputs]
+        cotangents = [torch.randn(y.shape, dtype=y.dtype).to(y) for y in outputs]
         found = torch.autograd.grad(
             outputs, tree_leaves(inputs), cotangents, materialize_grads=True
         )

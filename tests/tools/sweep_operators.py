@@ -20,8 +20,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tensorarray import scan
+from torch_tensorarray.loops._compiler.lower.complex import COMPLEX_RULES
 from torch_tensorarray.loops._compiler.lower.copies import CONSTANTS
 from torch_tensorarray.loops._compiler.lower.graph import MATMULS
+from torch_tensorarray.loops._compiler.lower.prepared import TRANSFORMS
 from torch_tensorarray.loops._compiler.lower.terms import RULES
 
 # Each keeps the values. The trace gives its result other strides than the loop's buffer has.
@@ -33,7 +35,12 @@ LAYOUTS = {
 }
 # These read outside their input, have no one right result, or are of no use in a step.
 LEFT_OUT = ("as_strided", "empty", "jiterator", "sparse", "_scaled_mm")
-TOLERANCES = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+TOLERANCES = {
+    torch.complex128: 1e-7,
+    torch.float64: 1e-7,
+    torch.float16: 2e-2,
+    torch.bfloat16: 1e-1,
+}
 CASES_IN_A_LOOP = 16
 
 
@@ -160,7 +167,9 @@ class FindsRules(TorchDispatchMode):
     has_all = True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.has_all &= op.is_view or any(op in known for known in (RULES, MATMULS, CONSTANTS))
+        self.has_all &= op.is_view or any(
+            op in known for known in (RULES, COMPLEX_RULES, TRANSFORMS, MATMULS, CONSTANTS)
+        )
         return op(*args, **(kwargs or {}))
 
 

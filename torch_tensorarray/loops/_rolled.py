@@ -76,11 +76,15 @@ def _take_apart(
 
 
 def _run_captured(
-    captured: Captured, request: Request, inputs: Inputs, arrays: list[TensorArray], checkpoint: int
+    captured: Captured,
+    request: Request,
+    inputs: Inputs,
+    arrays: list[TensorArray],
+    options: Options,
 ) -> list[Tensor]:
     if arrays or captured.arrays:
-        return _with_arrays.eagerly(captured, request, inputs, arrays, checkpoint)
-    return captured.loop.run(inputs, Options(checkpoint), captured.given)
+        return _with_arrays.eagerly(captured, request, inputs, arrays, options)
+    return captured.loop.run(inputs, options, captured.given)
 
 
 def _run(
@@ -93,6 +97,7 @@ def _run(
     may_change_carry: bool,
     skipped: int = 0,
     listener: Listener | None = None,
+    reverse: bool = False,
 ) -> tuple[Tree, Tree] | None:
     """With the `body` of a while_loop, `step` is what calls that and its condition.
 
@@ -112,6 +117,7 @@ def _run(
             _with_arrays.any_overwrites(request.descriptions),
             skipped,
             is_exporting(),
+            reverse,
         )
         flat, ys, note = _with_arrays.in_a_graph(
             step, request, control, carries, rows, arrays, options
@@ -134,11 +140,12 @@ def _run(
         if (ys := captured.ys) is None or not is_wanted:
             return None
         inputs = Inputs(_kept_control(length), carries, rows, captured.closure, ())
+        own = Options(checkpoint, reverse=reverse)
         if captured.generator is not None:
             with generators.drawing_from(captured.generator):
-                flat = _run_captured(captured, request, inputs, arrays, checkpoint)
+                flat = _run_captured(captured, request, inputs, arrays, own)
         else:
-            flat = _run_captured(captured, request, inputs, arrays, checkpoint)
+            flat = _run_captured(captured, request, inputs, arrays, own)
     return request.carry_layout.put_together(flat[: len(carries)], arrays), ys.among(flat)
 
 
@@ -195,12 +202,13 @@ def scan(
 ) -> tuple[Tree, Tree]:
     if is_exporting() and statically_known_true(length == 0):
         _carry.cannot_roll("to export a scan, give it an example with at least one step")
-    xs = _carry.flipped(xs) if reverse else xs
-    results = _run(step, init, xs, length, None, checkpoint, True)
-    carry, ys = results or _after_a_plain_step(
-        step, init, xs, length, checkpoint, MOST_PLAIN_STEPS - 1
-    )
-    return carry, _carry.flipped(ys) if reverse else ys
+    if not (reverse and is_exporting()):  # Torch's own `scan` only goes forwards.
+        if results := _run(step, init, xs, length, None, checkpoint, True, reverse=reverse):
+            return results
+    if not reverse:
+        return _after_a_plain_step(step, init, xs, length, checkpoint, MOST_PLAIN_STEPS - 1)
+    carry, ys = scan(step, init, _carry.flipped(xs), length, False, checkpoint)
+    return carry, _carry.flipped(ys)
 
 
 def take_while(

@@ -98,7 +98,11 @@ def _first_block(core: Any, array: Description, request: Request, steps: int) ->
 
 
 def eagerly(
-    captured: Captured, request: Request, inputs: Inputs, arrays: list[TensorArray], checkpoint: int
+    captured: Captured,
+    request: Request,
+    inputs: Inputs,
+    arrays: list[TensorArray],
+    options: Options,
 ) -> list[Tensor]:
     cores = [*(array._core for array in arrays), *captured.arrays]
     _carry.check_distinct(cores)
@@ -117,7 +121,7 @@ def eagerly(
     inputs = inputs._replace(
         carries=captured.loop.with_counters(inputs.carries, counters), blocks=blocks
     )
-    options = Options(checkpoint, overwrites, elements=elements, parts=parts)
+    options = options._replace(overwrites=overwrites, elements=elements, parts=parts)
     flat = captured.loop.run(inputs, options, captured.given)
     for core, array, block in zip(cores, descriptions, _last_blocks(flat, captured.used)):
         if block is not None:

@@ -48,6 +48,9 @@ def test_each_operator_in_each_dtype(dtype, device, programs):
             "scatter_add",
             "embedding_dense_backward",
             "_linalg_check_errors",
+            "topk",
+            "max_pool2d_with_indices_backward",
+            "max_pool3d_with_indices_backward",
         }
         left -= {"mm"} if dtype is torch.float64 else set()  # It is cuBLAS's.
     if dtype in HALVES:  # In these, ATen rounds on the way.
@@ -85,6 +88,10 @@ EXPRESSIONS = [
     "torch.cond(s > 0, lambda a, b: a * b, lambda a, b: (a - b).sin(), [{a} + 0, {b} + 0])",
     "scan(lambda t, row: (0.5 * t + row, t * v), v, {a}, compile=compile)[1]",
     "({a}[:, :, None] + w).logsumexp(1) / 3",
+    "F.conv1d(F.pad({a}[:, None], (1, 1), 'circular'), w.repeat(1, 3)[None, :1, :3], s[None])[:, 0]",
+    "F.avg_pool2d({a}[None], 3, 1, 1)[0] + F.max_pool1d({b}, 1)",
+    "(({a}.double() + 1j * {b}.double()) * (1j * v.double()).exp()).imag.to({a}.dtype)",
+    "{a}.cumsum(1) / 9 + F.pad({b}[:, 1:] - {b}[:, :-1], (1, 0))",
     "({a}[:, None] * {b}[:, :, None]).tanh().mean(1)",
     "({a}[:, :, None].softmax(1) * ({b}[:, None] + w).sigmoid()).sum(1)",
 ]
@@ -136,6 +143,9 @@ def test_a_random_step(seed, device, monkeypatch, programs):
         monkeypatch.setattr(targets.find(device), "chunk_bytes", 1)
     source = random_step(rng, dtype)
     steps, batch, width = rng.choice([1, 2, 6]), rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 19])
+    if seed % 2 and dtype not in HALVES and targets.find(device).tile_bytes:  # Many small systems.
+        batch, width = rng.choice([128, 150]), rng.choice([2, 3, 5])
+        monkeypatch.setattr(targets.find(device), "tile_bytes", 256)
     shapes = [(batch, width), (batch, width), (steps, batch, width), (width, width), (width,), ()]
     arguments = [
         (0.4 * torch.randn(shape)).to(device, dtype).requires_grad_(rng.random() < 0.7)

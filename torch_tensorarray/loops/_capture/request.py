@@ -6,7 +6,7 @@ from ..._tracing.carried import Description
 from .._carry import Layout
 
 # For a loop in a graph: the first fields of the primitive's `Options`.
-GraphOptions = tuple[int, bool, int, bool] | tuple[()]
+GraphOptions = tuple[int, bool, int, bool, bool] | tuple[()]
 
 
 class Request:

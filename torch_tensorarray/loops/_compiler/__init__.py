@@ -30,11 +30,11 @@ from .ir.interface import Signature
 from .ir.sizes import Formula, Symbol, symbols_in
 from .ir.steps import BackwardStep, LoweredLoop
 from .ir.text import describe
-from .ir.values import Buffer
+from .ir.values import Buffer, View
 from .lower import lower_loop
 from .reach import Reach
 from .registry import find_plan, register
-from .schedule import buffers, fusion, kernels, passes, waiting
+from .schedule import buffers, fusion, kernels, layout, passes, tiling, waiting
 
 __all__ = ["BuildError", "Plan", "find_plan", "make_plan"]
 
@@ -55,7 +55,7 @@ def _compiling(is_native: bool) -> Iterator[None]:
 def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
     body = fusion.fuse(body)
     buffers.keep_in_registers(body, given)
-    body = waiting.with_fewer_waits(kernels.into_kernels(body))
+    body = waiting.with_fewer_waits(kernels.into_kernels(tiling.with_tiles(body, given)))
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
     for kernel in walk(body):
         if isinstance(kernel, Kernel):
@@ -66,12 +66,27 @@ def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
     return body
 
 
-def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> Program | str:
+def _with_layouts(
+    body: Body, given: set[Buffer], residuals: Sequence[View], forward: Program | None
+) -> tuple[Body, list[Any]]:
+    """The residuals are ours to lay out. A backward pass takes them as `forward` has left them."""
+    own = [view.buffer for view in residuals]
+    transposed = {b: rows for b, rows in zip(own, forward.layouts if forward else ()) if rows}
+    fixed = given.difference(transposed if forward else own)
+    body, changed = layout.choose_layouts(body, fixed, transposed)
+    return body, list(map(changed.get, own))
+
+
+def _compile_pass(
+    loop: LoweredLoop, step: BackwardStep | None, saves: bool, forward: Program | None
+) -> Program | str:
     """Or else why it could not be built."""
     operands, results = passes.new_arguments(loop, step, saves)
     given = {view.buffer for view in (*operands, *results) if view is not None}
     derived: dict[Symbol, Formula] = {}
     body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results, {}), derived)
+    residuals = operands[len(loop.input_types) :] if step else results[len(loop.users_types) :]
+    body, layouts = _with_layouts(body, given, residuals[: len(loop.outputs.residuals)], forward)
     strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
     derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
     faults: list[Fault] = []
@@ -81,7 +96,7 @@ def _compile_pass(loop: LoweredLoop, step: BackwardStep | None, saves: bool) -> 
         return f"a pass's native code could not be compiled and loaded: {error}"
     arguments = [view and view.buffer for view in operands], [view.buffer for view in results]
     shared = buffers.share_memory(body, given)
-    program = Program(*arguments, list(loop.symbols), derived, body, faults, shared)
+    program = Program(*arguments, list(loop.symbols), derived, body, faults, shared, layouts)
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("%s", describe(loop, step, program))
     return program
@@ -124,15 +139,19 @@ class Plan:
                 self._backward_steps.setdefault(present, self.loop.backward(present))
         return self._backward_steps[present]
 
-    def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
-        """The backward pass of that step, or the forward pass, which `saves` what that needs."""
+    def _built(self, step: BackwardStep | None, saves: bool) -> Program:
         if (step, saves) not in self._programs:
+            forward = self._built(None, True) if step else None
             with _compiling(self._is_native):
                 if (step, saves) not in self._programs:
-                    self._programs[step, saves] = _compile_pass(self.loop, step, saves)
+                    self._programs[step, saves] = _compile_pass(self.loop, step, saves, forward)
         if isinstance(program := self._programs[step, saves], str):
             raise BuildError(program)
         return program
+
+    def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
+        """The backward pass of that step, or the forward pass, which `saves` what that needs."""
+        return self._built(step, saves)
 
 
 def make_plan(

@@ -81,7 +81,8 @@ def with_its_ends_apart(run_pure: RunPure, run: Run, first: int, last: int) -> T
     steps, pieces = int(control.shape[0]), []
     lengths = [*[1] * first, steps - first - last, *[1] * last]
     lengths = lengths if steps > first + last else [1] * steps
-    for number, (part, *xs) in enumerate(zip(*(t.split(lengths) for t in (control, *given.xs)))):
+    parts = zip(*(rows.split(step.in_its_order(lengths)) for rows in (control, *given.xs)))
+    for number, (part, *xs) in enumerate(step.in_its_order(parts)):
         given = given._replace(xs=xs)
         if number == first and steps > first + last:
             results = run_pure(_between_its_ends(step) if last else step, part, given, noise)
@@ -89,4 +90,4 @@ def with_its_ends_apart(run_pure: RunPure, run: Run, first: int, last: int) -> T
             results = one_step(given)
         given = given._replace(carries=results[:count])
         pieces.append(results[count:])
-    return [*given.carries, *(torch.cat(column) for column in zip(*pieces))]
+    return [*given.carries, *(torch.cat(column) for column in zip(*step.in_its_order(pieces)))]

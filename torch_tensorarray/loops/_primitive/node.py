@@ -61,7 +61,9 @@ def run_freeing_early(plan: Plan, inputs: Inputs, parts: Sequence[growing.Part])
     if is_a_real_scan and plan.loop.backward is not None:
         if (length := length_that_frees(plan, inputs)) < inputs.control.shape[0]:
             like = plan.loop.outputs.like
-            return scan_in_segments(inputs, length, lambda part: like(run(plan, part))).flat()
+            return scan_in_segments(
+                plan.step, inputs, length, lambda part: like(run(plan, part))
+            ).flat()
     return run(plan, inputs, parts)
 
 

@@ -102,4 +102,6 @@ def pure_step(function: PureFunction, plan: Plan) -> Step:
     )
     inputs = [*traced.carries, *traced.xs, *traced.closure]
     slopes = None if function.mutated else Slopes(inputs, traced.new_carries, traced.ys)
-    return Step(in_those_modes, step.repeat, effects, is_native=step.is_native, slopes=slopes)
+    return replace(
+        step, function=in_those_modes, effects=effects, sizes=None, element_sizes=(), slopes=slopes
+    )

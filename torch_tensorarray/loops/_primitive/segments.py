@@ -10,6 +10,7 @@ from ..._torch.functorch import wrapped_in
 from .._compiler import Plan
 from .._compiler.ir.interface import Inputs, Outputs
 from .._runtime import passes
+from .._step import Step
 from .table import Gradients
 
 _LEAST_BYTES_TO_FREE, _MOST_SEGMENTS_TO_FREE = 2**19, 32
@@ -69,10 +70,11 @@ def summing_in_float32(inputs: Inputs, run: Segment) -> Segment:
     return run_narrowed if wide and torch.is_grad_enabled() else run
 
 
-def scan_in_segments(inputs: Inputs, length: int, run: Segment) -> Outputs:
+def scan_in_segments(step: Step, inputs: Inputs, length: int, run: Segment) -> Outputs:
     pieces, run = [], summing_in_float32(inputs, run)
-    for control, *xs in zip(*(rows.split(length) for rows in (inputs.control, *inputs.xs))):
+    parts = zip(*(rows.split(length) for rows in (inputs.control, *inputs.xs)))
+    for control, *xs in step.in_its_order(parts):
         outputs = run(inputs._replace(control=control, xs=xs))
         inputs = inputs._replace(carries=outputs.carries, blocks=outputs.blocks)
         pieces.append(outputs.ys)
-    return outputs._replace(ys=[torch.cat(column) for column in zip(*pieces)])
+    return outputs._replace(ys=[torch.cat(column) for column in zip(*step.in_its_order(pieces))])

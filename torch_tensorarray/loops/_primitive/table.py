@@ -24,6 +24,7 @@ class Options(NamedTuple):
     overwrites: bool = False  # Whether one of its arrays has overwrite=True.
     skipped: int = 0  # For export: how many rows of `xs` belong to steps that ran before the loop.
     exports: bool = False
+    reverse: bool = False
     elements: Sequence[Type] = ()  # Of each array.
     parts: Sequence[Part] = ()  # The arrays of which it has been given only the first slots.
 

@@ -2,9 +2,9 @@
 
 import enum
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .groups import Groups, Tensors
 from .numbers import SizeNames
 from .slopes import Slopes
 
+_Part = TypeVar("_Part")
 Function = Callable[[Tensors, Tensors, Sequence[Any]], tuple[Tensors, Tensors]]
 
 
@@ -73,9 +74,9 @@ class Step:
     sizes: Groups[SizeNames] | None = None
     element_sizes: tuple[SizeNames, ...] = ()
     is_native: bool = True  # False once its generated code has failed to build.
+    descends: bool = False  # Whether it takes the rows of `xs` from the last to the first.
 
     # The rest is for pure steps.
-    descends: bool = False  # Whether it takes the rows of `xs` from the last to the first.
     sums: tuple[int, ...] = ()  # The carries that are only added to, whose history nothing needs.
     # A mutation cannot give its tensor a batch, so under vmap these carries start with one.
     mutated_tangents: tuple[int, ...] = ()
@@ -87,6 +88,10 @@ class Step:
     @property
     def is_pure(self) -> bool:
         return self.sizes is None
+
+    def in_its_order(self, parts: Iterable[_Part]) -> list[_Part]:
+        """From the order of rows to that of steps, or back."""
+        return list(parts)[:: -1 if self.descends else 1]
 
     def without_sums(self, carries: Tensors) -> Tensors:
         return [carry for n, carry in enumerate(carries) if n not in self.sums]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -90,6 +91,13 @@ class TracedLoop:
         return kept_with(graph, lambda: TracedLoop(graph), (*users, len(_sizes_of_inputs(graph))))
 
     @functools.cached_property
+    def reverse_step(self) -> Step:
+        return replace(self.step, descends=True)
+
+    def _step_for(self, options: Options) -> Step:
+        return self.reverse_step if options.reverse else self.step
+
+    @functools.cached_property
     def sharing(self) -> Sharing:
         return Sharing(*self.operands, self.new_carries)
 
@@ -156,7 +164,7 @@ class TracedLoop:
         inputs, options = self._call_in_a_graph(given)
         self._check_layouts(inputs)
         if not options.exports:
-            return constant_results(self.step, inputs, options)
+            return constant_results(self._step_for(options), inputs, options)
         check_exportable(self.graph)
         check_export(self.step, inputs, options)
         return []
@@ -170,7 +178,8 @@ class TracedLoop:
     def run(self, inputs: Inputs, options: Options, given: Given) -> list[Tensor]:
         """The results of `leave`, for real."""
         self._check_layouts(inputs)
-        results, steps = bind(self.step, inputs, options)
+        results, steps = bind(self._step_for(options), inputs, options)
         if self.sharing.has_any or steps.exactly == 0:
-            self.sharing.restore(results, inputs.groups(), steps, list(zip(self.examples, given)))
+            values = list(zip(self.examples, given))
+            self.sharing.restore(results, inputs.groups(), steps, values, options.reverse)
         return results

@@ -165,7 +165,12 @@ class Sharing:
         return self._traced_back(place, 1) if is_left_alone and least else None
 
     def restore(
-        self, results: list[Tensor], operands: Groups[Any], steps: Steps, inputs: Inputs
+        self,
+        results: list[Tensor],
+        operands: Groups[Any],
+        steps: Steps,
+        inputs: Inputs,
+        reverse: bool,
     ) -> None:
         """Replaces the carries among a loop's `results`."""
         count, limit = steps.exactly, len(self.origins)
@@ -189,7 +194,7 @@ class Sharing:
                 continue
             (kind, source, views), back = found
             if kind is _From.INPUT:
-                base = operands.xs[source][-1 - back]
+                base = operands.xs[source][back if reverse else -1 - back]
             elif kind is _From.NOWHERE:
                 base = own.get((source, back, kind))
             else:

@@ -66,6 +66,32 @@ def _batch_norm(
     return F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
 
 
+def _padded(x: Tensor, widths: Sequence[int], mode: str) -> Tensor:
+    """As copies of its edges. ATen's circular padding copies the whole tensor for each edge."""
+
+    def edge(dim: int, width: int, is_first: bool) -> Tensor:
+        size = x.shape[dim]
+        if mode == "circular":
+            return x.narrow(dim, size - width if is_first else 0, width)
+        if mode == "reflect":
+            return x.narrow(dim, 1 if is_first else size - 1 - width, width).flip(dim)
+        sizes = [width if other == dim else -1 for other in range(-x.dim(), 0)]
+        return x.narrow(dim, 0 if is_first else size - 1, 1).expand(sizes)
+
+    for dim, before, after in zip(range(-1, -len(widths), -1), widths[::2], widths[1::2]):
+        first, last = [edge(dim, before, True)] if before else [], []
+        last += [edge(dim, after, False)] if after else []
+        x = torch.cat([*first, x, *last], dim)
+    return x.contiguous()
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+    result = F.pad(input, pad, mode, value)  # For its errors and its type. Nothing else uses it.
+    is_plain = mode != "constant" and result.dtype == input.dtype and result.is_contiguous()
+    has_widths = all(isinstance(width, int) and width >= 0 for width in pad)
+    return _padded(input, pad, mode) if is_plain and has_widths and input.numel() else result
+
+
 def _check_autocast(op: OpOverload, arguments: list[Any]) -> None:
     """In the plain loop, autocast reaches into a custom operator that has no rule for it."""
     name = member(getattr(op, "overloadpacket", op), "_qualified_op_name")
@@ -100,6 +126,8 @@ class SpelledOut(TorchFunctionMode):
             function, args = F.batch_norm, (args[0], *args[3:5], *args[1:3], *args[5:8])
         if function is F.batch_norm:
             function = _batch_norm
+        if getattr(function, "__name__", "") == "pad" and function.__module__.startswith("torch."):
+            function = _pad
         # On CUDA, ATen's cells have kernels of their own, which would split the step's launch. On
         # the CPU they edit in place, which would take a second trace to undo.
         plain: Any = {torch.lstm_cell: lstm_cell, torch.gru_cell: gru_cell}.get(function)

@@ -25,7 +25,7 @@ class Instruction:
         raise NotImplementedError
 
     def with_views(self, change: Change) -> Any:
-        """A copy in which every view is changed. Only what a task may hold has this."""
+        """A copy in which every view is changed. A region has none."""
         raise NotImplementedError
 
     def views(self) -> list[View]:
@@ -116,6 +116,9 @@ class Nest(Instruction):
     def writes(self) -> list[View]:
         return [map.result for map in self.maps if map.result.buffer not in self.in_registers]
 
+    def with_views(self, change: Change) -> "Nest":
+        return Nest([map.with_views(change) for map in self.maps], self.in_registers)
+
 
 @dataclass(eq=False)
 class Matmul(Instruction):
@@ -139,22 +142,28 @@ class Matmul(Instruction):
 
 
 class Algorithm(enum.Enum):
-    """The functions of csrc/prelude/linalg.h."""
+    """The functions of linalg.h, sequences.h and selection.h in csrc/prelude."""
 
     LU_FACTOR = enum.auto()
     LU_SOLVE = enum.auto()
     CHOLESKY = enum.auto()
     SOLVE_TRIANGULAR = enum.auto()
+    RUNNING_SUM = enum.auto()
+    RUNNING_PRODUCT = enum.auto()
+    SORT = enum.auto()
+    SEARCH = enum.auto()
+    SELECT = enum.auto()
 
 
 @dataclass(eq=False)
 class Linalg(Instruction):
-    """An algorithm for each matrix of a batch. The views are contiguous after their first size."""
+    """An algorithm for each item of a batch. The views are contiguous after their first size."""
 
     algorithm: Algorithm
-    parameters: tuple[int, ...]  # Those of its template. The first is the matrix's size.
+    parameters: tuple[int, ...]  # Those of its template. For a matrix, its size comes first.
     results: tuple[View, ...]
     operands: tuple[View, ...]
+    lengths: tuple[Size, ...] = ()  # For an algorithm on rows, which takes them at run time.
 
     def reads(self) -> list[View]:
         return list(self.operands)
@@ -270,6 +279,17 @@ class Loop(Region):
 
 
 @dataclass(eq=False)
+class Tiles(Region):
+    """Runs the body for `total` independent rows, `size` at a time, in any order or on threads."""
+
+    first: Symbol
+    total: Size
+    size: int
+    count: Symbol | None  # How many rows this tile has, if the last one has fewer.
+    locals: list[Buffer]  # Each tile has its own.
+
+
+@dataclass(eq=False)
 class While(Region):
     goes_on: View
 
@@ -366,4 +386,5 @@ class Program:
     body: Body
     faults: list[Fault]  # By the numbers that its kernels report.
     shared: dict[Buffer, Buffer]  # The temporaries that take over another one's memory.
+    layouts: list[Any]  # For each residual: its `Rows`, if it has them innermost.
     executable: Any = None  # The runtime keeps here what it has loaded.

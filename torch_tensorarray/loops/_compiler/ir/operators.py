@@ -17,6 +17,8 @@ REGISTER_DTYPES = {
     torch.bfloat16: torch.float32,
     torch.float32: torch.float32,
     torch.float64: torch.float64,
+    torch.complex64: torch.complex64,
+    torch.complex128: torch.complex128,
 }
 
 
@@ -96,6 +98,11 @@ class Op(enum.Enum):
     SINH = "sinh({0})", Cost.ONE_LANE
     TAN = "tan({0})", Cost.ONE_LANE
 
+    # From complex numbers to their parts, and back.
+    REAL = "{0}.real", Cost.FREE
+    IMAG = "{0}.imag", Cost.FREE
+    COMPLEX = "pair({0}, {1})", Cost.FREE
+
     # These three are statements. `Map` says what they do.
     GATHER = "gather"
     SCATTER = "scatter"
@@ -105,7 +112,16 @@ class Op(enum.Enum):
         self.code, self.cost = code, cost
 
 
-COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NE)
+FOR_COMPLEX = {Op[name] for name in "COPY NEG ADD SUB MUL WHERE EQ NE REAL IMAG".split()}
+FOR_COMPLEX |= {Op.COMPLEX, Op.GATHER, Op.SCATTER}
+
+
+def result_dtype(op: Op, operands: torch.dtype) -> torch.dtype:
+    if op in (Op.LT, Op.LE, Op.EQ, Op.NE):
+        return torch.bool
+    if op in (Op.REAL, Op.IMAG):
+        return operands.to_real()
+    return operands.to_complex() if op is Op.COMPLEX else operands
 
 
 def identity(combine: Op, dtype: torch.dtype) -> float:

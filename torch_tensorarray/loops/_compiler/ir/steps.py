@@ -32,6 +32,7 @@ class Task:
     follows: Sequence[Buffer] = ()  # It counts as reading these too.
     # The values that it makes by copying another one and editing that, each with the other one.
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
+    is_drawn_anew: bool = False  # Then its results differ at each step, though it reads nothing.
 
     @cached_property
     def reads(self) -> list[Buffer]:

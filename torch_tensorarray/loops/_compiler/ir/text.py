@@ -15,6 +15,7 @@ from .instructions import (
     Nest,
     Program,
     Region,
+    Tiles,
     While,
     Window,
     walk,
@@ -39,8 +40,8 @@ def _heading(instruction: Instruction) -> str:
             return f"fused {_shape(instruction.shape)}: {', '.join(map(_operator, maps))}"
         case Matmul(_, a, b):
             return f"matmul {_shape(a.shape)} by {_shape(b.shape)}"
-        case Linalg(algorithm, parameters):
-            return f"{algorithm.name.lower()} of size {parameters[0]}"
+        case Linalg(algorithm, parameters, lengths=lengths):
+            return f"{algorithm.name.lower()} of size {(*lengths, *parameters)[0]}"
         case AtenCall(op):
             return f"call {op}"
         case Kernel():
@@ -49,6 +50,8 @@ def _heading(instruction: Instruction) -> str:
             return f"for each of {instruction.total} steps:"
         case Loop():
             return f"for each chunk of {instruction.stride} steps:"
+        case Tiles():
+            return f"for each tile of {instruction.size} of {instruction.total} rows:"
         case While():
             return "while the condition holds:"
         case Branch():

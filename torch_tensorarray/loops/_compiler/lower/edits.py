@@ -16,11 +16,11 @@ from ..autodiff.symbolic import traced
 from ..ir.instructions import AtenCall, Map
 from ..ir.operators import Op
 from ..ir.sizes import typical
-from ..ir.steps import Task
+from ..ir.steps import Task, is_worth_updating_in_place
 from ..ir.values import View
 from . import views
 from .indexing import SCATTERS, add_embedding_gradient
-from .terms import Builder, NotCompiled, Term, require
+from .terms import Builder, NotCompiled, Term, copy_instruction, require
 
 if TYPE_CHECKING:
     from .graph import Lowering
@@ -72,6 +72,7 @@ def _placed_operand(node: Node, place: View) -> tuple[Node, View]:
     op: Any = node.target
     args: Any = node.args
     if source := copied_node(node):
+        require(is_sparse(source))  # Otherwise the copy may be what lets its source be edited.
         return source, place
     if op in _AMONG_ZEROS:
         return args[0], _AMONG_ZEROS[op](place, traced(args[0]), *args[2:])
@@ -158,6 +159,37 @@ def add_to(place: View, addend: View) -> Task:
             builder.assign(place, held + Term(addend, builder))
         return Task(builder.instructions, builder.made)
     return Task([AtenCall(aten.add_.Tensor, [place, addend], edits=[place])], [])
+
+
+def _terms_of(node: Node) -> list[Node]:
+    """Those of a sum whose partial sums nothing else uses."""
+    terms, pending = [], summands(node)
+    while pending:
+        term = pending.pop()
+        inner = summands(term) if len(term.users) == 1 else []
+        pending += inner
+        terms += [] if inner else [term]
+    return terms[::-1]
+
+
+def sum_with_sparse_terms(lowering: "Lowering", node: Node, result: View) -> Task:
+    """As the gradient of a tensor of which the step reads several slices. No zeros are added."""
+    operands = summands(node)
+    # After the loop, a term stands for its sum over the steps.
+    require(node in lowering.varying and operands and is_worth_updating_in_place(result.type))
+    require(any(_is_mostly_zeros(operand) for operand in operands))
+    terms = _terms_of(node)
+    whole = next((term for term in terms if not is_sparse(term)), None)
+    start = (
+        lowering.view_of(terms.pop(terms.index(whole))) if whole else View.filled(result.type, 0)
+    )
+    parts = [add_node(lowering, term, result) for term in terms]
+    instructions = [copy_instruction(result, start), *(i for p in parts for i in p.instructions)]
+    return Task(instructions, [result.buffer, *(value for part in parts for value in part.writes)])
+
+
+def _is_mostly_zeros(node: Node) -> bool:
+    return not summands(node) and is_sparse(node)
 
 
 def add_node(lowering: "Lowering", node: Node, place: View) -> Task:

@@ -20,9 +20,10 @@ from ..ir.instructions import AtenCall, Body, InnerLoop, Map, views_in
 from ..ir.sizes import are_fixed
 from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
-from . import activations, arrays, checks, copies, indexing, linalg, pointwise, reductions, slices  # noqa: F401
+from . import activations, arrays, checks, copies, edits, linalg, prepared, slices, windows  # noqa: F401
 from . import views as view_rules
 from .aten import aten_call, takes_any_layout
+from .complex import COMPLEX_RULES
 from .inner_loops import Pass, is_inner_loop
 from .matmul import Matmuls, Product
 from .terms import RULES, Builder, NotCompiled, Term, copy_instruction, fits, require
@@ -165,7 +166,14 @@ class Lowering:
             follows = _buffers_of(gradients)
             self.tasks.append(Task([copy_instruction(out, value)], [out.buffer], follows=follows))
             return out
-        for special in (self._scatter_into_copy, self._as_constant, self._by_matmul, self._by_rule):
+        for special in (
+            self._scatter_into_copy,
+            self._sparse_sum,
+            self._as_constant,
+            self._by_matmul,
+            self._by_rule,
+            self._prepared,
+        ):
             with contextlib.suppress(NotCompiled):
                 return special(node, out)
         if op in view_rules.OF_SCATTERS:  # It would copy all of its operand's storage each step.
@@ -241,6 +249,10 @@ class Lowering:
         self._add([copy_instruction(target, source), copy_instruction(place, part)], [result])
         return result
 
+    def _sparse_sum(self, node: Node, out: View) -> View:
+        self.tasks.append(edits.sum_with_sparse_terms(self, node, out))
+        return out
+
     def _as_constant(self, node: Node, out: View) -> View:
         require(node.target in copies.CONSTANTS)
         number = copies.CONSTANTS[node.target](*node.args)
@@ -257,14 +269,16 @@ class Lowering:
         return out
 
     def _by_rule(self, node: Node, out: Any) -> Any:
-        require(node.target in RULES)
+        views = views_in([traced(own) for own in (node, *node.all_input_nodes)])
+        rules = COMPLEX_RULES if any(view.dtype.is_complex for view in views) else RULES
+        require(node.target in rules)
         # As for `torch.mul(2, 3)`. A formula needs a tensor to stand on.
         op: Any = node.target
         takes_a_tensor = str(schema_of(op).arguments[0].type) == "Tensor"
         is_pointwise = torch.Tag.pointwise in op.tags
         require(bool(node.all_input_nodes) or not (is_pointwise or takes_a_tensor))
         builder, args, kwargs = self.builder_for(node, out)
-        terms = RULES[node.target](builder, *args, **kwargs)
+        terms = rules[node.target](builder, *args, **kwargs)
 
         def as_result(term: Term | None, wanted: View | None) -> View | None:
             if term is None or wanted is None or 0 in wanted.shape:
@@ -287,6 +301,18 @@ class Lowering:
         )
         self.tasks.append(Task(builder.instructions, builder.made, must_run(node)))
         return result
+
+    def _prepared(self, node: Node, out: Any) -> View:
+        require(isinstance(out, View))
+        if node.target in prepared.DRAWS:
+            require(traced(node).is_contiguous())  # ATen draws in the order of memory.
+            call = prepared.draw(node.target, node.args, dict(node.kwargs), out)
+        else:
+            require(node.target in prepared.TRANSFORMS)
+            x, *args = self.arguments(node)[0]
+            call = prepared.fourier_transform(node.target, self._contiguous(x), args, out)
+        self._add([call], [out], call.has_effect)
+        return out
 
     def _array_access(self, node: Node, out: Any) -> Any:
         args = self.arguments(node)[0]

@@ -1,6 +1,7 @@
 """Lowers `result = a @ b + addend` to elementwise work, the target's own matmul, or ATen's."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from .. import targets
-from ..ir.instructions import Body, Matmul
-from ..ir.operators import REGISTER_DTYPES
+from ..ir.instructions import Body, Map, Matmul
+from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import are_fixed, step_symbols_in, typical
 from ..ir.steps import Task
 from ..ir.values import View
@@ -18,6 +19,8 @@ from .terms import Builder, NotCompiled, Term, copy_instruction, require
 # Up to this many multiply-adds, a matmul is best fused with its neighbours.
 _MOST_FOR_ELEMENTWISE = 256
 _MOST_IN_ONE_NEST = 2**19
+_MOST_COMPLEX = 2**12
+_MOST_IN_A_SMALL_SYSTEM = 36
 
 
 class Product(NamedTuple):
@@ -52,6 +55,13 @@ class Product(NamedTuple):
             return False
         return targets.find(self.a.device).multiplies(shape, self.a.dtype, self.reuses_b)
 
+    def is_of_small_systems(self) -> bool:
+        """Whether one size is a wide batch and the others are tiny, so vectors go along that."""
+        *small, wide = sorted(map(typical, (*self.a.shape[1:], self.b.shape[2])))
+        target = targets.find(self.a.device)
+        is_tiny = math.prod(small) <= _MOST_IN_A_SMALL_SYSTEM
+        return is_tiny and target.wants_rows_innermost(wide, small[1], self.a.dtype)
+
     def with_long_rows(self) -> "Product":
         """A matmul is fast along its result's rows, so a column is computed as a row."""
         (_, rows, columns), is_cheap = self.result.shape, self.is_fixed[0] or self.a.strides[1] == 1
@@ -76,17 +86,21 @@ class Matmuls:
         batch, rows, depth, columns = map(typical, (*a.shape, b.shape[2]))
         work = rows * depth * columns
         reads_b_once = rows < 4 and b.strides[2] != 1 and not product.reuses_b
-        is_thin = depth == 1 or columns == 1 or reads_b_once or not a.dtype.is_floating_point
+        has_no_matmul = (
+            work <= _MOST_COMPLEX if a.dtype.is_complex else not a.dtype.is_floating_point
+        )
+        is_thin = depth == 1 or columns == 1 or reads_b_once or has_no_matmul
         if step_symbols_in(*a.shape, *b.shape):  # Nothing could be hoisted, and a GPU would wait.
             require(1 in (*a.shape[1:], b.shape[2]))
-        else:
-            require(
-                work <= _MOST_FOR_ELEMENTWISE or (is_thin and batch * work <= _MOST_IN_ONE_NEST)
-            )
+        elif work > _MOST_FOR_ELEMENTWISE and not product.is_of_small_systems():
+            require(is_thin and batch * work <= _MOST_IN_ONE_NEST)
         builder = Builder(result.device)
-        total = (Term(a.unsqueeze(3), builder) * Term(b.unsqueeze(1), builder)).sum([2])
-        total = total.reshape(result.shape)
-        builder.assign(result, total if addend is None else total + Term(addend, builder))
+        terms = Term(a.unsqueeze(3), builder) * Term(b.unsqueeze(1), builder)
+        if addend is None and depth > 1 and terms.dtype is result.dtype:
+            builder.add(Map(Op.COPY, result.unsqueeze(2, a.shape[2]), (terms.view,), Op.ADD))
+        else:
+            total = terms.sum([2]).reshape(result.shape)
+            builder.assign(result, total if addend is None else total + Term(addend, builder))
         self.add_task(Task(builder.instructions, [*builder.made, result.buffer]))
 
     def multiply(self, product: Product) -> None:

@@ -50,18 +50,22 @@ def _promoted(
     return argument.to(torch.int32) if dtype is torch.bool and not keeps_bools else argument
 
 
-def pointwise(*operators: OpOverload, mask: int | None = None, bools: bool = False) -> Any:
+def promoting(function: Callable[..., Any], mask: int | None = None, bools: bool = False) -> Any:
     """A rule whose tensors take the result's dtype, except the `mask`. It is given no builder."""
 
+    def call(builder: Builder, *args: Any, **kwargs: Any) -> Any:
+        def promoted(argument: Any) -> Any:
+            return _promoted(builder, argument, builder.result.dtype, bools)
+
+        given = [a if n == mask else promoted(a) for n, a in enumerate(args)]
+        return function(*given, **{name: promoted(a) for name, a in kwargs.items()})
+
+    return call
+
+
+def pointwise(*operators: OpOverload, mask: int | None = None, bools: bool = False) -> Any:
     def register(function: Callable[..., Any]) -> Any:
-        def promoting(builder: Builder, *args: Any, **kwargs: Any) -> Any:
-            def promoted(argument: Any) -> Any:
-                return _promoted(builder, argument, builder.result.dtype, bools)
-
-            given = [a if n == mask else promoted(a) for n, a in enumerate(args)]
-            return function(*given, **{name: promoted(a) for name, a in kwargs.items()})
-
-        RULES.update(dict.fromkeys(operators, promoting))
+        RULES.update(dict.fromkeys(operators, promoting(function, mask, bools)))
         return function
 
     return register
@@ -156,10 +160,10 @@ def _xlogy(x: Term, y: Term) -> Term:
 # Powers.
 
 
-def _integer_power(x: Term, exponent: int) -> Term:
+def integer_power(x: Term, exponent: int) -> Term:
     if exponent <= 1:
         return x if exponent else _like(x, 1)
-    half = _integer_power(x, exponent // 2)
+    half = integer_power(x, exponent // 2)
     return half * half * x if exponent % 2 else half * half
 
 
@@ -167,10 +171,10 @@ def _integer_power(x: Term, exponent: int) -> Term:
 def _pow(x: Term, exponent: float) -> Term:
     require(not isinstance(exponent, Term))
     if exponent in range(9):
-        return _integer_power(x, int(exponent))
+        return integer_power(x, int(exponent))
     require(_is_float(x))
     if exponent in (-1, -2):
-        return 1 / _integer_power(x, int(-exponent))
+        return 1 / integer_power(x, int(-exponent))
     if abs(exponent) == 0.5:
         return sqrt(x) if exponent > 0 else 1 / sqrt(x)
     return apply(Op.POW, x, exponent)

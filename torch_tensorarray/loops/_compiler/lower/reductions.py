@@ -1,6 +1,5 @@
 """Rules for reductions, and for the operators that are built on them."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import torch
 
 from ..ir.instructions import Fault
-from ..ir.operators import Op, identity
-from ..ir.sizes import Size, least, most, quotient, step_symbols_in, typical
+from ..ir.operators import Op
+from ..ir.sizes import Size, least, most, quotient, step_symbols_in
 from .terms import Builder, Term, exp, log, require, rule, sqrt, where
 
 aten = torch.ops.aten
@@ -220,24 +219,3 @@ def _layer_norm_backward(
         (gradient * normalized).sum(rows) if wanted[1] else None,
         gradient.sum(rows) if wanted[2] else None,
     )
-
-
-# Each element of a running total is a reduction of its own here, so the work is quadratic.
-_LONGEST_RUNNING_TOTAL, _MOST_RUNNING_TOTALS = 32, 256
-
-
-def _running_total(
-    combine: Op, builder: Builder, x: Term, dim: int, dtype: torch.dtype | None = None
-) -> Term:
-    x = _as_result(builder, x)
-    require(x.shape and most(x.shape[dim]) <= _LONGEST_RUNNING_TOTAL)
-    require(typical(x.view.numel) <= _MOST_RUNNING_TOTALS)
-    dim %= len(x.shape)
-    wide = x.to(torch.float64) if x.dtype.is_floating_point else x  # As in ATen.
-    pairs = wide.viewed(wide.view.unsqueeze(dim + 1, x.shape[dim]))
-    is_earlier = builder.positions(pairs.shape, dim) <= builder.positions(pairs.shape, dim + 1)
-    return where(is_earlier, pairs, identity(combine, pairs.dtype)).reduce(combine, [dim])
-
-
-rule(aten.cumsum.default)(functools.partial(_running_total, Op.ADD))
-rule(aten.cumprod.default)(functools.partial(_running_total, Op.MUL))

@@ -10,7 +10,7 @@ from ...._torch.dispatch import OpOverload
 from ...._torch.pytree import tree_map_only
 from .. import targets
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Map
-from ..ir.operators import COMPARISONS, REGISTER_DTYPES, Op
+from ..ir.operators import FOR_COMPLEX, REGISTER_DTYPES, Op, result_dtype
 from ..ir.sizes import Polynomial, Symbol, evaluate, least, most, quotient
 from ..ir.values import CPU, POSITIONS, Buffer, Shape, Type, View, dense_strides
 
@@ -44,6 +44,8 @@ def fits(number: Scalar, dtype: torch.dtype) -> bool:
     """Whether every operator of ATen's agrees on what the number is in that dtype."""
     if isinstance(number, Polynomial):
         return fits(least(number), dtype) and fits(most(number), dtype)
+    if dtype.is_complex and dtype in REGISTER_DTYPES and isinstance(number, (int, float, complex)):
+        return fits(number.real, dtype.to_real()) and fits(number.imag, dtype.to_real())
     if not isinstance(number, (int, float)) or dtype not in REGISTER_DTYPES:
         return False
     if dtype.is_floating_point:
@@ -76,6 +78,8 @@ class Builder:
         for view in instruction.views():
             require(view.dtype in REGISTER_DTYPES and 0 not in view.shape)
             require(view.device == self.device or not view.is_in_memory)
+            if view.dtype.is_complex and isinstance(instruction, Map):
+                require({instruction.op, instruction.combine or Op.ADD} <= FOR_COMPLEX)
         require(self.target.takes(instruction))
         self.instructions.append(instruction)
 
@@ -232,7 +236,7 @@ def apply(op: Op, *operands: Any) -> Term:
     require(dtype is not torch.bool or op in _FOR_BOOLS)
     views = [term.view for term in (*conditions, *terms)]
     shape = broadcast(view.shape for view in views)
-    result = builder.new(shape, torch.bool if op in COMPARISONS else dtype)
+    result = builder.new(shape, result_dtype(op, dtype))
     builder.add(Map(op, result.view, tuple(view.expand(shape) for view in views)))
     return result
 

@@ -146,8 +146,9 @@ def is_view(node: Node) -> bool:
     if not (target in VIEWS or getattr(target, "is_view", False)) or not node.all_input_nodes:
         return False
     source = node.all_input_nodes[0].meta["val"]
-    return all(
-        v.dtype == source.dtype
-        and not (v.is_conj() or v.is_neg() or source.is_conj() or source.is_neg())
+    # We store a conjugate or a negative as it reads, where ATen only marks the tensor.
+    is_marked = source.is_conj() or source.is_neg()
+    return (target in VIEWS or not is_marked) and all(
+        (v.dtype, v.is_conj(), v.is_neg()) == (source.dtype, source.is_conj(), source.is_neg())
         for v in tree_leaves(node.meta["val"])
     )

@@ -10,6 +10,7 @@ from ..ir.sizes import Size
 from ..ir.steps import Task
 from ..ir.values import Buffer, View
 from ..lower.aten import is_pointwise
+from ..lower.prepared import is_a_draw
 
 Varies = Callable[[Buffer], bool]
 
@@ -68,6 +69,8 @@ def _for_all_steps(instruction: Instruction, count: Size, varies: Varies) -> Ins
         return instruction.with_views(lambda view: _stacked(view, count, varies))
     if isinstance(instruction, Matmul):
         return _matmul(instruction, count, varies)
+    if is_a_draw(instruction):
+        return instruction.with_views(lambda view: _stacked(view.select(0, 0), count, varies))
     if isinstance(instruction, AtenCall):
         return _pointwise_call(instruction, count, varies)
     if isinstance(instruction, Linalg):

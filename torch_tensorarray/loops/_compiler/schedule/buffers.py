@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import targets
-from ..ir.instructions import Body, Kernel, Nest, Region, Window, own_views, walk
+from ..ir.instructions import Body, Kernel, Nest, Region, Tiles, Window, own_views, walk
 from ..ir.operators import Op
 from ..ir.sizes import are_fixed, is_bounded, typical
 from ..ir.values import Buffer, View
@@ -86,6 +86,7 @@ def share_memory(body: Body, given: set[Buffer]) -> dict[Buffer, Buffer]:
         if is_bounded(buffer.numel) and targets.find(buffer.type.device).shares(buffer)
     }
     candidates -= given | {i.window for i in walk(body) if isinstance(i, Window)}
+    candidates -= {buffer for i in walk(body) if isinstance(i, Tiles) for buffer in i.locals}
     groups: dict[Buffer, list[Buffer]] = {}  # Those that take turns. The first is the largest.
     free: dict[Any, list[list[Buffer]]] = defaultdict(list)
     for buffer, starts in _lifetimes(body, candidates):

@@ -10,6 +10,7 @@ from ..ir.sizes import Symbol
 from ..ir.steps import Carry, Task, with_inputs, with_users
 from ..ir.values import Buffer
 from .batching import for_all_steps
+from .tiling import tasks_that_prevent_tiles
 
 _Item = TypeVar("_Item", Task, Carry)
 
@@ -39,11 +40,13 @@ def split_off_setup(
     tasks: list[Task], given: set[Buffer], changed: set[Buffer]
 ) -> tuple[list[Task], list[Task]]:
     """The tasks that run once, and the others. Every step has to write the `changed` values."""
-    once = _follow_from(tasks, given, changed)
+    once = _follow_from([task for task in tasks if not task.is_drawn_anew], given, changed)
     return [task for task in tasks if task in once], [task for task in tasks if task not in once]
 
 
-def _recurrences(tasks: list[Task], carries: list[Carry]) -> list[list[Carry] | None]:
+def _recurrences(
+    tasks: list[Task], carries: list[Carry], has_tiles: bool
+) -> list[list[Carry] | None]:
     """The carries that can have loops of their own, in order. None stands for all the rest.
 
     A counter that the rest only reads goes first, and a total that it never reads goes last.
@@ -51,7 +54,8 @@ def _recurrences(tasks: list[Task], carries: list[Carry]) -> list[list[Carry] | 
     scalars = [
         carry
         for carry in carries
-        if carry.old.numel == 1 and targets.find(carry.old.type.device).separates_scalars
+        if carry.old.numel == 1
+        and (has_tiles or targets.find(carry.old.type.device).separates_scalars)
     ]
     if all(carry.old.numel == 1 for carry in carries) and not any(
         t.stays_in_the_step for t in tasks
@@ -110,16 +114,18 @@ def hoist(
         and all(_target_of(i).can_batch(i) for i in task.instructions)
     }
 
+    hindrances = tasks_that_prevent_tiles(tasks, carries)
+
     def gains_by_moving(task: Task) -> bool:
-        return task in batchable and any(
-            _target_of(i).gains_by_batching(i) for i in task.instructions
+        return task in (hindrances or ()) or (
+            task in batchable and any(_target_of(i).gains_by_batching(i) for i in task.instructions)
         )
 
     def in_phases(moved: list[Task]) -> list[Phase]:
         groups = groupby(moved, batchable.__contains__)
         return [Phase(list(group), is_batched) for is_batched, group in groups]
 
-    phases, left, recurrences = [], tasks, _recurrences(tasks, carries)
+    phases, left, recurrences = [], tasks, _recurrences(tasks, carries, hindrances is not None)
     the_rest = _without(carries, [carry for group in recurrences for carry in group or ()])
     for group in recurrences:
         own, independent = group or the_rest, _follow_from(left, known, edited)

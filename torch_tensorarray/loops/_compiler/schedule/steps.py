@@ -10,6 +10,7 @@ from ..ir.instructions import Body, Let, Loop, Map, While, Window
 from ..ir.sizes import Size, Symbol, are_fixed, evaluate, least, most, typical
 from ..ir.steps import Carry, Task
 from ..ir.values import Buffer, View
+from ..lower.prepared import with_draws_for_many_steps
 from ..lower.terms import copy_instruction
 from .batching import for_all_steps
 from .hoisting import Phase, hoist, split_off_setup
@@ -247,6 +248,7 @@ def _after_setup(steps: Steps) -> tuple[Body, Steps, set[Buffer]]:
 
 def counted(steps: Steps, total: Size) -> tuple[Body, dict[Buffer, Location]]:
     """Takes `total` steps, which are at least one. Also returns the locations that outlast them."""
+    steps = replace(steps, tasks=with_draws_for_many_steps(steps.tasks, steps.descends))
     body, steps, fixed = _after_setup(steps)
     made = {value for task in steps.tasks for value in task.writes}
     known = set(steps.locations) - made - steps.edited - set(_states(steps))

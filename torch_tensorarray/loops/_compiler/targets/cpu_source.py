@@ -4,7 +4,19 @@ import itertools
 import math
 from dataclasses import replace
 
-from ..ir.instructions import Body, Fault, Kernel, Loop, Map, Matmul, Nest, Region, While, walk
+from ..ir.instructions import (
+    Body,
+    Fault,
+    Kernel,
+    Loop,
+    Map,
+    Matmul,
+    Nest,
+    Region,
+    Tiles,
+    While,
+    walk,
+)
 from ..ir.operators import Op, identity
 from ..ir.sizes import Size, are_fixed, most, typical
 from ..ir.values import Buffer, View
@@ -27,8 +39,10 @@ _MOST_STACK_BYTES = 2**16
 _MOST_ELEMENTS_TO_CACHE = 16  # Of a carry or a sum, which a loop then works on a local copy of.
 # A nest of up to this many turns is unrolled into its caller.
 _MOST_TURNS_TO_INLINE = 4
+_MOST_LINES_TO_UNROLL = 16  # For an inner loop of as few turns.
 # The time to optimize a function grows faster than its length. A longer kernel only makes calls.
-_MOST_INSTRUCTIONS_TO_OPTIMIZE = 200
+_MOST_INSTRUCTIONS_TO_OPTIMIZE, _MOST_MAPS_TO_INLINE = 200, 600
+_MOST_LINES_TO_REPEAT = 48  # In a longer nest, arithmetic hides the cost of masks.
 _WORK_FOR_A_THREAD = 2**18  # In simple instructions on single elements.
 _MULTIPLY_ADDS_FOR_A_THREAD = 2**18
 # The processor foresees reads of long rows, and those of short ones that ascend.
@@ -58,6 +72,11 @@ def _work(body: Body) -> int:
         if isinstance(instruction, Region):
             is_counted = isinstance(instruction, Loop) and instruction.stride == 1
             turns = typical(instruction.total) if is_counted else 1  # type: ignore[attr-defined]
+            turns *= (
+                typical(instruction.total) // instruction.size
+                if isinstance(instruction, Tiles)
+                else 1
+            )
             total += turns * sum(map(_work, instruction.bodies()))
         else:
             total += max(typical(view.numel) for view in (*instruction.views(), View.of_size(0)))
@@ -79,13 +98,19 @@ def _locals(kernel: Kernel, buffers: list[Buffer], private: set[Buffer]) -> set[
     return {buffer for buffer, total in zip(chosen, totals) if total <= _MOST_STACK_BYTES}
 
 
+def _declaration(buffer: Buffer, variable: str) -> str:
+    alignment = min(64, 1 << (buffer.nbytes - 1).bit_length())
+    return f"alignas({alignment}) {C_TYPES[buffer.type.dtype]} {variable}[{buffer.numel}];"
+
+
 class CpuWriter(KernelWriter):
     def __init__(
         self, functions: Functions, faults: list[Fault], instruction_set: InstructionSet
     ) -> None:
         super().__init__(functions)
         self.faults, self.instruction_set = faults, instruction_set
-        self.is_optimized = True
+        self.may_inline = True
+        self.is_in_a_tile = False
 
     def _check(self, map: Map, operands: list[str]) -> str:
         assert map.fault is not None
@@ -97,7 +122,7 @@ class CpuWriter(KernelWriter):
     def _prefetch_distance(self, view: View) -> Size:
         distance = self.next_step(view)
         bytes = abs(typical(distance)) * view.dtype.itemsize
-        return distance if bytes in _ROW_BYTES_TO_PREFETCH else 0
+        return distance if self.is_in_a_tile or bytes in _ROW_BYTES_TO_PREFETCH else 0
 
     def _next_row(self, map: Map) -> Size:
         """One index for a whole row is likely a counter, which moves with the loop."""
@@ -118,19 +143,24 @@ class CpuWriter(KernelWriter):
             size = statements.size(nest.shape[dim])
             stride = traversal.lanes if dim == traversal.vector_dim else 1
             begin, end = (f"begin * {stride}", f"end * {stride}") if depth == 0 else (0, size)
+            is_short = depth > 0 and stride == 1 and most(nest.shape[dim]) <= _MOST_TURNS_TO_INLINE
+            is_unrolled = is_tiny or (is_short and len(lines) <= _MOST_LINES_TO_UNROLL)
+            unrolling = f"#pragma GCC unroll {_MOST_TURNS_TO_INLINE if is_unrolled else 1}"
+            i, onwards = f"i{dim}", f"i{dim} += {stride}"
+            opening, whole = f"for (int64_t {i} = {begin}; {i} < {end}; {onwards})", []
             if stride > 1 and traversal.has_tail:
-                is_single = are_fixed(nest.shape[dim]) and nest.shape[dim] < stride
-                left = (
-                    size
-                    if is_single
-                    else f"{size} - i{dim} < {stride} ? {size} - i{dim} : {stride}"
-                )
+                left = f"{size} - {i} < {stride} ? {size} - {i} : {stride}"
+                if are_fixed(nest.shape[dim]) and nest.shape[dim] < stride:
+                    left = size
+                elif typical(nest.shape[dim]) > 2 * stride and len(lines) <= _MOST_LINES_TO_REPEAT:
+                    # Whole vectors get a loop of their own, since a mask slows each access.
+                    first = f"for (; {i} < {end} && {i} + {stride} <= {size}; {onwards})"
+                    whole = block(first, [f"const int lanes_left = {stride};", *lines])
+                    whole = [f"int64_t {i} = {begin};", unrolling, *whole]
+                    opening, left = f"if ({i} < {end})", f"{size} - {i}"
                 lines = [f"const int lanes_left = {left};", *lines]
-            loop = block(
-                f"for (int64_t i{dim} = {begin}; i{dim} < {end}; i{dim} += {stride})", lines
-            )
-            unrolling = f"#pragma GCC unroll {_MOST_TURNS_TO_INLINE if is_tiny else 1}"
-            lines = [*statements.before[depth], unrolling, *loop, *statements.after[depth]]
+            loop = [*(whole or [unrolling]), *block(opening, lines)]
+            lines = [*statements.before[depth], *loop, *statements.after[depth]]
         return lines
 
     def _starts(self, nest: Nest, traversal: Traversal) -> Lines:
@@ -160,9 +190,7 @@ class CpuWriter(KernelWriter):
             for d, n in enumerate(sizes)
         ]
         is_tiny = (
-            self.is_optimized
-            and are_fixed(*nest.shape)
-            and math.prod(turns) <= _MOST_TURNS_TO_INLINE
+            self.may_inline and are_fixed(*nest.shape) and math.prod(turns) <= _MOST_TURNS_TO_INLINE
         )
         loops = self._loops(nest, traversal, statements, is_tiny)
         parameters = ["int64_t begin", "int64_t end", "Runtime* runtime"]
@@ -182,7 +210,7 @@ class CpuWriter(KernelWriter):
         is_ordered = any(
             m.op in (Op.CHECK, Op.SCATTER) or outer in m.reduced_dims() for m in nest.maps
         )
-        if is_ordered or work < 2 * _WORK_FOR_A_THREAD:
+        if is_ordered or self.is_in_a_tile or work < 2 * _WORK_FOR_A_THREAD:
             return [*starts, f"{name}(0, {count}, {arguments});"]
         grain = math.ceil(_WORK_FOR_A_THREAD * turns[outer] / work)
         part = f"[&](int64_t begin, int64_t end) {{ {name}(begin, end, {arguments}); }}"
@@ -235,6 +263,20 @@ class CpuWriter(KernelWriter):
     def for_each_matrix(self, count: Size, call: str) -> Lines:
         return block(f"for (int64_t matrix = 0; matrix < {self.size(count)}; ++matrix)", [call])
 
+    def tiles(self, tiles: Tiles) -> Lines:
+        total, size = self.size(tiles.total), tiles.size
+        lines, left = [self._define(tiles.first, f"tile * {size}")], f"{total} - tile * {size}"
+        if tiles.count:
+            lines.append(self._define(tiles.count, f"{left} < {size} ? {left} : {size}"))
+        self.is_in_a_tile = True
+        lines += self.body(tiles.body)
+        self.is_in_a_tile = False
+        own = [_declaration(buffer, self.buffers[buffer]) for buffer in tiles.locals]
+        grain = math.ceil(_WORK_FOR_A_THREAD / 4 / _work(tiles.body))
+        call = f"in_parallel(runtime, ({total} + {size - 1}) / {size}, {grain}, "
+        loop = block("for (int64_t tile = begin; tile < end; ++tile)", lines)
+        return block(call + "[&](int64_t begin, int64_t end)", [*own, *loop], "});")
+
     def after_turn(self, region: Loop | While) -> Lines:
         """The innermost loop over a chunk is short, and its caller polls."""
         has_loops = any(isinstance(i, (Loop, While)) for i in walk(region.body))
@@ -243,17 +285,21 @@ class CpuWriter(KernelWriter):
 
     def kernel(self, kernel: Kernel, name: str, private: set[Buffer]) -> Lines:
         """Also fills in the kernel's arguments."""
-        self.is_optimized = sum(1 for _ in walk(kernel.body)) <= _MOST_INSTRUCTIONS_TO_OPTIMIZE
-        body, on_the_stack = self.body(kernel.body), _locals(kernel, list(self.buffers), private)
+        sizes = [len(i.maps) if isinstance(i, Nest) else 1 for i in walk(kernel.body)]
+        is_optimized = len(sizes) <= _MOST_INSTRUCTIONS_TO_OPTIMIZE
+        self.may_inline = is_optimized and sum(sizes) <= _MOST_MAPS_TO_INLINE
+        body = self.body(kernel.body)
+        of_tiles = {b for i in walk(kernel.body) if isinstance(i, Tiles) for b in i.locals}
+        buffers = {b: variable for b, variable in self.buffers.items() if b not in of_tiles}
+        on_the_stack = _locals(kernel, list(buffers), private)
         written = {view.buffer for view in kernel.writes()}
         opening, closing = ["Poller poller(runtime);"], []
-        for buffer, variable in self.buffers.items():
+        for buffer, variable in buffers.items():
             type, word = C_TYPES[buffer.type.dtype], f"words[{len(kernel.buffers)}]"
             if buffer not in on_the_stack:
                 opening.append(f"{type}* const {variable} = ({type}*){word};")
             else:
-                alignment = min(64, 1 << (buffer.nbytes - 1).bit_length())
-                opening.append(f"alignas({alignment}) {type} {variable}[{buffer.numel}];")
+                opening.append(_declaration(buffer, variable))
                 if buffer in private:
                     continue
                 opening.append(f"__builtin_memcpy({variable}, (void*){word}, {buffer.nbytes});")
@@ -263,6 +309,6 @@ class CpuWriter(KernelWriter):
         kernel.symbols = self.given_symbols()
         for position, symbol in enumerate(kernel.symbols, len(kernel.buffers)):
             opening.append(f"const int64_t {self.symbol(symbol)} = words[{position}];")
-        attribute = "" if self.is_optimized else "NOT_OPTIMIZED "
+        attribute = "" if is_optimized else "NOT_OPTIMIZED "
         signature = f'extern "C" {attribute}void {name}(const int64_t* words, Runtime* runtime)'
         return block(signature, [*opening, *body, *closing])

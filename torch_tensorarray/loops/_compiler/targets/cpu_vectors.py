@@ -14,6 +14,7 @@ _FEWEST_LANES = 4
 _STRIDED_LANE, _MASKED_ACCESS, _COMBINING_LANES = 2, 2, 8
 # So much may be read again for each vector of a reduction's result.
 _MOST_BYTES_TO_REREAD = 2**15
+_MOST_STREAMS = 8  # The processor follows so many places in memory at once.
 
 
 def _allows_vectors_along(map: Map, dim: int, in_registers: Container[Buffer] = ()) -> bool:
@@ -54,7 +55,8 @@ def _order(nest: Nest, vector_dim: int | None, lanes: int) -> list[int]:
     if vector_dim in reduced:
         return kept + inner + vector if reduced[0] > max(kept, default=-1) else dims + vector
     bytes = math.prod(sizes[reduced[0] :]) * widest_register(nest.views())
-    return kept + vector + inner if bytes <= _MOST_BYTES_TO_REREAD else dims + vector
+    is_short = math.prod(sizes[dim] for dim in reduced) <= _MOST_STREAMS
+    return kept + vector + inner if is_short or bytes <= _MOST_BYTES_TO_REREAD else dims + vector
 
 
 def _along(nest: Nest, dim: int, most_lanes: int) -> tuple[float, Traversal]:

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 import torch
 
-from ..ir.instructions import Body, Branch, Instruction, Let, Linalg, Loop, Matmul, Nest, While
+from ..ir.instructions import (
+    Body,
+    Branch,
+    Instruction,
+    Let,
+    Linalg,
+    Loop,
+    Matmul,
+    Nest,
+    Tiles,
+    While,
+)
 from ..ir.sizes import Size, Symbol, as_text, evaluate, symbols_in
 from ..ir.values import POSITIONS, Buffer, View
 from .statements import C_TYPES, Statements
@@ -67,6 +78,9 @@ class KernelWriter:
 
     def for_each_matrix(self, count: Size, call: str) -> Lines:
         """Runs the statement with `matrix` from 0 to `count`."""
+        raise NotImplementedError
+
+    def tiles(self, tiles: Tiles) -> Lines:
         raise NotImplementedError
 
     def after_turn(self, region: Loop | While) -> Lines:
@@ -148,6 +162,7 @@ class KernelWriter:
         arguments = [
             f"{self.address(v)} + matrix * {self.size(v.strides[0])}" for v in linalg.views()
         ]
+        arguments += map(self.size, linalg.lengths)
         call = f"{name}<{parameters}>({', '.join(arguments)});"
         return self.for_each_matrix(linalg.results[0].shape[0], call)
 
@@ -161,6 +176,8 @@ class KernelWriter:
                 return self._linalg(instruction)
             case Loop():
                 return self._loop(instruction)
+            case Tiles():
+                return self.tiles(instruction)
             case Branch():
                 return self._branch(instruction)
             case While(body, goes_on):

@@ -23,6 +23,8 @@ C_TYPES = {
     torch.bfloat16: "BFloat16",
     torch.float32: "float",
     torch.float64: "double",
+    torch.complex64: "Complex<float>",
+    torch.complex128: "Complex<double>",
 }
 
 
@@ -41,7 +43,7 @@ def merged(nest: Nest) -> Nest:
     new = {
         v: View(v.buffer, tuple(shape), tuple(v.strides[d] for d in dims), v.offset) for v in views
     }
-    return Nest([map.with_views(new.__getitem__) for map in nest.maps], nest.in_registers)
+    return nest.with_views(new.__getitem__)
 
 
 class Traversal(NamedTuple):
@@ -112,12 +114,17 @@ class _Writer:
 
     def _type(self, dtype: torch.dtype, lanes: int | None = None) -> str:
         dtype, lanes = REGISTER_DTYPES[dtype], lanes or self.traversal.lanes
+        if dtype.is_complex:
+            return f"Complex<{self._type(dtype.to_real(), lanes)}>"
         if dtype is torch.bool:
             return "bool" if lanes == 1 else f"Vector<{self.mask_type}, {lanes}>"
         return C_TYPES[dtype] if lanes == 1 else f"Vector<{C_TYPES[dtype]}, {lanes}>"
 
     def _number(self, number: float, dtype: torch.dtype) -> str:
         dtype = REGISTER_DTYPES[dtype]
+        if dtype.is_complex:
+            parts = (self._number(part, dtype.to_real()) for part in (number.real, number.imag))
+            return Op.COMPLEX.code.format(*parts)
         number = -number if dtype is torch.bool else number  # A true lane is all ones.
         return f"splat<{self._type(dtype)}>({literal(number, dtype)})"
 
@@ -184,6 +191,15 @@ class _Writer:
         return self._value(view) + ("[0]" if self.traversal.lanes > 1 else "")
 
     def _converted(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
+        if source.is_complex and target.is_complex:
+            return f"with_precision_of<{self._type(target)}>({value})"
+        if source.is_complex and target is torch.bool:
+            return f"convert<{self._type(target)}>({value} != {self._number(0, source)})"
+        if source.is_complex:
+            return self._converted(Op.REAL.code.format(value), source.to_real(), target)
+        if target.is_complex:
+            real = self._converted(value, source, target.to_real())
+            return Op.COMPLEX.code.format(real, self._number(0, target.to_real()))
         if source is torch.bool and target is not torch.bool:
             return f"where({value}, {self._number(1, target)}, {self._number(0, target)})"
         if target is torch.bool and source is not torch.bool:
@@ -277,7 +293,7 @@ class _Writer:
 
 def widest_register(views: list[View]) -> int:
     """In bytes. It sets how many lanes a vector has, and how wide those of a mask are."""
-    return max(4, *(REGISTER_DTYPES[view.dtype].itemsize for view in views))
+    return max(4, *(REGISTER_DTYPES[view.dtype].to_real().itemsize for view in views))
 
 
 def write_statements(nest: Nest, traversal: Traversal, dialect: Dialect) -> Statements:

@@ -10,6 +10,8 @@ from ..ir.instructions import AtenCall, Body, Fault, Instruction, Kernel, Map, M
 from ..ir.sizes import Size
 from ..ir.values import Buffer
 
+_MOST_CHANNEL_PAIRS = 16  # With more, a convolution is mostly a matmul, which ATen does better.
+
 
 def works_or_warn(load_nothing: Callable[[], object]) -> bool:
     """Tries a target on an empty source. This comes first, since lowering relies on the target."""
@@ -39,6 +41,7 @@ class Target:
 
     chunk_bytes = 2**19  # How much the temporaries of a chunk of steps should take.
     separates_scalars = False  # Whether a counter or a total in the carry wants a loop of its own.
+    tile_bytes = 0  # How much a tile of independent rows should use. 0 is for no tiles.
     is_asynchronous = False  # Then the host has to wait to read a flag.
 
     def takes(self, instruction: Instruction) -> bool:
@@ -49,9 +52,17 @@ class Target:
         """The same for a matmul. If it `reuses_b`, all steps share the second factor."""
         return False
 
+    def convolves(self, channel_pairs: int, multiply_adds: int, width: int) -> bool:
+        """The same for a convolution. The pairs are of one group, and `width` is the last size."""
+        return channel_pairs <= _MOST_CHANNEL_PAIRS
+
     def panel_width(self, dtype: torch.dtype) -> int:
         """How many columns of a shared factor its matmul wants side by side, or 0."""
         return 0
+
+    def wants_rows_innermost(self, rows: int, pitch: int, dtype: torch.dtype) -> bool:
+        """Whether a value of the shape [rows, pitch] is better stored as [pitch, rows]."""
+        return False
 
     def can_batch(self, instruction: Instruction) -> bool:
         """Whether the target can do this for many steps at once."""

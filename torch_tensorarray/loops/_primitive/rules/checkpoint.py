@@ -100,7 +100,7 @@ def rule(plan: Plan, inputs: Inputs, options: Options, is_transformed: bool) -> 
         outputs = _while(inputs.with_own_carries(), options.checkpoint, segment)
     else:
         length = segment_length(options.checkpoint, int(inputs.control.shape[0]))
-        outputs = scan_in_segments(inputs.with_own_carries(), length, segment)
+        outputs = scan_in_segments(plan.step, inputs.with_own_carries(), length, segment)
     if history is not None:
         history.finish(outputs.blocks)
     return outputs.flat()

@@ -1,0 +1,34 @@
+#pragma once
+
+// `topk` on the CPU. Which of equal elements it picks is up to the standard library, so it asks
+// that what ATen does. Only a kernel that needs this includes it, since that takes a while.
+
+#include <algorithm>
+
+namespace tensorarray::prelude {
+
+template <int kLength, bool kTakesLargest, bool kSorts, class T>
+static void select(T* values, int64_t* indices, const T* row, int64_t, int64_t count) {
+  struct Entry {
+    T value;
+    int32_t index;
+  } entries[kLength];
+  for (int32_t n = 0; n < kLength; ++n) {
+    entries[n] = {row[n], n};
+  }
+  const auto order = [](Entry a, Entry b) { return comes_before<kTakesLargest>(a.value, b.value); };
+  if (count * 64 <= kLength) {
+    std::partial_sort(entries, entries + count, entries + kLength, order);
+  } else {
+    std::nth_element(entries, entries + count - 1, entries + kLength, order);
+    if (kSorts) {
+      std::sort(entries, entries + count - 1, order);
+    }
+  }
+  for (int64_t n = 0; n < count; ++n) {
+    values[n] = entries[n].value;
+    indices[n] = entries[n].index;
+  }
+}
+
+}  // namespace tensorarray::prelude
