@@ -1,4 +1,4 @@
-"""Five loops of fields.py, forward only: as a list, rolled, and in plain C++. Then on two threads."""
+"""Five loops of fields.py, forward only: as a list, rolled, in plain C++, and on two threads."""
 
 import ctypes
 import statistics

@@ -36,8 +36,8 @@ def with_functions(m, owner, names):
 
 
 COMMON = """
-    abs amax argmax clip concatenate cumsum diag einsum exp fft linalg log roll searchsorted sqrt stack
-    tanh
+    abs amax argmax clip concatenate cumsum diag einsum exp fft linalg log roll searchsorted sqrt
+    stack tanh
 """
 
 

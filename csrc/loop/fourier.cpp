@@ -100,6 +100,26 @@ std::shared_ptr<void> new_plan(const at::Tensor& x, const at::Tensor& out, int64
   return plan;
 }
 
+// A real signal's spectrum mirrors itself in the first column, and in the last one of an even
+// length. ATen drops what breaks that symmetry, where MKL would give other numbers for several
+// dimensions.
+template <typename Complex>
+void make_symmetric(const at::Tensor& spectrum, int64_t rank, int64_t length) {
+  const int64_t columns = spectrum.size(-1), rows = spectrum.size(-2);
+  const int64_t planes = rank == 3 ? spectrum.size(-3) : 1;
+  Complex* first = spectrum.mutable_data_ptr<Complex>();
+  for (Complex* end = first + spectrum.numel(); first < end; first += planes * rows * columns) {
+    for (int64_t row = 0; row < planes * rows; ++row) {
+      const int64_t mirror = (planes - row / rows) % planes * rows + (rows - row % rows) % rows;
+      for (const int64_t column : {int64_t{0}, length % 2 == 0 ? length / 2 : 0}) {
+        Complex &a = first[row * columns + column], &b = first[mirror * columns + column];
+        a = (a + std::conj(b)) / Complex(2);
+        b = std::conj(a);
+      }
+    }
+  }
+}
+
 // Over the last `rank` dimensions of contiguous tensors. If one is real, the other is one-sided.
 void fourier_transform(const at::Tensor& x, const at::Tensor& out, int64_t rank,
                        int64_t normalization, bool is_forward) {
@@ -122,6 +142,11 @@ void fourier_transform(const at::Tensor& x, const at::Tensor& out, int64_t rank,
   }
   // On its way to reals, MKL may overwrite its input.
   const at::Tensor input = out.is_complex() ? x : x.clone();
+  if (!out.is_complex() && rank > 1) {
+    const bool is_double = out.scalar_type() == at::kDouble;
+    (is_double ? make_symmetric<c10::complex<double>>
+               : make_symmetric<c10::complex<float>>)(input, rank, out.size(-1));
+  }
   check_mkl((is_forward ? mkl().forward : mkl().backward)(
       found->second.get(), const_cast<void*>(input.const_data_ptr()), out.mutable_data_ptr()));
 }

@@ -1,13 +1,14 @@
 #pragma once
 
-// `topk` on the CPU. Which of equal elements it picks is up to the standard library, so it asks
-// that what ATen does. Only a kernel that needs this includes it, since that takes a while.
+// `topk` and the unstable `sort` on the CPU. The order of equal elements is up to the standard
+// library, so they ask that what ATen does. Only a kernel that needs this includes it, since that
+// takes a while.
 
 #include <algorithm>
 
 namespace tensorarray::prelude {
 
-template <int kLength, bool kTakesLargest, bool kSorts, class T>
+template <int kLength, bool kTakesLargest, bool kSorts, bool kIsSort, class T>
 static void select(T* values, int64_t* indices, const T* row, int64_t, int64_t count) {
   struct Entry {
     T value;
@@ -17,7 +18,9 @@ static void select(T* values, int64_t* indices, const T* row, int64_t, int64_t c
     entries[n] = {row[n], n};
   }
   const auto order = [](Entry a, Entry b) { return comes_before<kTakesLargest>(a.value, b.value); };
-  if (count * 64 <= kLength) {
+  if constexpr (kIsSort) {
+    std::sort(entries, entries + kLength, order);
+  } else if (count * 64 <= kLength) {
     std::partial_sort(entries, entries + count, entries + kLength, order);
   } else {
     std::nth_element(entries, entries + count - 1, entries + kLength, order);

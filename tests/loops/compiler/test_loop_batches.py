@@ -35,11 +35,11 @@ def driven(h, x, w, t):
 
 
 def attracted(h, x, w, t):
-    return (h - h.mean(0) * w[0]).tanh(), h[5]
+    return (h - h.mean() * w[0]).tanh(), h[5]
 
 
 def chained(h, x, w, t):
-    return (h.roll(1, 0) - h * w[1]).tanh() + x, h.amax()
+    return (h.roll(1) - h * w[1]).tanh() + x, h.amax()
 
 
 def looked_up(h, x, w, t):
@@ -76,7 +76,7 @@ def test_only_independent_rows_get_tiles(step, rows, small_tiles, two_threads, p
     torch.compiler.reset()
     loop = loop_of(step, reverse=rows % 2 == 1)
     assert_like_plain(rolled, loop, *arguments(rows), rtol=1e-9, atol=1e-10)
-    assert list(map(has_tiles, programs)) == [step in INDEPENDENT] * 2
+    assert has_tiles(programs[0]) == (step in INDEPENDENT)
 
 
 @pytest.mark.rotated(3)

@@ -88,7 +88,7 @@ EXPRESSIONS = [
     "torch.cond(s > 0, lambda a, b: a * b, lambda a, b: (a - b).sin(), [{a} + 0, {b} + 0])",
     "scan(lambda t, row: (0.5 * t + row, t * v), v, {a}, compile=compile)[1]",
     "({a}[:, :, None] + w).logsumexp(1) / 3",
-    "F.conv1d(F.pad({a}[:, None], (1, 1), 'circular'), w.repeat(1, 3)[None, :1, :3], s[None])[:, 0]",
+    "F.conv1d(F.pad({a}[:, None], (1, 1), 'circular'), v.repeat(3)[None, None, :3], s[None])[:, 0]",
     "F.avg_pool2d({a}[None], 3, 1, 1)[0] + F.max_pool1d({b}, 1)",
     "(({a}.double() + 1j * {b}.double()) * (1j * v.double()).exp()).imag.to({a}.dtype)",
     "{a}.cumsum(1) / 9 + F.pad({b}[:, 1:] - {b}[:, :-1], (1, 0))",

@@ -45,7 +45,8 @@ def test_fourier_transforms_keep_their_plans(dtype, programs):
             fft, size = torch.fft, h.shape[-2:]
             h = fft.irfft(fft.rfft(h, norm="ortho") * fft.rfft(x), h.shape[-1]).tanh()
             z = fft.ifft2(fft.fft(h + 1j * x) * x, norm="forward")
-            return fft.irfft2(fft.rfft2(z.imag.tanh()) * 0.5j, size), fft.fft(x[0, :, 0] + 0j).real
+            ys = fft.fft(x[0, :, 0] + 0j).real, fft.irfftn(z[..., :3])
+            return fft.irfft2(fft.rfft2(z.imag.tanh()) * 0.5j, size), ys
 
         return scan(step, h, xs, compile=compile)
 
@@ -117,7 +118,8 @@ def test_rows_with_nan_and_ties_are_ordered_as_in_aten():
         edges = x.sort()[0]
         places = [torch.searchsorted(e, x, right=r) for e in (edges, x[0]) for r in (False, True)]
         pooled = F.max_pool2d(x[None], (2, 9), return_indices=True)
-        return None, (x.sort(descending=True), x.topk(9), x.repeat(1, 4).topk(2), places, pooled)
+        orders = x.sort(descending=True), x.sort(stable=True), x[:, :16].sort()
+        return None, (orders, x.topk(9), x.repeat(1, 4).topk(2), places, pooled)
 
     got, wanted = (scan(step, None, xs, compile=compile)[1] for compile in (True, False))
     assert_close(got, wanted, equal_nan=True)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from ..ir.instructions import Algorithm, Linalg
-from ..ir.sizes import Size, are_fixed
+from ..ir.sizes import Size, are_fixed, most
 from .terms import Builder, Term, require, rule
 
 aten = torch.ops.aten
+
+_LONGEST_STABLE_SORT = 16  # Up to this, the standard library keeps the order of equal elements.
 
 
 def _swapped(x: Term, dim: int) -> Term:
@@ -58,7 +60,12 @@ def _sort(
 ) -> list[Term]:
     x = _swapped(x, dim)
     results = builder.new(x.shape, x.dtype), builder.new(x.shape, torch.int64)
-    _for_each_row(Algorithm.SORT, (descending,), results, x)
+    length = x.shape[-1]
+    if stable or most(length) <= _LONGEST_STABLE_SORT or builder.device.type != "cpu":
+        _for_each_row(Algorithm.SORT, (descending,), results, x)
+    else:
+        require(are_fixed(length))
+        _for_each_row(Algorithm.SELECT, (length, descending, True, True), results, x, (length,))
     return [_swapped(result, dim) for result in results]
 
 
@@ -69,7 +76,7 @@ def _topk(
     x = _swapped(x, dim)
     require(are_fixed(x.shape[-1]) and count != 0)
     results = [builder.new((*x.shape[:-1], count), dtype) for dtype in (x.dtype, torch.int64)]
-    _for_each_row(Algorithm.SELECT, (x.shape[-1], largest, sorted), results, x, (count,))
+    _for_each_row(Algorithm.SELECT, (x.shape[-1], largest, sorted, False), results, x, (count,))
     return [_swapped(result, dim) for result in results]
 
 
