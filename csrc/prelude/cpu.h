@@ -2,23 +2,10 @@
 
 // All that the C++ of loops/_compiler/targets/cpu.py includes.
 
-// Each of these builds on those before it.
-// clang-format off
 #include "loop/runtime.h"
-#include "prelude/vectors.h"
-#include "prelude/operators.h"
-#include "prelude/complex.h"
-#include "prelude/math.h"
-#include "prelude/matmul.h"
-#include "prelude/linalg.h"
-#include "prelude/sequences.h"
-// clang-format on
+#include "prelude/cpu_values.h"
 
-#ifdef __clang__
-#define NOT_OPTIMIZED __attribute__((optnone))
-#else
-#define NOT_OPTIMIZED __attribute__((optimize("O0")))
-#endif
+#define KERNEL extern "C"
 
 namespace tensorarray::prelude {
 
@@ -32,15 +19,9 @@ template <class... Values>
   __builtin_unreachable();
 }
 
-// Only sums and products of complex numbers are ever taken.
-template <class V, class Function>
-INLINE Complex<Element<V>> combine_lanes(Complex<V> z, Function function) {
-  if constexpr (kLanes<V> == 1) {
-    return z;
-  } else {
-    const auto real = bits_as<Halves<V>>(z.real), imag = bits_as<Halves<V>>(z.imag);
-    return combine_lanes(function(pair(real.low, imag.low), pair(real.high, imag.high)), function);
-  }
+// No code runs after `fail` here, since that throws.
+INLINE bool has_failed(const Runtime*) {
+  return false;
 }
 
 // Lets Ctrl-C in about once for each millisecond of work, which is counted in elements.
@@ -72,11 +53,6 @@ INLINE void in_parallel(Runtime* runtime, int64_t count, int64_t grain, const Wo
     (*static_cast<const Work*>(context))(begin, end);
   };
   runtime->in_parallel(count, grain, part, &work);
-}
-
-// The address is computed as a number, since it may lie outside the buffer.
-INLINE void prefetch(const void* near, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + bytes));
 }
 
 }  // namespace tensorarray::prelude

@@ -72,12 +72,13 @@ template <int kSize, int kColumns, bool kIsUpper, bool kIsUnit, bool kTransposes
 static void solve_triangular(T* x, const T* a, const T* b) {
   for (int n = 0; n < kSize; ++n) {
     const int r = kIsUpper ? kSize - 1 - n : n;
+    const T scale = kIsUnit ? 1 : 1 / a[r * kSize + r];  // One division for a row, as in BLAS.
     for (int c = 0; c < kColumns; ++c) {
       T rest = b[r * kColumns + c];
       for (int k = kIsUpper ? r + 1 : 0; k < (kIsUpper ? kSize : r); ++k) {
         rest -= a[kTransposes ? k * kSize + r : r * kSize + k] * x[k * kColumns + c];
       }
-      x[r * kColumns + c] = kIsUnit ? rest : rest / a[r * kSize + r];
+      x[r * kColumns + c] = rest * scale;
     }
   }
 }

@@ -45,17 +45,28 @@ INLINE bool comes_before(T a, T b) {
   return kDescends ? a > b || (a != a && b == b) : a < b || (a == a && b != b);
 }
 
-// By insertion, so equal elements keep their order.
+// Shell's sort, which needs no memory. Equal elements keep their order.
 template <bool kDescends, class T>
 static void sort(T* values, int64_t* indices, const T* row, int64_t length) {
   for (int64_t n = 0; n < length; ++n) {
-    int64_t at = n;
-    for (; at > 0 && comes_before<kDescends>(row[n], values[at - 1]); --at) {
-      values[at] = values[at - 1];
-      indices[at] = indices[at - 1];
+    values[n] = row[n];
+    indices[n] = n;
+  }
+  for (int64_t gap = length / 8 + 1; gap > 0; gap = gap == 2 ? 1 : gap * 4 / 9) {
+    for (int64_t n = gap; n < length; ++n) {
+      const T value = values[n];
+      int64_t at = n;
+      const int64_t index = indices[n];
+      for (; at >= gap && (indices[at - gap] > index
+                               ? !comes_before<kDescends>(values[at - gap], value)
+                               : comes_before<kDescends>(value, values[at - gap]));
+           at -= gap) {
+        values[at] = values[at - gap];
+        indices[at] = indices[at - gap];
+      }
+      values[at] = value;
+      indices[at] = index;
     }
-    values[at] = row[n];
-    indices[at] = n;
   }
 }
 

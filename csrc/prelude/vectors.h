@@ -297,7 +297,14 @@ INLINE V fma(V a, V b, V c) {
     }
 #endif
 #else
-    return by_lane([](auto a, auto b, auto c) { return fma(a, b, c); }, a, b, c);
+    if constexpr (sizeof(V) != 16) {
+      c = by_lane([](auto a, auto b, auto c) { return fma(a, b, c); }, a, b, c);
+    } else if constexpr (kIsFloat) {
+      asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    } else {
+      asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
+    }
+    return c;
 #endif
   }
 #else
@@ -319,6 +326,22 @@ INLINE V sqrt(V x) {
     }
     return x;
 #else
+    if constexpr (sizeof(V) == 16) {
+#if defined(__aarch64__)
+      if constexpr (kIsFloat) {
+        asm("fsqrt %0.4s, %0.4s" : "+w"(x));
+      } else {
+        asm("fsqrt %0.2d, %0.2d" : "+w"(x));
+      }
+      return x;
+#elif defined(__SSE2__)
+      if constexpr (kIsFloat) {
+        return __builtin_ia32_sqrtps(x);
+      } else {
+        return __builtin_ia32_sqrtpd(x);
+      }
+#endif
+    }
     return by_lane([](auto lane) { return sqrt(lane); }, x);
 #endif
   }

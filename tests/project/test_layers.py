@@ -26,6 +26,7 @@ LAYERS = [
     "loops._capture",
     "loops",
     "loops._roll",
+    "loops._freeze",
     "_self_check __main__",
 ]
 
@@ -55,7 +56,7 @@ def level_of(module):
     name = module.partition(".")[2] + "."
     levels = {own: n for n, layer in enumerate(LAYERS) for own in layer.split()}
     fitting = [own for own in levels if name.startswith(own + ".")]
-    return levels[max(fitting, key=len)] if fitting else levels["loops._roll"]
+    return levels[max(fitting, key=len)] if fitting else levels["loops._freeze"]
 
 
 def test_no_layer_imports_a_higher_one():

@@ -18,6 +18,8 @@ __getattr__ = offer(
     "torch._C:_dispatch_dump",
     "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "torch._C:_is_fwd_grad_enabled",
+    "torch._decomp:core_aten_decompositions",
+    "torch._decomp:get_decompositions",
     "torch._dispatch.python:enable_python_dispatcher",
     "torch._dispatch.python:no_python_dispatcher",
     "torch._dispatch.python:suspend_functionalization",

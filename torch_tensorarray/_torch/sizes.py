@@ -17,8 +17,11 @@ __getattr__ = offer(
     "torch.fx.experimental.symbolic_shapes:guard_scalar",
     "torch.fx.experimental.symbolic_shapes:has_static_value",
     "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "torch.utils._sympy.functions:FloorDiv",
     "torch.utils._sympy.functions:Max",
     "torch.utils._sympy.functions:Min",
+    "torch.utils._sympy.functions:Mod",
+    "torch.utils._sympy.functions:PythonMod",
     "torch.utils._sympy.interp:sympy_interp",
     "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "torch:_assert_async",
@@ -42,6 +45,19 @@ def holds_a_python_float(example: object) -> bool:
     number = getattr(example, "item_memo", None)
     is_known = isinstance(number, torch.SymFloat) and bool(_sources_of(number))
     return is_known and not comes_from_item(number)
+
+
+def is_certain(env: Any, condition: Any) -> bool:
+    """For all values of its symbols. Torch's own check misses that `a % b` is `a` below `b`."""
+
+    def holds(relation: Any) -> bool:
+        return bool(member(env, "_maybe_evaluate_static")(relation))
+
+    def is_idle(part: Any) -> bool:
+        is_a_remainder = isinstance(part, (find("Mod"), find("PythonMod")))
+        return is_a_remainder and holds(part.args[0] >= 0) and holds(part.args[0] < part.args[1])
+
+    return holds(condition.replace(is_idle, lambda remainder: remainder.args[0]))
 
 
 def new_unbacked_size(fake: torch.Tensor) -> Any:

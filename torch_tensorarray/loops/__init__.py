@@ -25,6 +25,7 @@ from ._trees import Tree, flatten
 __all__ = ["scan", "while_loop"]
 
 _log = logging.getLogger("torch_tensorarray")
+_ROLLED = f"{__name__}._rolled"
 _MOST_STEPS = 2**56  # Two years, at a step each nanosecond.
 
 
@@ -62,7 +63,7 @@ def scan(
     strategy = _strategy("scan", init, compile)
     if strategy is _plain and length == 0:
         if not is_dynamo_compiling():
-            _import_dynamo()
+            import_whole(_ROLLED)
         from . import _empty
 
         return init, _empty.outputs(step, init, xs)
@@ -142,9 +143,9 @@ def _length(xs: Tree, length: int | None) -> int:
 
 
 @functools.cache
-def _import_dynamo() -> ModuleType:
-    """An import that Ctrl-C cut short could not be made again, since it registers operators."""
-    return binding.call_holding_signals(importlib.import_module, f"{__name__}._rolled")
+def import_whole(module: str) -> ModuleType:
+    """For one that imports Dynamo. That registers operators, so Ctrl-C must not cut it short."""
+    return binding.call_holding_signals(importlib.import_module, module)
 
 
 def _strategy(call: str, init: Tree, compile: bool | None) -> ModuleType:
@@ -157,7 +158,7 @@ def _strategy(call: str, init: Tree, compile: bool | None) -> ModuleType:
         _log.info("%s runs plain, because torch.compile is not tracing it; pass compile=True", call)
         return _plain
     if not is_dynamo_compiling():
-        rolled = _import_dynamo()
+        rolled = import_whole(_ROLLED)
         if compile:
             return rolled
     from .._tracing import tracer

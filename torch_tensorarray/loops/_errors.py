@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable
-from traceback import FrameSummary
+from traceback import FrameSummary, format_list
 from types import FunctionType, TracebackType
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ Lines = tuple[FrameSummary, ...]  # The user's frames, from the outermost one.
 _Error = TypeVar("_Error", bound=BaseException)
 
 CANNOT_ROLL = "The loop cannot be rolled: "
+DEPENDS_ON_DATA = "a number or a shape that depends on data"
 # What torch's operators and Python's arithmetic raise at arguments that they do not take.
 BAD_INPUT = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 
@@ -40,6 +41,10 @@ def users_lines(stack: Iterable[FrameSummary] | str | None) -> Lines:
             FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in found
         ]
     return tuple(frame for frame in stack or () if not frame.filename.startswith(LIBRARIES))
+
+
+def with_the_last_line(text: str, lines: Lines) -> str:
+    return "\n".join([text, *"".join(format_list(lines[-1:])).splitlines()[:2]])
 
 
 def note_lines(lines: Lines) -> None:

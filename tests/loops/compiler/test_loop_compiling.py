@@ -54,6 +54,40 @@ def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(compilations):
     assert len(compilations) == 3
 
 
+def test_a_warm_cache_needs_no_compiler(compilations, monkeypatch, programs):
+    train_afresh()
+    monkeypatch.setenv("PATH", "")
+    train_afresh()
+    assert len(compilations) == 2 and not left_to_aten(programs)
+    with pytest.warns(UserWarning, match="was not found"):
+        train_afresh(width=4)
+
+
+def give_to_another_user(path):
+    if os.geteuid() != 0:
+        pytest.skip("only root can")
+    os.chown(path, 54321, -1)
+
+
+@pytest.mark.parametrize(
+    "tamper",
+    [
+        lambda path: path.chmod(0o664),
+        lambda path: path.chmod(0o646),
+        lambda path: next(p for p in path.parent.iterdir() if p != path).replace(path),
+        give_to_another_user,
+    ],
+)
+def test_all_may_read_a_cached_file_and_none_that_others_could_change_is_used(tamper, compilations):
+    cache.cached("key", lambda: b"first")
+    (path,) = cache.folder().iterdir()
+    assert path.stat().st_mode & 0o777 == 0o644 and not cache.folder().stat().st_mode & 0o022
+    assert cache.cached("key", lambda: b"again") == b"first"
+    cache.cached("other key", lambda: b"other")
+    tamper(path)
+    assert cache.cached("key", lambda: b"again") == b"again"
+
+
 def test_other_flags_are_another_kernel(compilations, monkeypatch):
     train_afresh()
     target = cpu.find(torch.device("cpu"))

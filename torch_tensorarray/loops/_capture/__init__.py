@@ -8,12 +8,13 @@ graphs.
 
 from .in_a_graph import roll_in_graph
 from .request import Request, origin_of
-from .traces import Captured, capture, remember, store
+from .traces import Captured, capture, capture_anew, remember, store
 
 __all__ = [
     "Captured",
     "Request",
     "capture",
+    "capture_anew",
     "origin_of",
     "remember",
     "roll_in_graph",

@@ -25,6 +25,7 @@ class Request:
         numbers: tuple[int, ...] = (),
         is_sparing: bool = False,
         has_a_note: bool = False,
+        may_return_any_size: bool = False,
     ) -> None:
         self.carry_layout, self.x_layout = carry_layout, x_layout
         self.descriptions = descriptions  # Of the arrays in the carry.
@@ -39,6 +40,7 @@ class Request:
         self.is_sparing = is_sparing  # Whether it should not pay for slots that it never reaches.
         # Whether the step leaves one: a tuple, whose first item says that it is not to run.
         self.has_a_note = has_a_note
+        self.may_return_any_size = may_return_any_size  # If its one `y` is not to be stacked.
         # Outside a graph, the trace gets blanks. The flags answer a step that asks for the truth.
         self.blanks: tuple[Tensor, list[Tensor], list[Tensor], list[list[Tensor]]] | None = None
         self.needs_grad: tuple[bool, ...] | None = None  # For each carry and input.

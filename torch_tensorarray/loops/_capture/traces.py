@@ -170,6 +170,12 @@ def _drop_old_traces() -> None:
             store().requests.clear()  # Their keys would keep the step's class alive.
 
 
+def _check_dynamo_can_start() -> None:
+    if binding.is_tracing() or not may_start_dynamo():
+        cause = "Dynamo is disabled here, as by export, a dispatch mode or set_stance"
+        raise _NotTraced(Account(cause, (), None))
+
+
 @isolated
 def _new_trace(arguments: Sequence[Any]) -> _Trace:
     step, request = arguments[:2]
@@ -177,9 +183,7 @@ def _new_trace(arguments: Sequence[Any]) -> _Trace:
     family = store().families.get(request.family) or _Family(fixed=not request.checks_carry)
     if (trace := family.find(arguments)) is not None:  # Another thread has just made it.
         return trace
-    if binding.is_tracing() or not may_start_dynamo():
-        cause = "Dynamo is disabled here, as by export, a dispatch mode or set_stance"
-        raise _NotTraced(Account(cause, (), None))
+    _check_dynamo_can_start()
     last = max(family.traces, key=lambda trace: trace.last_use, default=None)
     try:
         trace = family.trace(arguments)
@@ -238,10 +242,24 @@ def _capture(step: ScanStep, request: Request) -> Captured:
         return ((family and family.find(arguments)) or _new_trace(arguments)).use(arguments)
 
 
-def capture(step: ScanStep, request: Request) -> Captured:
+@isolated
+def _capture_anew(step: ScanStep, request: Request) -> Captured:
+    arguments = step, request, *(request.blanks or ()), ()
+    _check_dynamo_can_start()
+    return _Family(fixed=True).trace(arguments).use(arguments)
+
+
+def capture_anew(step: ScanStep, request: Request) -> Captured:
+    """A trace that is not kept. Only the sizes that have been marked are symbols in it."""
+    return capture(step, request, _capture_anew)
+
+
+def capture(
+    step: ScanStep, request: Request, find: Callable[[ScanStep, Request], Captured] = _capture
+) -> Captured:
     """Signals are held meanwhile, since Dynamo's guards swallow every exception."""
     try:
-        return binding.call_holding_signals(_capture, step, request)
+        return binding.call_holding_signals(find, step, request)
     except _NotTraced as failure:
         account, cause = failure.account, failure.__cause__
     text = None

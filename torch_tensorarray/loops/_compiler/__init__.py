@@ -12,8 +12,6 @@ A plan goes through the last two for each pass when that first runs.
 
 import contextlib
 import functools
-import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,25 +22,17 @@ from .._step import Repeat, Step
 from .._step.step import Function
 from . import targets
 from .autodiff import joint
+from .autodiff.decompositions import DECOMPOSITIONS
 from .autodiff.symbolic import Condition, RunTimeSizes
-from .ir.instructions import Body, Fault, Kernel, Loop, Program, walk
+from .ir.instructions import Program
 from .ir.interface import Signature
-from .ir.sizes import Formula, Symbol, symbols_in
 from .ir.steps import BackwardStep, LoweredLoop
-from .ir.text import describe
-from .ir.values import Buffer, View
-from .lower import lower_loop
+from .lower import decompositions_without_aten, lower_loop
+from .programs import BuildError, compile_function, compile_pass
 from .reach import Reach
 from .registry import find_plan, register
-from .schedule import buffers, fusion, kernels, layout, passes, tiling, waiting
 
 __all__ = ["BuildError", "Plan", "find_plan", "make_plan"]
-
-_log = logging.getLogger("torch_tensorarray")
-
-
-class BuildError(RuntimeError):
-    """The generated code of a pass did not compile or load."""
 
 
 @contextlib.contextmanager
@@ -50,56 +40,6 @@ def _compiling(is_native: bool) -> Iterator[None]:
     with compiling_lock, joint.outside_any_trace(), torch.inference_mode(False), torch.no_grad():
         with targets.generating_code(is_native):
             yield
-
-
-def _with_kernels(body: Body, given: set[Buffer], faults: list[Fault]) -> Body:
-    body = fusion.fuse(body)
-    buffers.keep_in_registers(body, given)
-    body = waiting.with_fewer_waits(kernels.into_kernels(tiling.with_tiles(body, given)))
-    by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
-    for kernel in walk(body):
-        if isinstance(kernel, Kernel):
-            by_device[kernel.device].append(kernel)
-    private = buffers.private_to_kernels(body, given)
-    for device, own in by_device.items():
-        targets.find(device).compile(own, private, faults)
-    return body
-
-
-def _with_layouts(
-    body: Body, given: set[Buffer], residuals: Sequence[View], forward: Program | None
-) -> tuple[Body, list[Any]]:
-    """The residuals are ours to lay out. A backward pass takes them as `forward` has left them."""
-    own = [view.buffer for view in residuals]
-    transposed = {b: rows for b, rows in zip(own, forward.layouts if forward else ()) if rows}
-    fixed = given.difference(transposed if forward else own)
-    body, changed = layout.choose_layouts(body, fixed, transposed)
-    return body, list(map(changed.get, own))
-
-
-def _compile_pass(
-    loop: LoweredLoop, step: BackwardStep | None, saves: bool, forward: Program | None
-) -> Program | str:
-    """Or else why it could not be built."""
-    operands, results = passes.new_arguments(loop, step, saves)
-    given = {view.buffer for view in (*operands, *results) if view is not None}
-    derived: dict[Symbol, Formula] = {}
-    body = passes.with_inner_loops(passes.pass_on(loop, step, operands, results, {}), derived)
-    residuals = operands[len(loop.input_types) :] if step else results[len(loop.users_types) :]
-    body, layouts = _with_layouts(body, given, residuals[: len(loop.outputs.residuals)], forward)
-    strides = [i.stride for i in walk(body) if isinstance(i, Loop)]
-    derived |= {s: s.formula for stride in strides for s in symbols_in(stride) if s.formula}
-    faults: list[Fault] = []
-    try:
-        body = _with_kernels(body, given, faults)
-    except RuntimeError as error:
-        return f"a pass's native code could not be compiled and loaded: {error}"
-    arguments = [view and view.buffer for view in operands], [view.buffer for view in results]
-    shared = buffers.share_memory(body, given)
-    program = Program(*arguments, list(loop.symbols), derived, body, faults, shared, layouts)
-    if _log.isEnabledFor(logging.DEBUG):
-        _log.debug("%s", describe(loop, step, program))
-    return program
 
 
 class Plan:
@@ -144,7 +84,10 @@ class Plan:
             forward = self._built(None, True) if step else None
             with _compiling(self._is_native):
                 if (step, saves) not in self._programs:
-                    self._programs[step, saves] = _compile_pass(self.loop, step, saves, forward)
+                    try:
+                        self._programs[step, saves] = compile_pass(self.loop, step, saves, forward)
+                    except BuildError as error:
+                        self._programs[step, saves] = str(error)
         if isinstance(program := self._programs[step, saves], str):
             raise BuildError(program)
         return program
@@ -153,14 +96,21 @@ class Plan:
         """The backward pass of that step, or the forward pass, which `saves` what that needs."""
         return self._built(step, saves)
 
+    def as_a_function(self) -> tuple[Program, Program]:
+        """The programs of `compile_function`."""
+        with _compiling(self._is_native):
+            return compile_function(self.loop)
+
 
 def make_plan(
     step: Function, signature: Signature, examples: Sequence[int] = (), has_slices: bool = False
 ) -> Plan:
     """`examples` has a value for each of the signature's sizes. The plan may take others too."""
     with joint.outside_any_trace():
-        sizes = RunTimeSizes(dict(zip(signature.sizes, examples)), has_slices)
-        traced = joint.trace(step, signature, sizes)
+        is_alone = targets.stands_alone()
+        sizes = RunTimeSizes(dict(zip(signature.sizes, examples)), has_slices, is_alone)
+        table = decompositions_without_aten() if is_alone else DECOMPOSITIONS
+        traced = joint.trace(step, signature, sizes, table)
     with _compiling(targets.generates_code()):
         loop = lower_loop(traced)
         holds_for = sizes.condition()

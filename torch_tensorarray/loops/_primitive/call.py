@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._torch.dispatch import is_traceable_wrapper_subclass
 from .._compiler.ir.interface import Inputs, Signature
+from .._compiler.ir.sizes import LARGEST_SIZE
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
 from .._step import Groups, Step, Tensors
@@ -83,7 +84,7 @@ def sort_operands(
 
     def size_of(size: int, name: str | None) -> int | str:
         """Operators treat sizes of 0 and 1 apart. A huge integer is no size."""
-        if not 2 <= present_value(size) < 2**31 or name is None:
+        if not 2 <= present_value(size) <= LARGEST_SIZE or name is None:
             return int(size)
         sizes.setdefault(name, size)
         return name

@@ -15,7 +15,7 @@ from ...._torch.dynamo import InstructionTranslatorBase, ObservedException, Unsu
 from ...._torch.names import UnsupportedTorch
 from ...._torch.sizes import GuardOnDataDependentSymNode
 from ...._tracing.tracer import is_exporting
-from ..._errors import CANNOT_ROLL, Lines, raised_at, users_lines
+from ..._errors import CANNOT_ROLL, Lines, raised_at, users_lines, with_the_last_line
 from .mistakes import failed_assertion, mistake_in_a_call, mistake_in_python, raised_by_python
 
 _LONGEST_CAUSE = 400
@@ -61,8 +61,7 @@ class Account(NamedTuple):
     mistake: Exception | None  # What the plain loop raises, if it does.
 
     def located(self) -> str:
-        place = "".join(traceback.format_list(self.lines[-1:])).splitlines()[:2]
-        return "\n".join([self.cause, *place])
+        return with_the_last_line(self.cause, self.lines)
 
     def text(self) -> str:
         if is_exporting():

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ...._torch.names import member
+from ...._torch.pytree import tree_leaves
 from ...._torch.sizes import free_unbacked_symbols, holds_a_python_float
 from ..._compiler.ir.interface import Block, Inputs
 from ..._compiler.ir.values import Type
+from ..._errors import Lines, users_lines
 from ..._primitive import Options, bind, check_export, constant_results
 from ..._step import Groups, Purpose, Repeat, Step, Tensors, purpose, split
 from ..._step.numbers import names_in
-from ..dynamo.graphs import example, kept_with, type_like
+from ..dynamo.graphs import calls_in, example, kept_with, type_like
 from ..tensors.layouts import Layouts
 from ..tensors.sharing import Sharing
 from ..tracing.markers import enter, enter_array, leave
@@ -24,6 +26,7 @@ from .effects import check_branches, check_exportable, effects_of
 from .interpreter import Replay
 
 Given = Sequence[Any]  # The values of the graph's inputs.
+_SYMBOLIC = Tensor, torch.SymInt, torch.SymFloat
 _ONLY_FOR_MARKERS = object()  # Any other use of such an input fails, where None might pass.
 
 
@@ -135,6 +138,14 @@ class TracedLoop:
 
     def elements_for(self, given: Given) -> list[Type]:
         return [type_like(element, zip(self.examples, given)) for element in self.elements]
+
+    def where_data_decides_a_size(self) -> Lines:
+        """Or a number. It is the first such call."""
+        for node in calls_in(self.graph):
+            values = (v for v in tree_leaves(example(node)) if isinstance(v, _SYMBOLIC))
+            if any(map(free_unbacked_symbols, values)):
+                return users_lines(node.stack_trace)
+        return ()
 
     def example_results(self) -> list[Tensor]:
         """One step's new carries and `ys`, in fake tensors."""

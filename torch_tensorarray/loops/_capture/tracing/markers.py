@@ -156,7 +156,8 @@ def one_step(
         _carry.cannot_roll("the step has a side effect: a module keeps a weight that it computes")
     if request.has_a_note and tracer.recall("note")[0]:
         return leave([], [], [], [], [], control, None, ()), None
-    if any(has_a_steps_size(leaf) for leaf in flatten((new_carry, y))[0]):
+    stacked = None if request.may_return_any_size else y
+    if any(has_a_steps_size(leaf) for leaf in flatten((new_carry, stacked))[0]):
         _carry.cannot_roll(
             "the step returns a tensor whose size varies from step to step, as that of ta[:t] "
             "does, or depends on data; reduce over that size, or write to a TensorArray"

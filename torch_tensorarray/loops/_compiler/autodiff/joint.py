@@ -31,15 +31,16 @@ from ...._torch.dynamo import tracing
 from ...._torch.functorch import outside_transforms
 from ...._torch.names import member
 from ...._torch.sizes import GuardOnDataDependentSymNode
-from ..._errors import CANNOT_ROLL
+from ..._errors import CANNOT_ROLL, DEPENDS_ON_DATA
 from ..._step import array_markers as markers
 from ..._step import spread
 from ..._step.graphs import descendants, takes_only_a_shape
 from ..._step.lineage import Lineage, of_gradients
 from ..._step.step import Function
 from ..ir.interface import Signature
+from ..ir.sizes import Formula, Symbol
 from ..ir.values import Type
-from .decompositions import DECOMPOSITIONS, SpelledOut
+from .decompositions import SpelledOut
 from .functional import (
     OWN_NAMESPACES,
     draws_numbers,
@@ -85,6 +86,7 @@ class Joint:
     closure_gradients: list[Node | None]
     independences: set[Independence]
     lineage: Lineage
+    quotients: dict[Symbol, Formula]  # Of sizes that vary.
 
     def unread_carries(self) -> frozenset[int]:
         """Those whose values reach only themselves, as a buffer's that the step just writes to."""
@@ -119,8 +121,8 @@ def outside_any_trace() -> Iterator[None]:
 
 
 _DEPENDS_ON_DATA = (
-    CANNOT_ROLL + "the step has a number or a shape that depends on data ({}); keep it in a tensor "
-    "of fixed shape, or use compile=False"
+    f"{CANNOT_ROLL}the step has {DEPENDS_ON_DATA} ({{}}); keep it in a tensor of fixed shape, or "
+    "use compile=False"
 )
 
 
@@ -229,7 +231,9 @@ def _under_no_grad(
     return carries, [y.detach() for y in ys]
 
 
-def trace(step: Function, signature: Signature, sizes: RunTimeSizes) -> Joint:
+def trace(
+    step: Function, signature: Signature, sizes: RunTimeSizes, decompositions: dict[Any, Any]
+) -> Joint:
     count = len(signature.carries)
     carry_types, x_types, closure_types, elements = (
         list(map(sizes.for_tracing, group)) for group in signature[:4]
@@ -319,7 +323,7 @@ def trace(step: Function, signature: Signature, sizes: RunTimeSizes) -> Joint:
         has_cotangent = [*needs, *(y.requires_grad for y in ys)]
         cotangents = [Type.of(t).empty() for t, flag in zip([*carries, *ys], has_cotangent) if flag]
         sizes.forget_earlier_slices()
-        module = make_fx(joint, DECOMPOSITIONS)(carries, xs, closure, cotangents)
+        module = make_fx(joint, decompositions)(carries, xs, closure, cotangents)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         remove_needless_ties(module, placeholders[len(placeholders) - len(cotangents) :])
         _check(module, [*carries, *xs, *closure])
@@ -355,6 +359,7 @@ def trace(step: Function, signature: Signature, sizes: RunTimeSizes) -> Joint:
         closure_gradients=gradients[first_y + len(xs) :],
         independences=independences,
         lineage=lineage,
+        quotients=sizes.quotients(),
     )
 
 

@@ -2,7 +2,7 @@
 
 The IR has sums and products of symbols, and takes two sizes for equal only if they look alike. A
 symbol that needs more, as for `size // 2`, is fixed to its example. Another value then gets another
-plan.
+plan. In a frozen function, such a quotient is one more symbol instead.
 """
 
 import math
@@ -18,10 +18,20 @@ from torch.fx import Graph, Node, map_arg
 from ...._torch.dispatch import OpOverload
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map
-from ...._torch.sizes import ConstantSource, DimDynamic, Max, Min, ShapeEnv
+from ...._torch.sizes import ConstantSource, DimDynamic, FloorDiv, Max, Min, ShapeEnv, is_certain
 from ..._step.graphs import is_number
 from ..ir.interface import Signature
-from ..ir.sizes import Size, Symbol, step_symbols_in
+from ..ir.sizes import (
+    LARGEST_SIZE,
+    Formula,
+    Quotient,
+    Size,
+    Symbol,
+    least,
+    most,
+    step_symbols_in,
+    typical,
+)
 from ..ir.values import Buffer, Type, View
 from .step_sizes import StepSizes, refusal
 
@@ -56,8 +66,11 @@ def _small_matrices(node: Node) -> list[Any]:
 
 
 class RunTimeSizes:
-    def __init__(self, examples: dict[str, int], has_slices: bool = False) -> None:
-        self.examples = examples
+    def __init__(
+        self, examples: dict[str, int], has_slices: bool = False, is_final: bool = False
+    ) -> None:
+        """A plan that `is_final` has to serve all sizes, since no other can be made later."""
+        self.examples, self.is_final = examples, is_final
         self.given: dict[str, SymInt] = {}
         self.symbols: dict[sympy.Expr, Symbol] = {}
         self.env: Any = None
@@ -65,9 +78,7 @@ class RunTimeSizes:
         if examples or has_slices:
             self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         for number, (name, example) in enumerate(examples.items()):
-            source = ConstantSource(f"size{number}")
-            symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
-            self.given[name] = self.env.create_symintnode(symbol, hint=example, source=source)
+            self.given[name] = _new_size(self.env, number, example)
 
     def for_tracing(self, type: Type) -> Type:
         return type._replace(shape=tuple(self.given.get(size, size) for size in type.shape))
@@ -110,6 +121,16 @@ class RunTimeSizes:
     def _is_of_a_step(self, expression: sympy.Expr) -> bool:
         return bool(self.of_steps and not expression.free_symbols.isdisjoint(self.of_steps.symbols))
 
+    def _is_a_quotient(self, expression: sympy.Expr) -> bool:
+        """One that gets a symbol of its own. C rounds as Python does only from zero upwards."""
+        if not (self.is_final and type(expression) is FloorDiv) or self._is_of_a_step(expression):
+            return False
+        size, divisor = expression.args
+        return bool(divisor.is_Integer and divisor > 0 and self.env.evaluate_expr(size >= 0))
+
+    def quotients(self) -> dict[Symbol, Formula]:
+        return {symbol: symbol.formula for symbol in self.symbols.values() if symbol.formula}
+
     def _fix_what_the_ir_lacks(self, graph: Graph) -> None:
         values = tree_leaves([node.meta.get("val") for node in graph.nodes])
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -127,9 +148,8 @@ class RunTimeSizes:
         for size in _distinct(n for value in values for n in _numbers_in(value)):
             for part in sympy.preorder_traversal(self._expression(size)):
                 is_power = part.is_Pow and part.exp.is_Integer and part.exp > 0
-                if not (
-                    part.is_Integer or part.is_Symbol or part.is_Add or part.is_Mul or is_power
-                ):
+                is_plain = part.is_Integer or part.is_Symbol or part.is_Add or part.is_Mul
+                if not (is_plain or is_power or self._is_a_quotient(part)):
                     self._fix(part)
         for guard in list(self.env.guards):
             for equation in self.env.replace(guard.expr).atoms(sympy.Eq):
@@ -140,12 +160,11 @@ class RunTimeSizes:
         for size in self.given.values():
             if (symbol := size.node.expr).is_Symbol and symbol not in self.symbols:
                 usual = max(_LEAST_TYPICAL, 1 << (size.node.hint - 1).bit_length())
-                bool(size <= max(_LEAST_MOST, _ROOM_TO_GROW * usual))
+                room = max(_LEAST_MOST, _ROOM_TO_GROW * usual)
+                bool(size <= (LARGEST_SIZE if self.is_final else room))
                 bounds = self.env.var_to_range[symbol]
-                least, most = int(bounds.lower), int(bounds.upper)
-                self.symbols[symbol] = Symbol(
-                    f"n{len(self.symbols)}", most, min(usual, most), least
-                )
+                low, high = int(bounds.lower), int(bounds.upper)
+                self.symbols[symbol] = Symbol(f"n{len(self.symbols)}", high, min(usual, high), low)
 
     def _size(self, expression: sympy.Expr) -> Size:
         if expression.is_Integer:
@@ -153,6 +172,11 @@ class RunTimeSizes:
         if expression.is_Symbol:
             return self.symbols[expression].size
         parts: Any = list(map(self._size, expression.args))
+        if type(expression) is FloorDiv:
+            size, divisor = parts
+            bounds = (max(of(size), 0) // divisor for of in (most, typical, least))
+            own = Symbol("quotient", *bounds, formula=Quotient(size, divisor))  # type: ignore[misc, arg-type]
+            return self.symbols.setdefault(expression, own).size
         if expression.is_Pow:
             return math.prod([parts[0]] * parts[1])
         return sum(parts) if expression.is_Add else math.prod(parts)
@@ -211,11 +235,39 @@ class RunTimeSizes:
 
     def condition(self) -> Condition:
         """All that tracing and lowering have taken for granted."""
-        text = self.env and self.env.produce_guards_expression(list(self.given.values()))
-        if not text:
-            return lambda values: True
-        code, env = compile(text, "<the sizes of a plan>", "eval"), self.env
-        return lambda values: bool(env.evaluate_guards_expression(code, values))
+        return condition_on(list(self.given.values()), self.env)
+
+
+def condition_on(sizes: Sequence[Any], env: Any = None) -> Condition:
+    """All that the tracer of those sizes has taken for granted of them."""
+    env = env or next((size.node.shape_env for size in sizes if isinstance(size, SymInt)), None)
+    if env is None:
+        return lambda values: list(values) == list(sizes)
+    if not (text := env.produce_guards_expression(sizes)):
+        return lambda values: True
+    code = compile(text, "<the sizes of a plan>", "eval")
+    return lambda values: bool(env.evaluate_guards_expression(code, values))
+
+
+def _new_size(env: Any, number: int, example: int) -> SymInt:
+    source = ConstantSource(f"size{number}")
+    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=example, source=source)
+
+
+def _within(env: Any, number: int, values: range) -> Any:
+    size: Any = values[0] if len(values) == 1 else _new_size(env, number, values[0] + 1)
+    bool(values[0] <= size <= values[-1])
+    return size
+
+
+def holds_throughout(condition: Condition, ranges: Sequence[range]) -> bool:
+    """It does if it holds for symbols of which nothing else has to be assumed."""
+    if any(len(values) > 1 and values[0] < 2 for values in ranges):
+        return False
+    env, untouched = ShapeEnv(), ShapeEnv()  # The first comes to assume whatever it is asked.
+    sizes, _ = ([_within(own, *pair) for pair in enumerate(ranges)] for own in (env, untouched))
+    return condition(sizes) and all(is_certain(untouched, guard.expr) for guard in env.guards)
 
 
 def _distinct(numbers: Iterable[Any]) -> list[SymInt]:

@@ -11,7 +11,7 @@ from ...._torch.dispatch import OpOverload
 from ...._torch.pytree import tree_leaves, tree_map_only
 from ..._errors import Lines
 from .operators import Op
-from .sizes import Formula, Size, Symbol, step_symbols_in
+from .sizes import Formula, Quotient, Size, Symbol, step_symbols_in
 from .values import Buffer, Shape, View
 
 Change = Callable[[View], View]
@@ -386,5 +386,10 @@ class Program:
     body: Body
     faults: list[Fault]  # By the numbers that its kernels report.
     shared: dict[Buffer, Buffer]  # The temporaries that take over another one's memory.
+    private: set[Buffer]  # Those that only one kernel uses.
     layouts: list[Any]  # For each residual: its `Rows`, if it has them innermost.
     executable: Any = None  # The runtime keeps here what it has loaded.
+
+    def quotients(self) -> dict[Symbol, Quotient]:
+        """In a frozen function, these are all of `derived`."""
+        return {s: own for s, own in self.derived.items() if isinstance(own, Quotient)}

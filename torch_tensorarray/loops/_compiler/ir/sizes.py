@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _UNBOUNDED = 2**48  # More than any memory holds.
+LARGEST_SIZE = 2**31 - 1  # That may vary between the calls of one plan.
 
 Formula = Callable[[Mapping["Symbol", int]], int]
 
@@ -78,6 +79,17 @@ class Polynomial:
 Size = int | Polynomial
 
 
+@dataclass(frozen=True)
+class Quotient:
+    """A `Formula` that can also be written out. It rounds down."""
+
+    size: Size
+    divisor: int = 1
+
+    def __call__(self, values: Mapping[Symbol, Any]) -> Any:
+        return evaluate(self.size, values) // self.divisor
+
+
 def _rank(term: tuple[Product, int]) -> Any:
     return len(term[0]), [symbol.serial for symbol in term[0]]
 
@@ -138,6 +150,11 @@ def quotient(size: Size, divisor: Size) -> Any:
     return result
 
 
+def _derived(symbol: Symbol, values: Mapping[Symbol, Any]) -> Any:
+    assert symbol.formula is not None, symbol
+    return symbol.formula(values)
+
+
 def evaluate(size: Size, values: Mapping[Symbol, Any]) -> Any:
     """The values may be torch's symbolic integers, or sizes."""
     if isinstance(size, int):
@@ -145,7 +162,7 @@ def evaluate(size: Size, values: Mapping[Symbol, Any]) -> Any:
     value: Any = size.constant
     for product, term in size.terms:
         for symbol in product:
-            term = values[symbol] * term
+            term = (values[symbol] if symbol in values else _derived(symbol, values)) * term
         value = value + term
     return value
 

@@ -11,7 +11,7 @@ import torch
 
 from .instructions import Body
 from .interface import Block, Inputs, Outputs, Signature
-from .sizes import Symbol, most
+from .sizes import Formula, Symbol, most
 from .values import Buffer, Type, View
 
 # Up to here, a copy costs less than what the tasks lose by being tied to their order.
@@ -165,6 +165,7 @@ class LoweredLoop:
     outputs: Outputs
     # The length, each array's size, and the run-time sizes. Each is the first size of a flat input.
     symbols: dict[Symbol, int]
+    quotients: dict[Symbol, Formula]  # Of those, in the order in which they build on each other.
 
     @cached_property
     def input_types(self) -> list[Type]:

@@ -5,5 +5,6 @@ or the device's target declines, becomes a call of ATen.
 """
 
 from .loop import lower_loop
+from .stand_ins import decompositions_without_aten
 
-__all__ = ["lower_loop"]
+__all__ = ["decompositions_without_aten", "lower_loop"]

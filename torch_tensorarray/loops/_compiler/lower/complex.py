@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..ir.operators import Op
+from ..ir.sizes import quotient
 from . import copies, indexing, reductions, sequences  # noqa: F401
 from .pointwise import integer_power, promoting, scaled
 from .terms import RULES, Builder, Operand, Term, apply, exp, log, maximum, require, sqrt, where
@@ -21,7 +22,7 @@ aten = torch.ops.aten
 _AS_FOR_REALS = """
     _to_copy add addcmul cat clone constant_pad_nd copy cumprod cumsum diag_embed diagonal_backward
     dot embedding eq fill flip full full_like gather index index_add index_copy index_fill index_put
-    index_select lift_fresh_copy masked_fill mean mul ne neg new_full prod repeat roll rsub
+    index_select lift_fresh_copy masked_fill mul ne neg new_full prod repeat roll rsub
     scalar_tensor scatter scatter_add select_backward slice_backward stack sub sum trace tril triu
     where
     """.split()
@@ -142,7 +143,7 @@ _rule(aten.addcdiv.default, promotes=True)(
 
 @_rule(aten.pow.Tensor_Scalar, promotes=True)
 def _power(z: Term, exponent: complex) -> Term:
-    require(exponent in range(-2, 9))
+    require(exponent in range(-3, 9))  # The derivative of -2 needs -3.
     whole = int(exponent.real)
     return integer_power(z, whole) if whole >= 0 else _divide(1, integer_power(z, -whole))
 
@@ -151,4 +152,11 @@ def _norm(builder: Builder, z: Term, order: float = 2, *args: Any, **kwargs: Any
     return RULES[aten.linalg_vector_norm.default](builder, _magnitude(z), order, *args, **kwargs)
 
 
+def _mean(builder: Builder, z: Term, *args: Any, **kwargs: Any) -> Term:
+    total = RULES[aten.sum.dim_IntList](builder, z, *args, **kwargs)
+    count = quotient(z.view.numel, total.view.numel)
+    return _pair(*(part / count for part in _parts(total)))
+
+
 COMPLEX_RULES[aten.linalg_vector_norm.default] = _norm
+COMPLEX_RULES.update(dict.fromkeys([aten.mean.default, aten.mean.dim], _mean))

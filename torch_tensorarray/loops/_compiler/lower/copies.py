@@ -84,6 +84,8 @@ def _pad(builder: Builder, x: Term, padding: list[int], value: Scalar = 0) -> Te
     """A negative width cuts off."""
     require(are_fixed(*padding))
     result = _filled(builder, value)
+    if 0 in x.shape:
+        return result
     place, kept = result.view, x.view
     for dim, before, after in zip(range(-1, -len(padding), -1), padding[::2], padding[1::2]):
         size = x.shape[dim] + min(before, 0) + min(after, 0)

@@ -13,6 +13,7 @@ from ...._torch.dispatch import OpOverload, schema_of
 from ...._torch.pytree import tree_leaves, tree_map, tree_map_only
 from ..._errors import CANNOT_ROLL, Lines
 from ..._step import array_markers as markers
+from .. import targets
 from ..autodiff.joint import must_run
 from ..autodiff.symbolic import traced
 from ..autodiff.ties import tie
@@ -303,7 +304,7 @@ class Lowering:
         return result
 
     def _prepared(self, node: Node, out: Any) -> View:
-        require(isinstance(out, View))
+        require(isinstance(out, View) and not targets.stands_alone())  # That refuses them by name.
         if node.target in prepared.DRAWS:
             require(traced(node).is_contiguous())  # ATen draws in the order of memory.
             call = prepared.draw(node.target, node.args, dict(node.kwargs), out)

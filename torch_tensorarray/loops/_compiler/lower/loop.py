@@ -287,4 +287,5 @@ def lower_loop(joint: Joint) -> LoweredLoop:
             [type._replace(needs_grad=False) for type in residuals],
         ),
         _symbols(inputs, signature),
+        joint.quotients,
     )

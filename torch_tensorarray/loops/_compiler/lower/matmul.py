@@ -95,11 +95,15 @@ class Matmuls:
         elif work > _MOST_FOR_ELEMENTWISE and not product.is_of_small_systems():
             require(is_thin and batch * work <= _MOST_IN_ONE_NEST)
         builder = Builder(result.device)
-        terms = Term(a.unsqueeze(3), builder) * Term(b.unsqueeze(1), builder)
-        if addend is None and depth > 1 and terms.dtype is result.dtype:
-            builder.add(Map(Op.COPY, result.unsqueeze(2, a.shape[2]), (terms.view,), Op.ADD))
+        if depth > 1 and a.dtype is result.dtype and a.dtype in (torch.float32, torch.float64):
+            total = Term(result, builder) if addend is None else builder.new(result.shape, a.dtype)
+            sums = total.view.unsqueeze(2, a.shape[2])
+            factors = a.unsqueeze(3).expand(sums.shape), b.unsqueeze(1).expand(sums.shape)
+            builder.add(Map(Op.MUL, sums, factors, Op.ADD))
         else:
+            terms = Term(a.unsqueeze(3), builder) * Term(b.unsqueeze(1), builder)
             total = terms.sum([2]).reshape(result.shape)
+        if total.view is not result:
             builder.assign(result, total if addend is None else total + Term(addend, builder))
         self.add_task(Task(builder.instructions, [*builder.made, result.buffer]))
 

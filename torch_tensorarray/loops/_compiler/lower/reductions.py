@@ -90,8 +90,8 @@ def _add_extremum_rules(combine: Op, name: str, truth: str) -> None:
         is_best = x.equals(best) | x.differs(x)
         # Narrow numbers, since the widest type of a nest sets how many lanes it has.
         count = most(x.shape[dim] if x.shape and dim is not None else x.view.numel)
-        require(count < 2**31)
-        candidates = where(is_best, positions.to(torch.int32), count - 1)
+        narrow = positions.to(torch.int32 if count < 2**31 else torch.int64)
+        candidates = where(is_best, narrow, min(count, 2**62) - 1)
         return best, candidates.reduce(Op.MINIMUM, _dims(x, dim))
 
     def of_truths(builder: Builder, x: Term, dims: Dims = None, keepdim: bool = False) -> Term:

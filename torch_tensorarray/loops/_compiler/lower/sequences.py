@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ir.instructions import Algorithm, Linalg
-from ..ir.sizes import Size, are_fixed, most
+from ..ir.sizes import Size, are_fixed
 from .terms import Builder, Term, require, rule
 
 aten = torch.ops.aten
@@ -61,11 +61,11 @@ def _sort(
     x = _swapped(x, dim)
     results = builder.new(x.shape, x.dtype), builder.new(x.shape, torch.int64)
     length = x.shape[-1]
-    if stable or most(length) <= _LONGEST_STABLE_SORT or builder.device.type != "cpu":
-        _for_each_row(Algorithm.SORT, (descending,), results, x)
-    else:
-        require(are_fixed(length))
+    is_unstable = not stable and are_fixed(length) and length > _LONGEST_STABLE_SORT
+    if is_unstable and builder.device.type == "cpu":
         _for_each_row(Algorithm.SELECT, (length, descending, True, True), results, x, (length,))
+    else:
+        _for_each_row(Algorithm.SORT, (descending,), results, x)
     return [_swapped(result, dim) for result in results]
 
 

@@ -187,6 +187,9 @@ class Term:
         if shape == self.shape:
             return self
         require(self.dtype is not torch.bool)
+        if combine is Op.ADD and self.dtype is torch.float32:
+            if self.builder.target.sums_in_double(math.prod(self.shape[dim] for dim in dims)):
+                return self.to(torch.float64).sum(dims).to(torch.float32)
         result = self.builder.new(shape, self.dtype)
         self.builder.add(Map(Op.COPY, result.view.expand(self.shape), (self.view,), combine))
         return result

@@ -37,7 +37,7 @@ class Window(NamedTuple):
     @staticmethod
     def of(rank: int, *fields: Any) -> "Window":
         """ATen takes one number for all dimensions too."""
-        lists = [[field] if isinstance(field, Size) else list(field) for field in fields]
+        lists: Any = [[field] if isinstance(field, Size) else list(field) for field in fields]
         require(are_fixed(*itertools.chain(*lists)))
         return Window(*(own * rank if len(own) == 1 else own for own in lists))
 
@@ -89,7 +89,7 @@ def _among(
 
 def _sum_of_products(builder: Builder, factors: Sequence[View], dims: Sequence[int]) -> Term:
     """The factors have one shape. The result has size 1 in those dimensions."""
-    shape, spelled, terms = factors[0].shape, [], 1
+    shape, spelled, terms = factors[0].shape, list[int](), 1
     for dim in reversed(dims):
         if are_fixed(shape[dim]) and terms * shape[dim] <= _MOST_TERMS_TO_SPELL_OUT:
             spelled, terms = [dim, *spelled], terms * shape[dim]

@@ -1,6 +1,5 @@
 """Writes a loop's whole forward or backward pass, on given views of its tensors."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from ..._step import Repeat, split, spread
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
 from ..ir.interface import Block, Inputs, Outputs, flatten_blocks
-from ..ir.sizes import Formula, Size, Symbol, evaluate, symbols_in
-from ..ir.steps import BackwardStep, Carry, LoweredLoop, Span, Task
+from ..ir.sizes import Formula, Quotient, Size, Symbol, symbols_in
+from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Span, Task
 from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
 from .steps import Location, Steps, counted, located, placed, until_stopped
@@ -235,6 +234,19 @@ def pass_on(
     )
 
 
+def one_step(step: ForwardStep, results: list[Buffer]) -> tuple[Body, dict[Buffer, Buffer]]:
+    """Of one without carries. Also returns a buffer for each of its `xs` and its closure."""
+    inputs = {value: Buffer(value.type) for value in (*step.xs, *step.closure)}
+    locations = {value: Location(buffer) for value, buffer in inputs.items()}
+    for y, result in zip(step.ys, results):
+        if y.is_whole() and not y.buffer.is_constant:
+            locations.setdefault(y.buffer, Location(result))
+    body = placed(step.tasks, locations)
+    made = [located(y, locations) for y in step.ys]
+    left = [(result.view, y) for result, y in zip(results, made) if y.buffer is not result]
+    return [*body, *(copy for target, y in left for copy in _copies([target], [y]))], inputs
+
+
 def new_arguments(
     loop: LoweredLoop, step: BackwardStep | None, saves: bool
 ) -> tuple[list[Any], list[View]]:
@@ -275,7 +287,8 @@ def with_inner_loops(body: Body, derived: dict[Symbol, Formula]) -> Body:
         if isinstance(instruction, InnerLoop):
             loop, operands = instruction.loop, instruction.operands
             for symbol, position in list(loop.symbols.items())[1:]:
-                derived[symbol] = functools.partial(evaluate, operands[position].shape[0])  # type: ignore[union-attr]
+                derived[symbol] = Quotient(operands[position].shape[0])  # type: ignore[union-attr]
+            derived.update(loop.quotients)
             inner = pass_on(
                 loop, instruction.backward, operands, instruction.results, instruction.flags
             )

@@ -151,7 +151,7 @@ def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> Size:
         step_bytes = max(value_of(sure) + value_of(likely) // 8, value_of(touched) // 64, 1)
         return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, _MOST_STEPS_IN_A_CHUNK))
 
-    if are_fixed(sure, likely, touched):
+    if are_fixed(sure, likely, touched) or targets.stands_alone():
         return length(typical)
     return Symbol(
         "chunk",

@@ -38,7 +38,7 @@ _MOST_MULTIPLY_ADDS = 2**19
 # than these, that no longer matters.
 _MOST_REUSED_WEIGHTS, _MOST_ROWS_FOR_REUSED_WEIGHTS = 2**22, 64
 # Our sums are running ones, whose rounding error grows with their length. Each lane has its own.
-_LONGEST_FLOAT_SUM, _LONGEST_REDUCTION = 2**10, 2**16
+LONGEST_FLOAT_SUM, _LONGEST_REDUCTION = 2**10, 2**16
 # A step has too few elements to fill a vector below this, and enough rows for a matmul above it.
 _FEW_ELEMENTS, _MANY_ROWS = 8, 128
 _LONGEST_SHORT_ROW = 9  # Longer ones fill enough of a vector.
@@ -52,7 +52,12 @@ def _is_short_enough(map: Map) -> bool:
     rows = [
         most_in_a_typical_step(map.shape[d]) for d in reduced if map.operands[0].strides[d] == 1
     ]
-    return length <= _LONGEST_FLOAT_SUM * min(max(rows, default=1), 16)
+    return length <= LONGEST_FLOAT_SUM * min(max(rows, default=1), 16)
+
+
+def extra_headers(kernels: Sequence[Instruction]) -> list[str]:
+    selects = any(getattr(i, "algorithm", None) is Algorithm.SELECT for i in walk(kernels))
+    return ["selection.h"] * selects
 
 
 class Cpu(Target):
@@ -131,8 +136,7 @@ class Cpu(Target):
                 kernel, name, private
             )
         ]
-        selects = any(getattr(i, "algorithm", None) is Algorithm.SELECT for i in walk(kernels))
-        library = self.load([*functions.lines(), *lines], ["selection.h"] * selects)
+        library = self.load([*functions.lines(), *lines], extra_headers(kernels))
         for kernel, name in zip(kernels, names):
             kernel.code = HostCode(library, name)
 

@@ -83,7 +83,7 @@ def _work(body: Body) -> int:
     return min(total, 2**30)
 
 
-def _locals(kernel: Kernel, buffers: list[Buffer], private: set[Buffer]) -> set[Buffer]:
+def _locals(kernel: Kernel, buffers: list[Buffer], private: set[Buffer], room: int) -> set[Buffer]:
     """The small ones that only this kernel uses, and the tiny ones that its loops keep using."""
     has_loop = any(isinstance(i, (Loop, While)) for i in walk(kernel.body))
     moving = {view.buffer for view in kernel.views() if not isinstance(view.offset, int)}
@@ -95,7 +95,7 @@ def _locals(kernel: Kernel, buffers: list[Buffer], private: set[Buffer]) -> set[
         or (has_loop and buffer.numel <= _MOST_ELEMENTS_TO_CACHE and buffer not in moving)
     ]
     totals = itertools.accumulate(max(buffer.nbytes, 64) for buffer in chosen)
-    return {buffer for buffer, total in zip(chosen, totals) if total <= _MOST_STACK_BYTES}
+    return {buffer for buffer, total in zip(chosen, totals) if total <= room}
 
 
 def _declaration(buffer: Buffer, variable: str) -> str:
@@ -104,6 +104,9 @@ def _declaration(buffer: Buffer, variable: str) -> str:
 
 
 class CpuWriter(KernelWriter):
+    has_threads = True  # Then a tile's own buffers are on its thread's stack.
+    most_stack_bytes = _MOST_STACK_BYTES
+
     def __init__(
         self, functions: Functions, faults: list[Fault], instruction_set: InstructionSet
     ) -> None:
@@ -115,9 +118,8 @@ class CpuWriter(KernelWriter):
     def _check(self, map: Map, operands: list[str]) -> str:
         assert map.fault is not None
         self.faults.append(map.fault)
-        return (
-            f"if (!{operands[0]}) fail(runtime, {len(self.faults) - 1}, {', '.join(operands[1:])});"
-        )
+        arguments = ", ".join(["runtime", str(len(self.faults) - 1), *operands[1:]])
+        return f"if (!{operands[0]}) return fail({arguments});"
 
     def _prefetch_distance(self, view: View) -> Size:
         distance = self.next_step(view)
@@ -154,7 +156,8 @@ class CpuWriter(KernelWriter):
                     left = size
                 elif typical(nest.shape[dim]) > 2 * stride and len(lines) <= _MOST_LINES_TO_REPEAT:
                     # Whole vectors get a loop of their own, since a mask slows each access.
-                    first = f"for (; {i} < {end} && {i} + {stride} <= {size}; {onwards})"
+                    stop = f"less_or_second<int64_t>({end}, {size} - {stride - 1})"
+                    first = f"for (const int64_t stop = {stop}; {i} < stop; {onwards})"
                     whole = block(first, [f"const int lanes_left = {stride};", *lines])
                     whole = [f"int64_t {i} = {begin};", unrolling, *whole]
                     opening, left = f"if ({i} < {end})", f"{size} - {i}"
@@ -181,9 +184,10 @@ class CpuWriter(KernelWriter):
     def nest(self, nest: Nest) -> Lines:
         nest = merged(nest)
         traversal = choose_traversal(nest, self.instruction_set.vector_bytes)
-        statements = write_statements(
-            nest, traversal, Dialect(self._check, self._prefetch_distance, self._next_row)
+        dialect = Dialect(
+            self._check, self._prefetch_distance, self._next_row, multiply_add="fma({}, {}, {})"
         )
+        statements = write_statements(nest, traversal, dialect)
         sizes = [typical(size) for size in nest.shape]
         turns = [
             -(-n // traversal.lanes) if d == traversal.vector_dim else n
@@ -201,8 +205,9 @@ class CpuWriter(KernelWriter):
         )
         arguments = ", ".join(["runtime", *self.arguments_of(statements)])
         starts = self._starts(nest, traversal)
+        ends = ["if (has_failed(runtime)) return;"] * any(m.op is Op.CHECK for m in nest.maps)
         if not traversal.order:
-            return [*starts, f"{name}(0, 1, {arguments});"]
+            return [*starts, f"{name}(0, 1, {arguments});", *ends]
         outer = traversal.order[0]
         stride = traversal.lanes if outer == traversal.vector_dim else 1
         count = f"({self.size(nest.shape[outer])} + {stride - 1}) / {stride}"
@@ -211,7 +216,7 @@ class CpuWriter(KernelWriter):
             m.op in (Op.CHECK, Op.SCATTER) or outer in m.reduced_dims() for m in nest.maps
         )
         if is_ordered or self.is_in_a_tile or work < 2 * _WORK_FOR_A_THREAD:
-            return [*starts, f"{name}(0, {count}, {arguments});"]
+            return [*starts, f"{name}(0, {count}, {arguments});", *ends]
         grain = math.ceil(_WORK_FOR_A_THREAD * turns[outer] / work)
         part = f"[&](int64_t begin, int64_t end) {{ {name}(begin, end, {arguments}); }}"
         return [*starts, f"in_parallel(runtime, {count}, {grain}, {part});"]
@@ -263,6 +268,9 @@ class CpuWriter(KernelWriter):
     def for_each_matrix(self, count: Size, call: str) -> Lines:
         return block(f"for (int64_t matrix = 0; matrix < {self.size(count)}; ++matrix)", [call])
 
+    def _own(self, tiles: Tiles) -> list[Buffer]:
+        return tiles.locals if self.has_threads else []
+
     def tiles(self, tiles: Tiles) -> Lines:
         total, size = self.size(tiles.total), tiles.size
         lines, left = [self._define(tiles.first, f"tile * {size}")], f"{total} - tile * {size}"
@@ -271,7 +279,7 @@ class CpuWriter(KernelWriter):
         self.is_in_a_tile = True
         lines += self.body(tiles.body)
         self.is_in_a_tile = False
-        own = [_declaration(buffer, self.buffers[buffer]) for buffer in tiles.locals]
+        own = [_declaration(buffer, self.buffers[buffer]) for buffer in self._own(tiles)]
         grain = math.ceil(_WORK_FOR_A_THREAD / 4 / _work(tiles.body))
         call = f"in_parallel(runtime, ({total} + {size - 1}) / {size}, {grain}, "
         loop = block("for (int64_t tile = begin; tile < end; ++tile)", lines)
@@ -289,13 +297,13 @@ class CpuWriter(KernelWriter):
         is_optimized = len(sizes) <= _MOST_INSTRUCTIONS_TO_OPTIMIZE
         self.may_inline = is_optimized and sum(sizes) <= _MOST_MAPS_TO_INLINE
         body = self.body(kernel.body)
-        of_tiles = {b for i in walk(kernel.body) if isinstance(i, Tiles) for b in i.locals}
+        of_tiles = {b for i in walk(kernel.body) if isinstance(i, Tiles) for b in self._own(i)}
         buffers = {b: variable for b, variable in self.buffers.items() if b not in of_tiles}
-        on_the_stack = _locals(kernel, list(buffers), private)
+        on_the_stack = _locals(kernel, list(buffers), private, self.most_stack_bytes)
         written = {view.buffer for view in kernel.writes()}
         opening, closing = ["Poller poller(runtime);"], []
         for buffer, variable in buffers.items():
-            type, word = C_TYPES[buffer.type.dtype], f"words[{len(kernel.buffers)}]"
+            type, word = C_TYPES[buffer.type.dtype], f"intptr_t(words[{len(kernel.buffers)}])"
             if buffer not in on_the_stack:
                 opening.append(f"{type}* const {variable} = ({type}*){word};")
             else:
@@ -310,5 +318,5 @@ class CpuWriter(KernelWriter):
         for position, symbol in enumerate(kernel.symbols, len(kernel.buffers)):
             opening.append(f"const int64_t {self.symbol(symbol)} = words[{position}];")
         attribute = "" if is_optimized else "NOT_OPTIMIZED "
-        signature = f'extern "C" {attribute}void {name}(const int64_t* words, Runtime* runtime)'
+        signature = f"KERNEL {attribute}void {name}(const int64_t* words, Runtime* runtime)"
         return block(signature, [*opening, *body, *closing])

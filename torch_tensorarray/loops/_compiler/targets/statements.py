@@ -94,6 +94,7 @@ class Dialect(NamedTuple):
     next_row: Callable[[Map], Size] = lambda map: 0  # Likewise for a gather or a scatter.
     total: str = "combine_lanes({total}, {function})"  # What makes a reduction's partial sums one.
     store_total: str = "{store}"
+    multiply_add: str | None = None  # For a sum of products, if it has such an instruction.
 
 
 class _Writer:
@@ -253,13 +254,19 @@ class _Writer:
         dim, address = self.traversal.vector_dim, self._address(map.result)
         start = self._number(identity(map.combine, result.dtype), result.dtype)
         is_across_lanes = dim is None or not result.strides[dim]
-        if is_across_lanes and self.traversal.has_tail:
+        if is_masked := is_across_lanes and self.traversal.has_tail:
             value = f"first_lanes({value}, lanes_left, {start})"
         if depth < len(self.traversal.order):
             self.count += 1
             total = f"total{self.count}"
             self.lines.before[depth].append(f"{self._type(result.dtype)} {total} = {start};")
-            self.lines.before[-1].append(f"{total} = {code.format(total, value)};")
+            new = code.format(total, value)
+            if map.op is Op.MUL and map.combine is Op.ADD and self.dialect.multiply_add:
+                new = self.dialect.multiply_add.format(
+                    *(self._value(v) for v in map.operands), total
+                )
+                new = f"first_lanes({new}, lanes_left, {total})" if is_masked else new
+            self.lines.before[-1].append(f"{total} = {new};")
             value = total
         adds = map.accumulates or not is_reduced_in_a_register(map, self.traversal.order)
         lines = self.lines.after[depth]

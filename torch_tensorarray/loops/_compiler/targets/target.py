@@ -56,6 +56,10 @@ class Target:
         """The same for a convolution. The pairs are of one group, and `width` is the last size."""
         return channel_pairs <= _MOST_CHANNEL_PAIRS
 
+    def sums_in_double(self, length: Size) -> bool:
+        """Whether a sum of so many float32 should, to keep its rounding error small."""
+        return False
+
     def panel_width(self, dtype: torch.dtype) -> int:
         """How many columns of a shared factor its matmul wants side by side, or 0."""
         return 0

@@ -20,14 +20,16 @@ class InstructionSet(NamedTuple):
     vector_bytes: int
     registers: int
     flags: tuple[str, ...] = ()
+    test: str = ""  # For the preprocessor: whether the compiler has been given it.
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mbmi2")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_INSTRUCTION_SETS = [
-    InstructionSet("AVX512", 64, 32, _AVX512),
-    InstructionSet("AVX2", 32, 16, _AVX2),
+INSTRUCTION_SETS = [
+    InstructionSet("AVX512", 64, 32, _AVX512, "defined(__AVX512BW__) && defined(__AVX512VL__)"),
+    InstructionSet("AVX2", 32, 16, _AVX2, "defined(__AVX2__)"),
 ]
+BASELINE = InstructionSet("baseline", 16, 16)
 
 FLAGS = [
     "-std=c++17",
@@ -53,11 +55,12 @@ class CompileError(RuntimeError):
 def instruction_set() -> InstructionSet:
     """What ATen has chosen. The flags name it, so no machine finds another's code in the cache."""
     chosen = torch.backends.cpu.get_cpu_capability()
-    baseline = InstructionSet("baseline", 16, 16)
-    return next((known for known in _INSTRUCTION_SETS if known.name == chosen), baseline)
+    return next((known for known in INSTRUCTION_SETS if known.name == chosen), BASELINE)
 
 
 def _run(command: list[str], source: str) -> bytes:
+    if shutil.which(command[0]) is None:
+        raise CompileError(f"the C++ compiler '{command[0]}' was not found")
     # A preloaded sanitizer is meant for this process, and would slow the compiler down.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     with tempfile.TemporaryDirectory() as folder:
@@ -78,13 +81,8 @@ def _run(command: list[str], source: str) -> bytes:
 
 def load(source: str, flags: list[str]) -> binding.KernelLibrary:
     command = [*recipe.compiler_command(), *flags]
-    compiler = shutil.which(command[0])
-    if compiler is None:
-        raise CompileError(f"the C++ compiler '{command[0]}' was not found")
-    # Asking for its version would take as long as the rest of a cache hit.
-    stat = os.stat(compiler)
-    machine = platform.machine(), platform.libc_ver()
-    key = source, command, os.path.realpath(compiler), stat.st_size, stat.st_mtime, machine
+    # Any compiler's code serves, so that a machine without one can use a cache that it was given.
+    key = source, command, platform.machine(), platform.libc_ver()
     try:
         binary = cached(key, lambda: _run(command, source))
         with tempfile.TemporaryDirectory() as folder:

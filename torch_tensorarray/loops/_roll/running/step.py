@@ -71,6 +71,16 @@ def _following_python(frame: Any) -> Any:
     return traced.following_python(frame)
 
 
+def _with_numbers(function: Any, *arguments: Any) -> Any:
+    tracer.remember("has_numbers", True)
+    return function(*arguments)
+
+
+def call_like_a_body(function: Any, *arguments: Any) -> Any:
+    """Under Dynamo: its branches on data are followed, and its loops are rolled."""
+    return call_within(_following_python, _with_numbers, function, *arguments)
+
+
 def _shaped(shape: Any, leaves: list[Any]) -> Any:
     """`shape` has the number of a leaf, or a tuple of shapes."""
     return leaves[shape] if isinstance(shape, int) else tuple([_shaped(s, leaves) for s in shape])
@@ -100,10 +110,9 @@ class Step:
         self.device = torch.device("cpu")
 
     def __call__(self, carry: list[Tensor], x: Any = None) -> tuple[list[Tensor], Any]:
-        return call_within(_following_python, Step._take, self, carry, x)
+        return call_like_a_body(Step._take, self, carry, x)
 
     def _take(self, carry: list[Tensor], x: Any) -> tuple[list[Tensor], Any]:
-        tracer.remember("has_numbers", True)
         if self.guesses is not None:
             tracer.remember("guesses", self.guesses)
         traced.mark_heap()
