@@ -46,6 +46,23 @@ struct TileRow {
   }
 };
 
+// One column of `a` times one row of `b`. It moves on to the next of each.
+template <class V, int kRows, int kVectors, int kLast, class T>
+INLINE void add_term(TileRow<V, kVectors, kLast> (&sums)[kRows], const T* (&a)[kRows], int64_t& at,
+                     const T*& b, const Product<T>& p) {
+  const auto factors = TileRow<V, kVectors, kLast>::read(b, p.columns);
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    const V factor = splat<V>(a[r][at]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r].vectors[v] = fma(factor, factors.vectors[v], sums[r].vectors[v]);
+    }
+  }
+  at += p.a_column_stride;
+  b += p.b_stride;
+}
+
 // Keeps kRows by kVectors sums in registers. The last tile repeats a row where it has too few, so
 // that one function serves any number of rows.
 template <class V, int kRows, int kVectors, int kLast>
@@ -62,19 +79,25 @@ template <class V, int kRows, int kVectors, int kLast>
     }
     const T* b = p.b;
     int64_t left = p.depth, at = 0;
-    do {
-      const Row factors = Row::read(b, p.columns);
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-        const V factor = splat<V>(a[r][at]);
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          sums[r].vectors[v] = fma(factor, factors.vectors[v], sums[r].vectors[v]);
-        }
+    // A few sums would each wait for their own last term, so two sets of them take turns.
+    if constexpr (kRows * kVectors <= 4) {
+      Row others[kRows] = {};
+      for (; left > 1; left -= 2) {
+        add_term(sums, a, at, b, p);
+        add_term(others, a, at, b, p);
       }
-      at += p.a_column_stride;
-      b += p.b_stride;
-    } while (--left > 0);
+      if (left > 0) {
+        add_term(sums, a, at, b, p);
+      }
+#pragma GCC unroll 8
+      for (int n = 0; n < kRows * kVectors; ++n) {
+        sums[n / kVectors].vectors[n % kVectors] += others[n / kVectors].vectors[n % kVectors];
+      }
+    } else {
+      do {
+        add_term(sums, a, at, b, p);
+      } while (--left > 0);
+    }
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       if (r > 0 && first + r >= p.rows) {

@@ -47,19 +47,6 @@ def holds_a_python_float(example: object) -> bool:
     return is_known and not comes_from_item(number)
 
 
-def is_certain(env: Any, condition: Any) -> bool:
-    """For all values of its symbols. Torch's own check misses that `a % b` is `a` below `b`."""
-
-    def holds(relation: Any) -> bool:
-        return bool(member(env, "_maybe_evaluate_static")(relation))
-
-    def is_idle(part: Any) -> bool:
-        is_a_remainder = isinstance(part, (find("Mod"), find("PythonMod")))
-        return is_a_remainder and holds(part.args[0] >= 0) and holds(part.args[0] < part.args[1])
-
-    return holds(condition.replace(is_idle, lambda remainder: remainder.args[0]))
-
-
 def new_unbacked_size(fake: torch.Tensor) -> Any:
     """A size that only the data decides, even where the tracer was told to allow none."""
     size = member(fake, "fake_mode").shape_env.create_unbacked_symint()

@@ -1,6 +1,8 @@
 """A frozen function in Python: what it takes, what it keeps, and what is refused."""
 
+import itertools
 import pickle
+import random
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from torch_tensorarray import freeze, scan
+from torch_tensorarray.loops._freeze.proofs import holds_throughout
 
 LENGTH = Dim("length")
 
@@ -182,3 +185,27 @@ def test_what_the_weights_alone_decide_is_worked_out_once(tmp_path):
     frozen = freeze(model, (x := torch.randn(4, 3),))
     assert_close(frozen(x), model(x))
     frozen.save(tmp_path)  # Which has no matrix_exp.
+
+
+def test_a_condition_that_is_said_to_hold_throughout_does():
+    rng, proven = random.Random(0), 0
+    terms = (
+        "n",
+        "m",
+        "n * m",
+        "n // 2",
+        "(n + 3) // 4 * m",
+        "n % 3",
+        "2 % n",
+        "m % n",
+        "7",
+        "n // m",
+    )
+    for _ in range(60):
+        a, b, c = rng.choices(terms, k=3)
+        condition = eval(f"lambda n, m: bool({a} - {b} {rng.choice(['<', '>=', '!='])} {c} - 2)")
+        ranges = [range(first := rng.randint(2, 9), first + rng.randint(1, 30)) for _ in "nm"]
+        if holds_throughout(lambda sizes, own=condition: own(*sizes), ranges):
+            assert all(itertools.starmap(condition, itertools.product(*ranges)))
+            proven += 1
+    assert proven > 15

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._capture.errors.refusals import was_found_by_tracing
-from .._compiler.autodiff.symbolic import holds_throughout
 from .._compiler.ir.sizes import Symbol
 from .._errors import BAD_INPUT
 from .._step.numbers import name_of_size
 from .arguments import Arguments, Point
+from .proofs import holds_throughout
 from .traces import Trace
 
 Box = dict[Symbol, range]
@@ -78,7 +78,7 @@ def _cannot_vary(symbol: Symbol, values: range) -> RuntimeError:
     return RuntimeError(
         f"freeze: {symbol.name} cannot vary, because the function needs it to be {value}. Another "
         "size may have to equal it, or a loop over it does not roll, in which case the logger "
-        "torch_tensorarray says why at INFO. Otherwise leave it out of dynamic_shapes"
+        "torch_tensorarray says why at INFO. Otherwise narrow its Dim, or leave that out"
     )
 
 

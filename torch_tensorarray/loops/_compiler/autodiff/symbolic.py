@@ -18,7 +18,7 @@ from torch.fx import Graph, Node, map_arg
 from ...._torch.dispatch import OpOverload
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map
-from ...._torch.sizes import ConstantSource, DimDynamic, FloorDiv, Max, Min, ShapeEnv, is_certain
+from ...._torch.sizes import ConstantSource, DimDynamic, FloorDiv, Max, Min, ShapeEnv
 from ..._step.graphs import is_number
 from ..ir.interface import Signature
 from ..ir.sizes import (
@@ -78,7 +78,7 @@ class RunTimeSizes:
         if examples or has_slices:
             self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         for number, (name, example) in enumerate(examples.items()):
-            self.given[name] = _new_size(self.env, number, example)
+            self.given[name] = new_size(self.env, number, example)
 
     def for_tracing(self, type: Type) -> Type:
         return type._replace(shape=tuple(self.given.get(size, size) for size in type.shape))
@@ -249,25 +249,10 @@ def condition_on(sizes: Sequence[Any], env: Any = None) -> Condition:
     return lambda values: bool(env.evaluate_guards_expression(code, values))
 
 
-def _new_size(env: Any, number: int, example: int) -> SymInt:
+def new_size(env: Any, number: int, example: int) -> SymInt:
     source = ConstantSource(f"size{number}")
     symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
     return env.create_symintnode(symbol, hint=example, source=source)
-
-
-def _within(env: Any, number: int, values: range) -> Any:
-    size: Any = values[0] if len(values) == 1 else _new_size(env, number, values[0] + 1)
-    bool(values[0] <= size <= values[-1])
-    return size
-
-
-def holds_throughout(condition: Condition, ranges: Sequence[range]) -> bool:
-    """It does if it holds for symbols of which nothing else has to be assumed."""
-    if any(len(values) > 1 and values[0] < 2 for values in ranges):
-        return False
-    env, untouched = ShapeEnv(), ShapeEnv()  # The first comes to assume whatever it is asked.
-    sizes, _ = ([_within(own, *pair) for pair in enumerate(ranges)] for own in (env, untouched))
-    return condition(sizes) and all(is_certain(untouched, guard.expr) for guard in env.guards)
 
 
 def _distinct(numbers: Iterable[Any]) -> list[SymInt]:

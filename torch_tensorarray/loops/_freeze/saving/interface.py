@@ -151,7 +151,8 @@ class Interface:
     def _name_of(self, symbol: Symbol) -> str:
         if symbol in self.sizes:
             return self.sizes[symbol]
-        assert isinstance(own := symbol.formula, Quotient)
+        own = symbol.formula
+        assert isinstance(own, Quotient)
         return f"(({as_text(own.size, self._name_of)}) / {own.divisor})"
 
     def _ranges(self, symbol: Symbol) -> str:

@@ -62,7 +62,8 @@ class _Entry:
         given = dict(zip(self.program.symbols, map(Quotient, variant.sizes)))
         self.definitions: Lines = []
         for symbol, own in (given | self.program.quotients()).items():
-            value = f"({self._text(own.size)}) / {own.divisor}"
+            value = self._text(own.size)
+            value = value if own.divisor == 1 else f"({value}) / {own.divisor}"
             self.names[symbol] = f"size{len(self.names)}"
             self.definitions.append(f"const int64_t {self.names[symbol]} = {value};")
         inputs = [*filter(None, self.program.operands)][: len(interface.inputs)]
@@ -110,7 +111,10 @@ class _Entry:
 
         for kernel, name in zip(kernels, names):
             words = [*map(address, kernel.buffers), *map(self.names.__getitem__, kernel.symbols)]
-            call = [f"const int64_t words[] = {{{', '.join(words)}}};", f"{name}(words, &runtime);"]
+            call = [
+                f"const int64_t words[] = {{{', '.join(words) or 0}}};",
+                f"{name}(words, &runtime);",
+            ]
             lines += block("if (!has_failed(&runtime))", call)
         lines += [*block("if (has_failed(&runtime))", restoring), "return runtime.error;"]
         pointers = [f"const void* {name}" for name in self.inputs.values()]
