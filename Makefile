@@ -64,7 +64,8 @@ sanitize-cuda: library
 benchmark: library
 	$(BIN)/pip install --editable '.[peers]'
 	for name in against_list stack compiled_loop contiguous rolled_compile short_loops \
-		varying_batches loops against_jax arrays_in_loops row_writes transforms rolled_for; do \
+		varying_batches loops against_jax arrays_in_loops row_writes transforms rolled_for \
+		against_cpp large_states frozen; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 

@@ -84,12 +84,14 @@ def fdtd(m):
     def objective(material, drive):
         speed = 0.3 + 0.2 * m.sigmoid(material)
 
+        columns, rows, inner = np.s_[:, :-1], np.s_[:-1], np.s_[1:-1, 1:-1]
+
         def leapfrog(fields, current):
             ez, hx, hy = fields
-            hx = m.replaced(hx, np.s_[:, :-1], hx[:, :-1] - 0.5 * (ez[:, 1:] - ez[:, :-1]))
-            hy = m.replaced(hy, np.s_[:-1], hy[:-1] + 0.5 * (ez[1:] - ez[:-1]))
+            hx = m.replaced(hx, columns, hx[:, :-1] - 0.5 * (ez[:, 1:] - ez[:, :-1]))
+            hy = m.replaced(hy, rows, hy[:-1] + 0.5 * (ez[1:] - ez[:-1]))
             curl = hy[1:-1, 1:-1] - hy[:-2, 1:-1] - hx[1:-1, 1:-1] + hx[1:-1, :-2]
-            ez = m.replaced(ez, np.s_[1:-1, 1:-1], ez[1:-1, 1:-1] + speed * curl)
+            ez = m.replaced(ez, inner, ez[1:-1, 1:-1] + speed * curl)
             ez = m.replaced(ez, (20, 48), ez[20, 48] + current)
             return (ez, hx, hy), ez[70, 48]
 

@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+AUDIO_EFFECT = "audio_effect/train_and_ship.py"
 pytestmark = pytest.mark.slow
 
 
@@ -47,6 +49,27 @@ def test_one_line():
     assert_loss_falls(rolled)
     losses = [[float(n) for n in re.findall(r"loss (\d\S*)", line)] for line in (plain, rolled)]
     assert losses[1] == pytest.approx(losses[0], abs=0.01)
+
+
+@pytest.mark.rotated(2)
+@pytest.mark.parametrize(("subtype", "channels"), [("PCM_16", 1), ("PCM_24", 2), ("FLOAT", 2)])
+def test_audio_effect(subtype, channels, tmp_path):
+    given, result = tmp_path / "tone é.wav", tmp_path / "driven.wav"
+    tone = 0.5 * torch.arange(3001 * channels).mul(0.02).sin().view(channels, -1).T
+    soundfile.write(given, tone.numpy(), 48_000, subtype)
+    output = run_example(AUDIO_EFFECT, given, "--output", result, "--batches", 40)
+    assert_loss_falls(output)
+    assert float(re.search(r"PyTorch by (\S+)", output)[1]) < 1e-4
+    driven, rate = soundfile.read(result, always_2d=True)
+    assert rate == 48_000 and driven.shape == tone.shape
+    assert (torch.tensor(driven) - 0.5 * torch.tanh(6 * tone)).abs().mean() < 0.1
+
+
+@pytest.mark.rotated(4)
+def test_audio_effect_names_a_file_that_it_cannot_use(tmp_path):
+    (text := tmp_path / "text.wav").write_text("no sound")
+    assert "cannot be read as a WAV file" in run_example(AUDIO_EFFECT, text, succeeds=False)
+    assert "exists already" in run_example(AUDIO_EFFECT, "--output", text, succeeds=False)
 
 
 def test_library_model():

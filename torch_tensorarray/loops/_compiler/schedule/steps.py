@@ -148,7 +148,7 @@ def _chunk_length(steps: Steps, temporaries: dict[Buffer, bool]) -> Size:
     touched = sum(value.nbytes for task in steps.tasks for value in task.writes)
 
     def length(value_of: Callable[[Size], int]) -> int:
-        step_bytes = max(value_of(sure) + value_of(likely) // 8, value_of(touched) // 64, 1)
+        step_bytes = max(value_of(sure) + value_of(likely) // 8, value_of(touched) // 512, 1)
         return max(_FEWEST_STEPS_IN_A_CHUNK, min(most_bytes // step_bytes, _MOST_STEPS_IN_A_CHUNK))
 
     if are_fixed(sure, likely, touched) or targets.stands_alone():
