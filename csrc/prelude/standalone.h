@@ -17,9 +17,9 @@
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Warray-bounds"
 #pragma GCC diagnostic ignored "-Wpsabi"
+#pragma GCC diagnostic ignored "-Wtautological-compare"
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
-#pragma clang diagnostic ignored "-Wtautological-compare"
 #else
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #pragma GCC diagnostic ignored "-Wunused-but-set-parameter"

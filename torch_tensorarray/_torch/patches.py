@@ -16,7 +16,7 @@ from .names import find, member
 
 
 @contextlib.contextmanager
-def replaced_in_this_thread(owner: type, name: str, method: Any) -> Iterator[None]:
+def replaced_in_this_thread(owner: object, name: str, method: Any) -> Iterator[None]:
     """Under the compile lock. Other threads may use that class without the lock."""
     usual, thread = member(owner, name), threading.get_ident()
 
@@ -25,6 +25,12 @@ def replaced_in_this_thread(owner: type, name: str, method: Any) -> Iterator[Non
 
     with mock.patch.object(owner, name, either):
         yield
+
+
+def one_way_to_convolve() -> contextlib.AbstractContextManager[None]:
+    """Fake tensors ask which library ATen would use, and each threshold becomes a guard."""
+    simplest = member(torch._C, "_ConvBackend").Slow2d
+    return replaced_in_this_thread(torch._C, "_select_conv_backend", lambda *_, **__: simplest)
 
 
 @contextlib.contextmanager

@@ -92,6 +92,55 @@ def test_every_size_gets_the_plain_answer(name):
         assert_close(frozen(x), function(x))
 
 
+def clipped(x):
+    y = x.clone()
+    y[y > 0.5] = 0.5
+    y[y[:, 0] < 0] = -1
+    return y
+
+
+def with_a_jacobian(x):
+    def step(state, row):
+        return state + torch.func.jacrev(torch.sin)(state) @ row, state
+
+    return scan(step, x[0], x)
+
+
+def layers(*modules):
+    module = nn.Sequential(*modules).eval()
+    return lambda x: module(x.T[None])
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    return lambda x: layer(x.repeat(1, 1, 2))
+
+
+LAYERS = {
+    "causal": lambda: layers(
+        *(m for n in (1, 2) for m in (nn.ZeroPad1d((n, 0)), nn.Conv1d(2, 2, 2, dilation=n)))
+    ),
+    "pools": lambda: layers(nn.Upsample(scale_factor=3), nn.MaxPool1d(2, ceil_mode=True)),
+    "global pool": lambda: layers(nn.AdaptiveMaxPool1d(1)),
+    "encoder": encoder,
+    "einsum": lambda: lambda x: torch.einsum("ta,tb,ta->tb", x, x, x),
+    "ramp": lambda: lambda x: x.roll(2, 0) * torch.linspace(1, 3, len(x))[:, None],
+    "masks": lambda: clipped,
+    "jacobian": lambda: with_a_jacobian,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.rotated(8)
+@torch.no_grad()
+def test_ordinary_layers_take_any_length_and_are_saved(name, tmp_path):
+    function = LAYERS[name]()
+    frozen = freeze(function, (torch.ones(8, 2),), [{0: LENGTH}])
+    for x in (torch.randn(length, 2) for length in (1, 2, 3, 7, 40)):
+        assert_close(frozen(x), function(x))
+    frozen.save(tmp_path)
+
+
 @pytest.mark.rotated(3)
 def test_a_size_at_which_the_function_raises_is_out_of_range():
     frozen = freeze(lambda x: x.unfold(0, 40, 1).sum(1), (torch.ones(50),), [{0: LENGTH}])

@@ -99,6 +99,14 @@ def test_a_library_is_small_and_streams_in_place(tmp_path):
     assert sizes == sorted(sizes)
 
 
+@pytest.mark.rotated(4)
+def test_a_result_may_overwrite_an_input_of_another_dtype(tmp_path):
+    samples = torch.arange(98, dtype=torch.int32)
+    frozen = freeze(lambda x: x.flip(0).float() + x.argmax(), (samples,))
+    assert Library(frozen, tmp_path).run([], samples, samples) == "no error"
+    assert samples.view(torch.float32).tolist() == list(range(194, 96, -1))
+
+
 @pytest.mark.rotated(3)
 def test_a_failed_call_has_a_code_and_leaves_the_state(tmp_path):
     table = torch.randn(9, 3)

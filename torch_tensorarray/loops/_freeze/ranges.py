@@ -122,8 +122,9 @@ def cover(function: Callable[..., Any], arguments: Arguments) -> list[Covered]:
         is_endless = len(found) > _MOST_BOXES_FOR_A_SIZE * 3 ** (len(box) - 1) + 1
         for symbol, own in box.items():
             is_fixed = len(own) == 1 and limits[symbol].stop - own.stop > _MOST_FIXED_VALUES
-            if (is_fixed and len(found) > 1) or (is_endless and own != limits[symbol]):
-                raise _cannot_vary(symbol, own)
+            before = [b[symbol] for b, _ in found if b[symbol] == range(own.start - 1, own.start)]
+            if (is_fixed and before) or (is_endless and own != limits[symbol]):
+                raise _cannot_vary(symbol, (before or [own])[0])
         pending += [
             rest
             for rest in _rest(limits, box)

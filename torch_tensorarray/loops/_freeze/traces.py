@@ -17,11 +17,13 @@ from .._compiler.ir.interface import Inputs, control_for
 from .._compiler.ir.sizes import Size, are_fixed, evaluate
 from .._compiler.ir.values import Type
 from .._errors import CANNOT_ROLL, DEPENDS_ON_DATA, with_the_last_line
+from .._isolation import isolated
 from .._primitive.call import Role
 from .._primitive.plans import specialize
 from .._roll.running.step import call_like_a_body
 from .._step.numbers import name_of_size, present_value
 from .arguments import Arguments, Point
+from .spelling import spelled_out
 
 _EDITS = (
     "the function edits in place an argument or a tensor of its closure, as batch norm does in "
@@ -53,6 +55,8 @@ def _one_row(type: Type) -> Tensor:
 class Trace:
     """It holds for other sizes too, unless the function or the compiler has needed these."""
 
+    @isolated
+    @spelled_out()
     @_refusing_in_our_words()
     def __init__(self, function: Callable[..., Any], arguments: Arguments, point: Point) -> None:
         self.types = types = [leaf.type_in_a_trace() for leaf in arguments.tensors]

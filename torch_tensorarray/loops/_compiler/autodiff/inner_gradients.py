@@ -9,9 +9,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ...._torch.functorch import unwrapped
 from ...._torch.names import member
 from ..._errors import CANNOT_ROLL
 
@@ -31,6 +33,7 @@ _HAS_HOOKS = (
 _traces = threading.local()
 
 
+@torch.enable_grad()  # A leaf's is found through a view of it.
 def _edge(tensor: Tensor) -> Edge:
     return get_gradient_edge(tensor)[:2]
 
@@ -54,7 +57,8 @@ class Calls(NamedTuple):
 def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """For the step that is being traced, if there is one."""
     if (calls := getattr(_traces, "calls", None)) is not None:
-        for edge in (_edge(input) for input in inputs if input.requires_grad):
+        # What torch.func has wrapped has no history before that call.
+        for edge in (_edge(t) for t in inputs if t.requires_grad and unwrapped(t) is t):
             calls.gradients.append((calls.originals.get(edge, edge), _reached(outputs, edge)))
 
 

@@ -214,12 +214,12 @@ def _convolution_backward(
 # Pooling.
 
 
-def _overhang(window: Window, plane: Shape, counts: Shape) -> list[int]:
-    """How far the last windows go beyond the padding, as they may with `ceil_mode`."""
+def _overhang(window: Window, plane: Shape, counts: Shape, ceil_mode: bool) -> list[int]:
+    """How far the last windows may go beyond the padding."""
     fields = zip(plane, counts, window.strides, window.reaches, window.padding)
     ends = [(n - 1) * by + reach + 1 - size - 2 * pad for size, n, by, reach, pad in fields]
-    require(are_fixed(*ends))
-    return [max(end, 0) for end in ends]
+    pairs = zip(ends, window.strides)
+    return [max(end, 0) if are_fixed(end) else (by - 1) * ceil_mode for end, by in pairs]
 
 
 def _window_dims(window: Window, windows: View) -> range:
@@ -248,7 +248,7 @@ class _Average:
         require(x.dtype.is_floating_point and 0 not in x.shape)
         self.x, self.plane, self.counts = x, x.shape[-rank:], counts[-rank:]
         self.window = window = Window.of(rank, sizes, strides or sizes, padding, 1)
-        self.overhang = _overhang(window, self.plane, self.counts)
+        self.overhang = _overhang(window, self.plane, self.counts, ceil_mode)
         self.divisor: Any = divisor or math.prod(window.sizes)
         if not divisor and (any(self.overhang) or (any(window.padding) and not counts_padding)):
             ones = x.viewed(View.filled(x.view.type._replace(shape=self.plane), 1))
@@ -291,7 +291,7 @@ def _max_pool(
     require(x.dtype.is_floating_point and typical(math.prod(plane)) < last)
     # Only a window with gaps can miss every element, and then ATen's index is none of them.
     require(not any(pad and by > 1 for pad, by in zip(window.padding, window.dilations)))
-    overhang = _overhang(window, plane, counts)
+    overhang = _overhang(window, plane, counts, ceil_mode)
     values, places = (
         x.viewed(window.over(window.padded(term, outside, overhang).view, counts))
         for term, outside in ((x, -math.inf), (builder.positions(plane).to(torch.int32), last))

@@ -74,16 +74,12 @@ class _Entry:
     def _text(self, size: Size, cast: str = "") -> str:
         return as_text(size, lambda symbol: f"{cast}({self.names[symbol]})")
 
-    def _aliases(self, input: Buffer) -> list[str]:
-        """The results that may be given its memory."""
-        return [name for own, name in self.results.items() if own.type.dtype is input.type.dtype]
-
     def _in_the_workspace(self, kernels: Sequence[Kernel]) -> list[Buffer]:
-        """The temporaries, and room for a copy of each input that a result may overwrite."""
+        """The temporaries, and room for a copy of each input, which a result may overwrite."""
         used = (self.program.shared.get(b, b) for kernel in kernels for b in kernel.buffers)
         given = {*self.inputs, *self.results, *self.constants}
         own = dict.fromkeys(b for b in used if b not in given and b.constant is None)
-        return [*own, *filter(self._aliases, self.inputs)]
+        return [*own, *self.inputs]
 
     def need(self, kernels: Sequence[Kernel]) -> Lines:
         """In floating point, which cannot overflow."""
@@ -100,7 +96,8 @@ class _Entry:
             if (given := self.inputs.get(buffer)) is None:
                 lines.append(f"void* const buffer{n} = room.take({size});")
                 continue
-            is_shared = " || ".join(f"{given} == {result}" for result in self._aliases(buffer))
+            is_shared = " || ".join(f"{given} == {result}" for result in self.results.values())
+            is_shared = is_shared or "false"
             lines.append(f"const void* const buffer{n} = room.keep({given}, {size}, {is_shared});")
             restoring.append(f"put_back({given}, buffer{n}, {size});")
 
