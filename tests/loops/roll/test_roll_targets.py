@@ -261,3 +261,16 @@ def test_a_loop_that_is_always_traced_again_is_given_up(traces):
     for size in range(4, 30):
         assert run(weights(100, size)).shape == ((size + 1) // 2,)
     assert len(traces) < 10
+
+
+def test_a_loop_rolls_in_a_graph_though_its_first_variable_has_no_value_yet():
+    def last(x):
+        for row in x:
+            average = row.mean()
+        return average
+
+    torch.compiler.reset()
+    compiled = torch.compile(roll(last, strict=True), backend="eager", fullgraph=True, dynamic=True)
+    assert_close(compiled(X.clone()), last(X))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled(X[:9].clone()), last(X[:9]))

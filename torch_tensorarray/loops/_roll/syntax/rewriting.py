@@ -38,6 +38,21 @@ def _accessor(facts: Facts, loop: Loop) -> list[ast.stmt]:
     return statements(header, loop, BODY=[*_declarations(facts, loop), *cases])
 
 
+def _with_a_cycle(functions: list[Any], loop: Loop, number: int) -> list[ast.stmt]:
+    """Lets Dynamo call them while some variable of theirs has no value yet.
+
+    It reads a closure's variables in alphabetical order, until one is no constant, and fails at an
+    empty one. So each closure starts with a variable that holds the last of the functions.
+    """
+    name = f"@roll{number}"
+    for function in functions:
+        mention = ast.copy_location(ast.Name(name, ast.Load()), loop)
+        function.body += statements("if False: NAME", loop, NAME=mention)
+    (assignment,) = statements(f"name = {functions[-1].name}", loop)
+    assignment.targets[0].id = name  # type: ignore[attr-defined]
+    return [*functions, assignment]
+
+
 def _declarations(facts: Facts, loop: Loop) -> list[ast.stmt]:
     shared = [*facts.site.state, *filter(None, [facts.site.exit])]
     kinds = {"nonlocal": shared, "global": facts.global_names}
@@ -105,7 +120,7 @@ class _Function:
         self._block(body)
         header = f"def _roll_step{n}(_roll_item, _roll_rows{n}):\n BODY"
         before = statements(header, loop, BODY=[*_declarations(facts, loop), *body])
-        before += _accessor(facts, loop)
+        before = _with_a_cycle([*before, *_accessor(facts, loop)], loop, n)
         before += statements(f"{site.exit} = 0", loop) if site.exit else []
         given, literal = f"SITE, _roll_step{n}, _roll_names{n}", constant(tuple(site), loop)
         loop.orelse = loop.orelse if site.obstacle else after_the_steps(loop, facts)
