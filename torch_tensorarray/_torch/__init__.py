@@ -4,6 +4,6 @@ Importing a name from one of them never fails. If this torch lacks it, the name 
 raises when it is used, so only the feature that needs it is lost.
 """
 
-from . import control_flow, dispatch, dynamo, functorch, pytree, script, sizes
+from . import control_flow, dispatch, dynamo, export, functorch, pytree, script, sizes
 
-__all__ = ["control_flow", "dispatch", "dynamo", "functorch", "pytree", "script", "sizes"]
+__all__ = ["control_flow", "dispatch", "dynamo", "export", "functorch", "pytree", "script", "sizes"]

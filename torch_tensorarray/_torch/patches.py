@@ -33,6 +33,18 @@ def one_way_to_convolve() -> contextlib.AbstractContextManager[None]:
     return replaced_in_this_thread(torch._C, "_select_conv_backend", lambda *_, **__: simplest)
 
 
+def watching_fixed_sizes(note: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """`note` gets Dynamo's stack of traced frames whenever a symbol becomes a number."""
+    usual = member(find("ShapeEnv"), "_set_replacement")
+
+    def replace(env: Any, symbol: Any, value: Any, *rest: Any, **more: Any) -> Any:
+        if value.is_Integer:
+            note(find("TracingContext").extract_stack())
+        return usual(env, symbol, value, *rest, **more)
+
+    return replaced_in_this_thread(find("ShapeEnv"), "_set_replacement", replace)
+
+
 @contextlib.contextmanager
 def lengths_as_returned(kind: type) -> Iterator[None]:
     """Under the compile lock: `len` of that class may be a tensor, which torch 2.15 refuses."""

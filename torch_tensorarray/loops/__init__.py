@@ -166,6 +166,7 @@ def _strategy(call: str, init: Tree, compile: bool | None) -> ModuleType:
 
     if not compile and not (is_dynamo_compiling() or _rolled.is_exporting()):
         return _plain
+    compile = compile or _rolled.is_freezing()  # That has no use for a plain loop's derivatives.
     if not compile and (obstacle := _carry.obstacle(init)) is not None:
         tracer.log(f"{call} runs plain, because {obstacle}")
         return _plain

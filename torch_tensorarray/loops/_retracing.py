@@ -1,5 +1,6 @@
 """Says why a step is traced again, and warns of one that keeps being traced."""
 
+import contextvars
 import logging
 import re
 import threading
@@ -66,5 +67,15 @@ def note_plan(count: int, cause: str) -> None:
     _report(count, "A step was compiled", cause)
 
 
+# Where a trace that wants to know keeps what may have fixed one of its sizes.
+causes_of_fixed_sizes = contextvars.ContextVar[list[str] | None]("causes", default=None)
+
+
+def note_what_may_fix_a_size(cause: str) -> None:
+    if (causes := causes_of_fixed_sizes.get()) is not None:
+        causes.append(cause)
+
+
 def note_fixed_sizes(cause: str) -> None:
+    note_what_may_fix_a_size(cause)
     _log.info("A step is compiled for fixed sizes and numbers, because symbols failed: %s", cause)

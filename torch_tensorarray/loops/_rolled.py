@@ -15,6 +15,7 @@ from .._tracing import tracer
 from ..tensor_array import TensorArray
 from . import _carry, _plain, _with_arrays
 from ._capture import Captured, Request, capture, origin_of, remember, store
+from ._compiler import targets
 from ._compiler.autodiff.joint import outside_any_trace
 from ._compiler.ir.interface import Inputs, control_for
 from ._plain import MOST_PLAIN_STEPS, Body, Condition, ScanStep
@@ -38,6 +39,11 @@ class Listener(Protocol):
 def is_exporting() -> bool:
     """Before torch 2.16, that flag is also set while another thread exports."""
     return (is_dynamo_compiling() or binding.is_tracing()) and tracer.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def is_freezing() -> bool:
+    return targets.stands_alone()
 
 
 @functools.lru_cache(256)

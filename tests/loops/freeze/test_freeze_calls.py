@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
-from torch_tensorarray import freeze, scan
+from torch_tensorarray import TensorArray, freeze, scan
 from torch_tensorarray.loops._freeze.proofs import holds_throughout
 
 LENGTH = Dim("length")
@@ -106,6 +106,11 @@ def with_a_jacobian(x):
     return scan(step, x[0], x)
 
 
+def appended(x):
+    array = TensorArray(x.dtype, len(x), element_shape=[2])
+    return scan(lambda seen, row: (seen.append(row), seen[:].sum(0)), array, x)[1]
+
+
 def layers(*modules):
     module = nn.Sequential(*modules).eval()
     return lambda x: module(x.T[None])
@@ -125,13 +130,15 @@ LAYERS = {
     "encoder": encoder,
     "einsum": lambda: lambda x: torch.einsum("ta,tb,ta->tb", x, x, x),
     "ramp": lambda: lambda x: x.roll(2, 0) * torch.linspace(1, 3, len(x))[:, None],
+    "nothing at length one": lambda: lambda x: x.diff(dim=0).abs().sum(),
+    "array": lambda: appended,
     "masks": lambda: clipped,
     "jacobian": lambda: with_a_jacobian,
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.rotated(8)
+@pytest.mark.rotated(10)
 @torch.no_grad()
 def test_ordinary_layers_take_any_length_and_are_saved(name, tmp_path):
     function = LAYERS[name]()
@@ -181,7 +188,7 @@ def test_a_function_that_edits_its_closure_is_refused(edit):
 
 @pytest.mark.rotated(3)
 def test_a_size_that_the_function_needs_cannot_vary():
-    with pytest.raises(RuntimeError, match="length cannot vary"):
+    with pytest.raises(RuntimeError, match=r"(?s)length cannot vary.*x\.unbind\(\)"):
         freeze(lambda x: torch.stack(x.unbind()[::-1]), (torch.ones(5, 2),), [{0: LENGTH}])
 
 

@@ -69,7 +69,7 @@ def holds_throughout(condition: Condition, ranges: Sequence[range]) -> bool:
     """It is asked for symbols in those ranges. What torch then has to assume must be certain."""
     if any(len(values) > 1 and values[0] < 2 for values in ranges):
         return False
-    env, sizes, known = ShapeEnv(), [], {}
+    env, sizes, known = ShapeEnv(), [], Ranges()
     for number, values in enumerate(ranges):
         size: Any = values[0] if len(values) == 1 else new_size(env, number, values[0] + 1)
         known |= {size.node.expr: values} if len(values) > 1 else {}

@@ -14,7 +14,7 @@ from .._errors import BAD_INPUT
 from .._step.numbers import name_of_size
 from .arguments import Arguments, Point
 from .proofs import holds_throughout
-from .traces import Trace
+from .traces import Trace, in_our_words
 
 Box = dict[Symbol, range]
 
@@ -73,12 +73,12 @@ def _rest(whole: Box, part: Box) -> Iterator[Box]:
         left[symbol] = taken
 
 
-def _cannot_vary(symbol: Symbol, values: range) -> RuntimeError:
-    value = values[0] if len(values) == 1 else f"from {values[0]} to {values[-1]}"
+def _cannot_vary(symbol: Symbol, trace: Trace) -> RuntimeError:
+    cause = next(iter(trace.causes), "An operator needs the size itself, or some function of it.")
     return RuntimeError(
-        f"freeze: {symbol.name} cannot vary, because the function needs it to be {value}. Another "
-        "size may have to equal it, or a loop over it does not roll, in which case the logger "
-        "torch_tensorarray says why at INFO. Otherwise narrow its Dim, or leave that out"
+        f"freeze: {symbol.name} cannot vary so far, because each of its values would need code of "
+        "its own. Narrow its Dim, give equal sizes one Dim, or leave it out.\n"
+        + in_our_words(cause)
     )
 
 
@@ -97,7 +97,7 @@ def _settle_hints(trace: Trace, arguments: Arguments, point: Point) -> None:
             later = {s: value + (s in tied) for s, value in point.items()}
             if len(whole[symbol]) > 1 and not trace.holds_at(later):
                 if arguments.hints[symbol]:
-                    raise _cannot_vary(symbol, range(point[symbol], point[symbol] + 1))
+                    raise _cannot_vary(symbol, trace)
                 arguments.replace(symbol, arguments.example[symbol])
 
 
@@ -124,7 +124,7 @@ def cover(function: Callable[..., Any], arguments: Arguments) -> list[Covered]:
             is_fixed = len(own) == 1 and limits[symbol].stop - own.stop > _MOST_FIXED_VALUES
             before = [b[symbol] for b, _ in found if b[symbol] == range(own.start - 1, own.start)]
             if (is_fixed and before) or (is_endless and own != limits[symbol]):
-                raise _cannot_vary(symbol, (before or [own])[0])
+                raise _cannot_vary(symbol, trace)
         pending += [
             rest
             for rest in _rest(limits, box)

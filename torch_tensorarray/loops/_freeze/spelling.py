@@ -28,8 +28,9 @@ def _max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     pairs = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation))
-    options = [_for_two_dimensions(*pair) for pair in pairs]
-    values, indices = F.max_pool2d_with_indices(input.unsqueeze(-2), *options, ceil_mode)
+    options: Any = [_for_two_dimensions(*pair) for pair in pairs]
+    options.append(ceil_mode)
+    values, indices = F.max_pool2d_with_indices(input.unsqueeze(-2), *options)
     return (values.squeeze(-2), indices.squeeze(-2)) if return_indices else values.squeeze(-2)
 
 
@@ -57,7 +58,7 @@ def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, **options: An
     return (start * (1 - fractions) + end * fractions).to(dtype or torch.get_default_dtype())
 
 
-def _adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def _adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: Any = False) -> Any:
     if output_size == 1 and not return_indices:
         return input.amax(-1, keepdim=True)
     return F.adaptive_max_pool1d(input, output_size, return_indices)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.dynamo import maybe_mark_dynamic
+from ..._torch.patches import watching_fixed_sizes
 from .. import _carry
 from .._capture import Request, capture_anew, origin_of, remember
 from .._compiler import Plan
@@ -16,10 +17,11 @@ from .._compiler.autodiff.symbolic import condition_on
 from .._compiler.ir.interface import Inputs, control_for
 from .._compiler.ir.sizes import Size, are_fixed, evaluate
 from .._compiler.ir.values import Type
-from .._errors import CANNOT_ROLL, DEPENDS_ON_DATA, with_the_last_line
+from .._errors import CANNOT_ROLL, DEPENDS_ON_DATA, users_lines, with_the_last_line
 from .._isolation import isolated
 from .._primitive.call import Role
 from .._primitive.plans import specialize
+from .._retracing import causes_of_fixed_sizes
 from .._roll.running.step import call_like_a_body
 from .._step.numbers import name_of_size, present_value
 from .arguments import Arguments, Point
@@ -33,7 +35,9 @@ _EDITS = (
 
 def in_our_words(cause: str) -> str:
     """A refusal of the step is one of the function, for which there is no plain loop."""
-    cause = re.sub(r"\nA plain loop .*|(, or|;) use compile=False", "", cause)
+    cause = re.sub(
+        r"\nA plain loop .*|(, or|;) use compile=False|, or allow a graph break .*", "", cause
+    )
     cause = cause.removeprefix(CANNOT_ROLL).replace("the step", "the function or a loop in it")
     return cause.replace("in the carry", "in arguments and results")
 
@@ -52,6 +56,20 @@ def _one_row(type: Type) -> Tensor:
     return type._replace(shape=()).empty().expand(1, *type.shape)
 
 
+@contextlib.contextmanager
+def _noting_causes(causes: list[str]) -> Iterator[None]:
+    def note(stack: Any) -> None:
+        if lines := users_lines(stack):
+            causes.append(with_the_last_line("This line needs the size itself:", lines))
+
+    token = causes_of_fixed_sizes.set(causes)
+    try:
+        with watching_fixed_sizes(note):
+            yield
+    finally:
+        causes_of_fixed_sizes.reset(token)
+
+
 class Trace:
     """It holds for other sizes too, unless the function or the compiler has needed these."""
 
@@ -59,6 +77,11 @@ class Trace:
     @spelled_out()
     @_refusing_in_our_words()
     def __init__(self, function: Callable[..., Any], arguments: Arguments, point: Point) -> None:
+        self.causes: list[str] = []  # For which it may hold for no other sizes.
+        with _noting_causes(self.causes):
+            self._trace(function, arguments, point)
+
+    def _trace(self, function: Callable[..., Any], arguments: Arguments, point: Point) -> None:
         self.types = types = [leaf.type_in_a_trace() for leaf in arguments.tensors]
         rows = [_one_row(type.with_values(point)) for type in types]
         for row, type in zip(rows, types):

@@ -53,7 +53,7 @@ def _foldable(body: Body, weights: set[Buffer], varying: set[Buffer]) -> list[In
     early = {instruction for instruction, _ in leaves if _can_run_early(instruction)}
 
     def folds(instruction: Instruction) -> bool:
-        buffers = (view.buffer for view in instruction.views())
+        buffers = (view.buffer for view in instruction.views() if 0 not in view.shape)
         return instruction in early and all(
             buffer in fixed or buffer in weights or buffer.is_constant for buffer in buffers
         )

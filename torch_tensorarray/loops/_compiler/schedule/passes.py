@@ -9,7 +9,7 @@ from ..._step import Repeat, split, spread
 from ..ir.instructions import AtenCall, Body, Branch, InnerLoop, Let, Redraw, Region
 from ..ir.interface import Block, Inputs, Outputs, flatten_blocks
 from ..ir.sizes import Formula, Quotient, Size, Symbol, symbols_in
-from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Span, Task
+from ..ir.steps import BackwardStep, Carry, ForwardStep, LoweredLoop, Span, Task, with_users
 from ..ir.values import Buffer, Type, View
 from ..lower.terms import copy_instruction
 from .steps import Location, Steps, counted, located, placed, until_stopped
@@ -238,12 +238,14 @@ def one_step(step: ForwardStep, results: list[Buffer]) -> tuple[Body, dict[Buffe
     """Of one without carries. Also returns a buffer for each of its `xs` and its closure."""
     inputs = {value: Buffer(value.type) for value in (*step.xs, *step.closure)}
     locations = {value: Location(buffer) for value, buffer in inputs.items()}
+    varying = with_users(step.tasks, lambda task: not {*step.xs}.isdisjoint(task.reads))
+    made = {value for task in varying for value in task.writes}  # The others may become constants.
     for y, result in zip(step.ys, results):
-        if y.is_whole() and not y.buffer.is_constant:
+        if y.is_whole() and y.buffer in made:
             locations.setdefault(y.buffer, Location(result))
     body = placed(step.tasks, locations)
-    made = [located(y, locations) for y in step.ys]
-    left = [(result.view, y) for result, y in zip(results, made) if y.buffer is not result]
+    ys = [located(y, locations) for y in step.ys]
+    left = [(result.view, y) for result, y in zip(results, ys) if y.buffer is not result]
     return [*body, *(copy for target, y in left for copy in _copies([target], [y]))], inputs
 
 

@@ -28,6 +28,9 @@ endforeach()
 """
 
 
+_TARGETS_OF_CMAKE = "all clean edit_cache help install preinstall rebuild_cache".split()
+
+
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         return MARK.encode() in file.readline()
@@ -39,6 +42,8 @@ def save(arguments: Arguments, variants: Sequence[Variant], folder: Path, name: 
             "save: invalid argument: the name starts C functions, so it must be an ASCII letter "
             f"and then letters, digits or _, got {name!r}"
         )
+    if name in _TARGETS_OF_CMAKE:
+        raise ValueError(f"save: invalid argument: CMake keeps the name {name!r} for itself")
     interface = Interface(name, arguments, variants)
     others = {path.stem for path in folder.glob("*.cpp") if _is_ours(path)}
     files = {

@@ -83,7 +83,7 @@ def _check_is_generated(variant: Variant) -> None:
     for call in (i for i in instructions if isinstance(i, AtenCall)):
         is_random = torch.Tag.nondeterministic_seeded in call.op.tags
         cause = (
-            "draws random numbers; pass them in as an argument, or call eval() on the model"
+            "draws random numbers; pass them in as an argument, or for dropout call eval()"
             if is_random
             else "cannot be generated for these arguments; write it in simpler operators"
         )

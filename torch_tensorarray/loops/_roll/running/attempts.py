@@ -145,6 +145,8 @@ def in_a_graph(loop: Any, lanes: Lanes | None, flag: Any) -> Obstacle | None:
 @torch.compiler.assume_constant_result
 def _log_in_a_graph(file: str, line: int, cause: str | None, warns: bool) -> bool:
     memory.log(file, line, cause)
+    if cause not in (None, NOT_STEPS, FEW_STEPS):
+        _retracing.note_what_may_fix_a_size(f"The loop at {file}:{line} does not roll: {cause}")
     if warns:
         memory.report(file, line, cause, is_strict=False)  # type: ignore[arg-type]
     return True
