@@ -20,19 +20,19 @@ INLINE Complex<V> pair(V real, V imag) {
 }
 
 template <class V>
-INLINE Complex<V> operator-(Complex<V> z) {
+INLINE Complex<V> negated(Complex<V> z) {
   return {-z.real, -z.imag};
 }
 template <class V>
-INLINE Complex<V> operator+(Complex<V> a, Complex<V> b) {
+INLINE Complex<V> plus(Complex<V> a, Complex<V> b) {
   return {a.real + b.real, a.imag + b.imag};
 }
 template <class V>
-INLINE Complex<V> operator-(Complex<V> a, Complex<V> b) {
+INLINE Complex<V> minus(Complex<V> a, Complex<V> b) {
   return {a.real - b.real, a.imag - b.imag};
 }
 template <class V>
-INLINE Complex<V> operator*(Complex<V> a, Complex<V> b) {
+INLINE Complex<V> times(Complex<V> a, Complex<V> b) {
   return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
 }
 template <class V>

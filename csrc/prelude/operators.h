@@ -41,13 +41,47 @@ using Raw = typename RawOf<Stored>::Type;
 template <int kBytes>
 struct IntegerOf {
   using Type = int32_t;
+  using Unsigned = unsigned;
 };
 template <>
 struct IntegerOf<8> {
   using Type = int64_t;
+  using Unsigned = unsigned long long;
 };
 template <class V>
 using Bits = Like<V, typename IntegerOf<sizeof(Element<V>)>::Type>;
+
+// Integers wrap around, as ATen's do. The overflow of signed ones is undefined, and NVRTC has no
+// -fwrapv, so the arithmetic is done in the unsigned type of the same width.
+template <class V>
+INLINE auto wrapping(V x) {
+  if constexpr (kIsFloating<V>) {
+    return x;
+  } else {
+    return convert<Like<V, typename IntegerOf<sizeof(Element<V>)>::Unsigned>>(x);
+  }
+}
+
+template <class V>
+INLINE V negated(V x) {
+  return convert<V>(-wrapping(x));
+}
+template <class V>
+INLINE V plus(V a, V b) {
+  return convert<V>(wrapping(a) + wrapping(b));
+}
+template <class V>
+INLINE V minus(V a, V b) {
+  return convert<V>(wrapping(a) - wrapping(b));
+}
+template <class V>
+INLINE V times(V a, V b) {
+  return convert<V>(wrapping(a) * wrapping(b));
+}
+template <class V>
+INLINE V shifted_left(V x, V count) {
+  return convert<V>(wrapping(x) << wrapping(count));
+}
 
 template <class V>
 INLINE V from_bits(Element<Bits<V>> bits) {
@@ -64,7 +98,7 @@ INLINE V abs(V x) {
   if constexpr (kIsFloating<V>) {
     return bits_as<V>(bits_as<Bits<V>>(x) & ~sign_bit<V>());
   } else {
-    return where(x < 0, -x, x);
+    return where(x < 0, negated(x), x);
   }
 }
 
@@ -86,7 +120,7 @@ INLINE V minimum(V a, V b) {
 // Integer division never traps. The CPU checks for zero beforehand, as ATen does there.
 template <class V>
 INLINE V quotient(V a, V b) {
-  return by_lane([](auto a, auto b) { return b == 0 || b == -1 ? a * b : a / b; }, a, b);
+  return by_lane([](auto a, auto b) { return b == 0 || b == -1 ? times(a, b) : a / b; }, a, b);
 }
 template <class V>
 INLINE V modulo(V a, V b) {
@@ -101,7 +135,7 @@ INLINE V half_to_float(Bits<V> half) {
   const V normal = bits_as<V>(magnitude + (112 << 23));
   const V special = bits_as<V>(magnitude | 0x7f800000);
   const V x = where(magnitude < (1 << 23), small, where(magnitude < (31 << 23), normal, special));
-  return bits_as<V>(bits_as<Bits<V>>(x) | (half >> 15 << 31));
+  return bits_as<V>(bits_as<Bits<V>>(x) | shifted_left(half >> 15, splat<Bits<V>>(31)));
 }
 
 template <class V>
@@ -121,7 +155,7 @@ INLINE V from_memory(Like<V, Raw<Stored>> raw) {
   if constexpr (kIsSame<Stored, Bool>) {
     return convert<V>(convert<Like<V, int32_t>>(raw) != 0);
   } else if constexpr (kIsSame<Stored, BFloat16>) {
-    return bits_as<V>(convert<Bits<V>>(raw) << 16);
+    return bits_as<V>(wrapping(convert<Bits<V>>(raw)) << 16);
   } else if constexpr (kIsSame<Stored, Half>) {
     return half_to_float<V>(convert<Bits<V>>(raw));
   } else {
@@ -149,7 +183,7 @@ template <class Stored, class V>
 INLINE V rounded(V x) {
   if constexpr (kIsSame<Stored, BFloat16>) {
     const Bits<V> bits = bits_as<Bits<V>>(x);
-    const V nearest = bits_as<V>((bits + 0x7fff + ((bits >> 16) & 1)) & -0x10000);
+    const V nearest = bits_as<V>(plus(bits, 0x7fff + ((bits >> 16) & 1)) & -0x10000);
     return where(x != x, from_bits<V>(0x7fc00000), nearest);
   } else if constexpr (kIsSame<Stored, Half>) {
     return half_to_float<V>(float_to_half(x));
@@ -157,7 +191,7 @@ INLINE V rounded(V x) {
     return x & 0xff;
   } else {
     constexpr int kUnused = 32 - 8 * sizeof(Stored);
-    return x << kUnused >> kUnused;
+    return shifted_left(x, splat<V>(kUnused)) >> kUnused;
   }
 }
 

@@ -32,12 +32,12 @@ INLINE void running_total(T* totals, const T* row, int64_t length, Function comb
 
 template <class T>
 static void running_sum(T* totals, const T* row, int64_t length) {
-  running_total(totals, row, length, [](auto a, auto b) { return a + b; });
+  running_total(totals, row, length, [](auto a, auto b) { return plus(a, b); });
 }
 
 template <class T>
 static void running_product(T* totals, const T* row, int64_t length) {
-  running_total(totals, row, length, [](auto a, auto b) { return a * b; });
+  running_total(totals, row, length, [](auto a, auto b) { return times(a, b); });
 }
 
 template <bool kDescends, class T>

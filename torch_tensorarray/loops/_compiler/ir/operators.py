@@ -35,14 +35,15 @@ class Op(enum.Enum):
     """Its C++, with the functions of csrc/prelude, and its cost.
 
     All operands have one register type, except a condition, an index, and what is copied.
+    Integer arithmetic wraps around.
     """
 
     COPY = "{0}", Cost.FREE  # It converts to the result's type.
-    NEG = "-{0}"
+    NEG = "negated({0})"
     ABS = "abs({0})"
-    ADD = "{0} + {1}"
-    SUB = "{0} - {1}"
-    MUL = "{0} * {1}"
+    ADD = "plus({0}, {1})"
+    SUB = "minus({0}, {1})"
+    MUL = "times({0}, {1})"
     MAXIMUM = "maximum({0}, {1})"
     MINIMUM = "minimum({0}, {1})"
     WHERE = "where({0}, {1}, {2})"
@@ -57,7 +58,7 @@ class Op(enum.Enum):
     XOR = "{0} ^ {1}"
 
     # For integers. A shift's count must be less than the type's width.
-    SHIFT_LEFT = "{0} << {1}"
+    SHIFT_LEFT = "shifted_left({0}, {1})"
     SHIFT_RIGHT = "{0} >> {1}"
     QUOTIENT = "quotient({0}, {1})", Cost.SLOW
     MODULO = "modulo({0}, {1})", Cost.SLOW
