@@ -79,6 +79,26 @@ void call_with_own_generators(const OperatorCall& call, const c10::OperatorHandl
   op.callBoxed(stack);
 }
 
+// The trace knows only the operator's fake implementation, which may be wrong. A copy would hide
+// that: it converts dtypes, and would hand the next operator memory of another device.
+void check_as_traced(const c10::FunctionSchema& schema, const c10::IValue& result,
+                     const at::Tensor& traced) {
+  TORCH_CHECK(result.isTensor() && result.toTensor().defined(),
+              "TensorArray.scan: shape mismatch: ", schema.operator_name(), " gave no tensor, but ",
+              traced.sizes(), " when traced");
+  const at::Tensor& real = result.toTensor();
+  TORCH_CHECK(real.sizes() == traced.sizes(),
+              "TensorArray.scan: shape mismatch: ", schema.operator_name(), " gave ", real.sizes(),
+              ", but ", traced.sizes(), " when traced");
+  TORCH_CHECK(real.dtype() == traced.dtype(),
+              "TensorArray.scan: dtype mismatch: ", schema.operator_name(), " gave ",
+              real.scalar_type(), ", but ", traced.scalar_type(),
+              " when traced; use compile=False");
+  TORCH_CHECK(real.device() == traced.device(),
+              "TensorArray.scan: device mismatch: ", schema.operator_name(), " gave a tensor on ",
+              real.device(), ", but on ", traced.device(), " when traced; use compile=False");
+}
+
 }  // namespace
 
 std::optional<size_t>& failed_call() {
@@ -149,9 +169,7 @@ void OperatorCall::run(Frame& frame) const {
          stack[k].isList() ? stack[k].toListRef() : c10::ArrayRef(stack[k])) {
       if (std::optional<SlidingTensor>& target = bound.results.at(position++)) {
         target->move(frame);
-        TORCH_CHECK(result.toTensor().sizes() == target->tensor().sizes(),
-                    "TensorArray.scan: shape mismatch: ", schema.operator_name(), " gave ",
-                    result.toTensor().sizes(), ", but ", target->tensor().sizes(), " when traced");
+        check_as_traced(schema, result, target->tensor());
         target->tensor().copy_(result.toTensor());
       }
     }

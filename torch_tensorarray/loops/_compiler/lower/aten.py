@@ -8,8 +8,9 @@ import torch
 from ...._torch.dispatch import OpOverload, schema_of
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
+from ..autodiff.functional import named_arguments
 from ..ir.instructions import AtenCall
-from ..ir.values import View
+from ..ir.values import CPU, View
 
 # Besides the pointwise ones. Some others misread a layout that their caller did not prepare, and
 # some resize or restride their `out`.
@@ -18,6 +19,12 @@ _INDIFFERENT_TO_LAYOUT = set(
     addmm addmv all amax amin any argmax argmin baddbmm bmm cat cumsum dot embedding gather
     index_select logsumexp mean mm mv stack sum
     """.split()
+)
+# Their seed and offset are on the GPU when fake. Outside a CUDA graph the real ones are on the CPU,
+# and backward reads them there.
+_WITH_SEEDS_ON_THE_HOST = (
+    "aten::_scaled_dot_product_efficient_attention",
+    "aten::_efficient_attention_forward",
 )
 
 
@@ -66,10 +73,22 @@ def with_a_generator(op: OpOverload) -> OpOverload | None:
     return None
 
 
+def as_really_returned(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> Any:
+    """`out` has the results of its fake implementation, which is known to be wrong for these."""
+    if op.name() not in _WITH_SEEDS_ON_THE_HOST:
+        return out
+    arguments = named_arguments(op, args, kwargs)
+    types = [view.type._replace(device=CPU) for view in out[2:4]]
+    # Without dropout nothing writes or reads them, so the loop need not keep them.
+    seeds = [View.new(t) if arguments.get("dropout_p") else View.filled(t, 0) for t in types]
+    return [*out[:2], *seeds, *out[4:]]
+
+
 def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> AtenCall:
     """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
     if (drawing := with_a_generator(op)) not in (None, op):
         op, kwargs = drawing, {**kwargs, "generator": None}
     if takes_any_layout(op) and isinstance(out, View) and (variant := _out_variant(op)):
         return AtenCall(variant[0], args, {**kwargs, variant[1]: out}, edits=[out])
-    return AtenCall(op, args, kwargs, results=tree_leaves(out) if schema_of(op).returns else [])
+    results = [view if view and view.is_in_memory else None for view in tree_leaves(out)]
+    return AtenCall(op, args, kwargs, results=results if schema_of(op).returns else [])
