@@ -1,6 +1,7 @@
 """Hands a program to the interpreter in csrc/loop, and runs it there."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -22,6 +23,8 @@ from .._compiler.ir.instructions import (
     Redraw,
     While,
     Window,
+    own_views,
+    walk,
 )
 from .._compiler.ir.sizes import Polynomial, Size, Symbol, constant_of, terms_of
 from .._compiler.ir.values import POSITIONS, Buffer, View
@@ -38,6 +41,8 @@ class _Loader:
         self.symbols = {s: number for number, s in enumerate([*program.symbols, *program.derived])}
         self.allocated_later: set[Buffer] = set()
         self.calls: list[Lines] = []
+        self.uses = Counter(view.buffer for i in walk(program.body) for view in own_views(i))
+        self.uses.update(self.given)
 
     def buffer(self, buffer: Buffer) -> int:
         return self.buffers.setdefault(self.shared.get(buffer, buffer), len(self.buffers))
@@ -67,7 +72,8 @@ class _Loader:
             return inputs[-1][0]
 
         args, kwargs = tree_map_only((View, Polynomial), stand_in, (tuple(call.args), call.kwargs))
-        results = [self.view(view) if view else None for view in call.results]
+        # An operator may leave out a result that it was not asked for, though its trace has one.
+        results = [self.view(v) if v and self.uses[v.buffer] > 1 else None for v in call.results]
         number = len(self.calls)
         self.calls.append(call.lines)
         return binding.operator_call(

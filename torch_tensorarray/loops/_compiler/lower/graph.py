@@ -23,7 +23,7 @@ from ..ir.steps import Task
 from ..ir.values import Buffer, Type, View
 from . import activations, arrays, checks, copies, edits, linalg, prepared, slices, windows  # noqa: F401
 from . import views as view_rules
-from .aten import aten_call, takes_any_layout
+from .aten import as_really_returned, aten_call, takes_any_layout
 from .complex import COMPLEX_RULES
 from .inner_loops import Pass, is_inner_loop
 from .matmul import Matmuls, Product
@@ -182,6 +182,7 @@ class Lowering:
             self._add([aten_call(op, [self.copy(whole), *rest], kwargs, out)], [out])
             return out
         args, kwargs = _arguments(node, self.view_of if takes_any_layout(op) else self._as_traced)
+        out = as_really_returned(op, args, kwargs, out)
         call = replace(aten_call(op, args, kwargs, out), has_effect=must_run(node))
         self._add([call], views_in(out), call.has_effect)
         return out
