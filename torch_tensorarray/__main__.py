@@ -7,10 +7,10 @@ import sys
 import torch
 
 from . import _self_check, library_path
-from ._native import binding, nvrtc
+from ._native import binding
 from ._torch.script import has_public_torchscript
 from ._version import __version__
-from .loops._compiler.targets import cpu
+from .loops._compiler.targets import cpu, cuda
 
 
 def _devices() -> list[torch.device]:
@@ -24,7 +24,7 @@ def _describe_cpu() -> str:
 
 
 def _describe_gpu(device: torch.device) -> str:
-    fusing = "fused" if nvrtc.find_gpu(device) else "not fused"
+    fusing = "fused" if cuda.find(device) else "not fused"
     return f"{torch.cuda.get_device_name(device)}; rolled loops are {fusing}"
 
 

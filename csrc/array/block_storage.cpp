@@ -10,6 +10,7 @@
 #include "array/arguments.h"
 #include "autograd/modes.h"
 #include "cuda/launchers.h"
+#include "kernels/first_use.h"
 
 namespace tensorarray {
 namespace {
@@ -26,7 +27,7 @@ void check_plain(const Call& call, const at::Tensor& tensor) {
 }
 
 bool is_being_captured(const at::Tensor& values) {
-  return values.is_cuda() && cuda::is_capturing();
+  return cuda::is_capturing(values.device());
 }
 
 Selection select(const Call& call, at::IntArrayRef slots, at::Device device) {
@@ -38,7 +39,7 @@ Selection select(const Call& call, at::IntArrayRef slots, at::Device device) {
   if (device.is_cpu()) {
     return Selection::of(index);
   }
-  TORCH_CHECK(!cuda::is_capturing(), call,
+  TORCH_CHECK(!cuda::is_capturing(device), call,
               "invalid state: a CUDA graph cannot capture a list of indices; pass a CUDA tensor");
   return Selection::of(index.pin_memory().to(device, at::kLong, /*non_blocking=*/true));
 }
@@ -76,10 +77,8 @@ bool widens_early(const at::Tensor& values) {
 
 // The caching allocator must hear of each stream that uses memory which the user cannot reach.
 void record_current_stream(const Block& block) {
-  if constexpr (cuda::kBuilt) {
-    if (block.values.defined() && block.values.is_cuda()) {
-      cuda::record_current_stream({block.values, block.cells, block.lengths});
-    }
+  if (block.values.defined()) {
+    cuda::record_current_stream({block.values, block.cells, block.lengths});
   }
 }
 
@@ -95,14 +94,9 @@ void check_has_kernels(const Call& call, at::Device device) {
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), call,
                     "invalid argument: a contiguous array lives on the CPU or on CUDA, not on ",
                     device, "; use the default storage (contiguous=False)");
-  TORCH_CHECK(device.is_cpu() || cuda::kBuilt, call,
-              "a contiguous array on CUDA needs kernels that this build lacks; install the CUDA "
-              "toolkit (nvcc) of the same major version as torch.version.cuda, set CUDA_HOME to "
-              "it, and import torch_tensorarray again, without TORCH_TENSORARRAY_CUDA=0");
-  TORCH_CHECK(device.is_cpu() || cuda::has_code_for(device), call,
-              "a contiguous array needs kernels that this build lacks for ", device,
-              "; add that GPU's compute capability to TORCH_CUDA_ARCH_LIST, and import "
-              "torch_tensorarray again");
+  const char* obstacle = obstacle_to_kernels(device);
+  TORCH_CHECK(!obstacle, call, "a contiguous array on ", device, " needs its CUDA kernels, but ",
+              obstacle);
 }
 
 void raise_if_faulty(const Request& request, const Selection& selection, TransferFault found) {
@@ -137,8 +131,7 @@ Block BlockStorage::prepared(const Request& request, int64_t size, bool per_row,
 
   const at::Device device = fits ? block.values.device() : spec.options().device();
   check_has_kernels(request.call, device);
-  TORCH_CHECK(may_capture || !(is_in_cuda_graph_ || (device.is_cuda() && cuda::is_capturing())),
-              request.call,
+  TORCH_CHECK(may_capture || !(is_in_cuda_graph_ || cuda::is_capturing(device)), request.call,
               "invalid state: this call allocates, which it cannot during or after the capture of ",
               "a CUDA graph; give the array a fixed size, a dtype, a device and an element_shape, ",
               "and call lengths() before capturing per-row operations");

@@ -1,6 +1,5 @@
 #include "array/slot_storage.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -36,11 +35,7 @@ at::Tensor with_reliable_version(const at::Tensor& value) {
 // Clearing frees the elements while the join may still be queued on a stream other than theirs,
 // and the user holds none of them to call record_stream on.
 void keep_until_joined(const Request& request, at::TensorList values) {
-  if (request.access != Access::ReadAndClear || !values.front().is_cuda() ||
-      at::areAnyTensorSubclassLike(values)) {
-    return;
-  }
-  if constexpr (cuda::kBuilt) {
+  if (request.access == Access::ReadAndClear) {
     cuda::record_current_stream(values);
   }
 }

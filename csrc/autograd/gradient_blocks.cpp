@@ -5,6 +5,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "cuda/launchers.h"
+
 namespace tensorarray {
 
 void GradientBlocks::fit(const at::Tensor& values) {
@@ -24,7 +26,7 @@ void GradientBlocks::follow_last_stream(Pass& pass) {
     c10::Event event(device.type());
     event.record(*pass.last_stream);
     event.block(current);
-    pass.block.record_stream(current);
+    cuda::record_current_stream(pass.block);
   }
   pass.last_stream = current;
 }

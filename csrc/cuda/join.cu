@@ -62,8 +62,8 @@ bool has_code_for_the_current_device() {
   return is_found;
 }
 
-void launch_join(const JoinPlan& plan, cudaStream_t stream) {
-  join_tiles<<<grid_for(plan.tile_count), kThreads, 0, stream>>>(plan);
+cudaError_t launch_join(const JoinPlan& plan, cudaStream_t stream) {
+  return launch_blocks(join_tiles, plan.tile_count, stream, plan);
 }
 
 }  // namespace tensorarray::cuda

@@ -13,8 +13,8 @@ enum class FloatKind { Half, BFloat16, Float, Double };
 
 // All the kernels are built for the same architectures.
 bool has_code_for_the_current_device();
-void launch_join(const JoinPlan& plan, cudaStream_t stream);
-void launch_transfer(const TransferPlan& plan, cudaStream_t stream);
-void launch_add(const AddPlan& plan, FloatKind kind, cudaStream_t stream);
+cudaError_t launch_join(const JoinPlan& plan, cudaStream_t stream);
+cudaError_t launch_transfer(const TransferPlan& plan, cudaStream_t stream);
+cudaError_t launch_add(const AddPlan& plan, FloatKind kind, cudaStream_t stream);
 
 }  // namespace tensorarray::cuda

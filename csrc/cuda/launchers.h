@@ -1,8 +1,13 @@
 #pragma once
 
-// The CUDA side of each kernel. Call these under `if constexpr (cuda::kBuilt)`.
+// All that the rest of the library asks of CUDA. A build without CUDA gets these functions from
+// kernels/without_cuda.cpp.
 
 #include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
 
 #include "kernels/join_plan.h"
 #include "kernels/transfer_plan.h"
@@ -11,43 +16,47 @@ namespace tensorarray::cuda {
 
 #ifdef TENSORARRAY_WITH_CUDA
 constexpr bool kBuilt = true;
-// Whether the current stream is being captured into a CUDA graph.
-bool is_capturing();
-// Whether the build's architectures cover this GPU.
-bool has_code_for(c10::Device device);
-// Whether the CUDA runtime is new enough for `load`.
-bool can_load_kernels();
 #else
 constexpr bool kBuilt = false;
-inline bool is_capturing() {
-  return false;
-}
-inline bool has_code_for(c10::Device) {
-  return false;
-}
-inline bool can_load_kernels() {
-  return false;
-}
 #endif
 
+// Whether this is a GPU whose current stream is being captured into a CUDA graph.
+bool is_capturing(c10::Device device);
+// Keeps the allocator from reusing their memory before the current stream is done with it. The
+// tensors have one device, which need not be a GPU.
+void record_current_stream(at::TensorList tensors);
+void wait_for_current_stream(c10::Device device);
+
+// Whether the build's architectures cover this GPU.
+bool has_code_for(c10::Device device);
 // The plan's tables are in host memory.
 void join(const JoinPlan& plan, int64_t layout_count, c10::Device device);
 void transfer(const TransferPlan& plan, c10::Device device);
 void add(const AddPlan& plan, at::ScalarType dtype, c10::Device device);
 
-// A kernel that was compiled at run time. It stays loaded until the process ends.
-struct LoadedKernel {
-  const void* handle;
-  c10::Device device;
+struct Library;
+
+struct KernelLaunch {
+  std::string name;
   unsigned blocks;
   unsigned threads;
   unsigned shared_bytes;
 };
 
-const void* load(const std::string& binary, const std::string& name, unsigned shared_bytes,
-                 c10::Device device);
-void launch(const LoadedKernel& kernel, void** arguments);
+// A kernel that was compiled at run time. It keeps its library loaded.
+struct LoadedKernel {
+  std::shared_ptr<Library> library;
+  const void* handle;
+  KernelLaunch launch;
+};
 
-void record_current_stream(at::TensorList tensors);
+// Whether the CUDA runtime is new enough for `load`.
+bool can_load_kernels();
+// Throws unless the GPU has taken the code, and has room for each launch.
+std::vector<LoadedKernel> load(const std::string& binary, c10::Device device,
+                               const std::vector<KernelLaunch>& launches);
+// The most blocks of this kernel that the GPU can run as one thread block cluster.
+int largest_cluster(const LoadedKernel& kernel);
+void launch(const LoadedKernel& kernel, void** arguments);
 
 }  // namespace tensorarray::cuda

@@ -81,27 +81,27 @@ __global__ void __launch_bounds__(kThreads) add_cells(AddPlan plan) {
   }
 }
 
-unsigned grid_for_threads(int64_t threads) {
-  return grid_for((threads + kThreads - 1) / kThreads);
+int64_t blocks_for(int64_t threads) {
+  return (threads + kThreads - 1) / kThreads;
 }
 
 }  // namespace
 
-void launch_transfer(const TransferPlan& plan, cudaStream_t stream) {
+cudaError_t launch_transfer(const TransferPlan& plan, cudaStream_t stream) {
   const uint64_t misalignment = reinterpret_cast<uintptr_t>(plan.block) |
                                 reinterpret_cast<uintptr_t>(plan.dense) | plan.cell_bytes | 16;
   const int unit = static_cast<int>(misalignment & -misalignment);
   const int64_t words_per_cell = plan.dense ? plan.cell_bytes / unit : 1;
-  const unsigned grid = grid_for_threads(plan.items * plan.columns * words_per_cell);
-  transfer_cells<<<grid, kThreads, 0, stream>>>(plan, unit, words_per_cell);
+  const int64_t blocks = blocks_for(plan.items * plan.columns * words_per_cell);
+  return launch_blocks(transfer_cells, blocks, stream, plan, unit, words_per_cell);
 }
 
-void launch_add(const AddPlan& plan, FloatKind kind, cudaStream_t stream) {
+cudaError_t launch_add(const AddPlan& plan, FloatKind kind, cudaStream_t stream) {
   const auto kernel = kind == FloatKind::Double  ? add_cells<double, double>
                       : kind == FloatKind::Float ? add_cells<float, float>
                       : kind == FloatKind::Half  ? add_cells<__half, float>
                                                  : add_cells<__nv_bfloat16, float>;
-  kernel<<<grid_for_threads(plan.columns * plan.cell_numel), kThreads, 0, stream>>>(plan);
+  return launch_blocks(kernel, blocks_for(plan.columns * plan.cell_numel), stream, plan);
 }
 
 }  // namespace tensorarray::cuda

@@ -9,9 +9,13 @@ namespace tensorarray::cuda {
 constexpr int kThreads = 256;
 
 // Kernels loop over their work, so that its amount is not limited by the grid.
-inline unsigned grid_for(int64_t blocks) {
+template <typename... Parameters>
+cudaError_t launch_blocks(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
+                          Parameters... arguments) {
   constexpr int64_t kMaxBlocks = 1 << 20;
-  return static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks);
+  const dim3 grid(static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks));
+  void* addresses[] = {&arguments...};
+  return cudaLaunchKernel(kernel, grid, dim3(kThreads), addresses, 0, stream);
 }
 
 __device__ inline int64_t first_of_thread() {

@@ -10,6 +10,7 @@
 
 #include "array/element_spec.h"
 #include "cuda/launchers.h"
+#include "kernels/first_use.h"
 #include "kernels/join_plan.h"
 #include "kernels/page_faults.h"
 #include "kernels/threads.h"
@@ -109,18 +110,17 @@ bool suits_cpu(const at::Tensor& value, Join join) {
 bool join_kernel_accepts(at::TensorList values, Join join) {
   const at::Device device = values.front().device();
   const bool on_cpu = device.is_cpu();
-  // A captured graph would replay the upload of the tables after their memory is reused.
-  if (!on_cpu && (!device.is_cuda() || cuda::is_capturing() || !cuda::has_code_for(device))) {
-    return false;
-  }
   const c10::DispatchKeySet lazy(
       {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor});
-  return !at::areAnyTensorSubclassLike(values) &&
-         std::all_of(values.begin(), values.end(), [&](const at::Tensor& value) {
-           return !value.key_set().has_any(lazy) && value.dim() <= kMaxJoinDims &&
-                  value.dtype() == values.front().dtype() && value.device() == device &&
-                  (!on_cpu || suits_cpu(value, join));
-         });
+  const bool are_plain = !at::areAnyTensorSubclassLike(values) &&
+                         std::all_of(values.begin(), values.end(), [&](const at::Tensor& value) {
+                           return !value.key_set().has_any(lazy) && value.dim() <= kMaxJoinDims &&
+                                  value.dtype() == values.front().dtype() &&
+                                  value.device() == device && (!on_cpu || suits_cpu(value, join));
+                         });
+  // A captured graph would replay the upload of the tables after their memory is reused.
+  return are_plain && (on_cpu || (device.is_cuda() && !cuda::is_capturing(device) &&
+                                  !obstacle_to_kernels(device)));
 }
 
 at::Tensor join_kernel(at::TensorList values, Join join) {
@@ -156,7 +156,7 @@ at::Tensor join_kernel(at::TensorList values, Join join) {
 
   if (result.is_cpu()) {
     run_on_cpu(tables.plan(), result.nbytes());
-  } else if constexpr (cuda::kBuilt) {
+  } else {
     cuda::join(tables.plan(), tables.layouts.size(), result.device());
   }
   return result;

@@ -113,9 +113,7 @@ TransferFault run(const TransferPlan& plan, at::Device device) {
   if (device.is_cpu()) {
     return run_on_cpu(plan);
   }
-  if constexpr (cuda::kBuilt) {
-    cuda::transfer(plan, device);
-  }
+  cuda::transfer(plan, device);
   return {};
 }
 
@@ -200,7 +198,7 @@ void add_along_trail(const at::Tensor& gradients, const at::Tensor& trail,
                                   "TensorArray.read", [&] {
                                     if (gradients.is_cpu()) {
                                       add_on_cpu<scalar_t>(plan);
-                                    } else if constexpr (cuda::kBuilt) {
+                                    } else {
                                       cuda::add(plan, addend.scalar_type(), gradients.device());
                                     }
                                   });

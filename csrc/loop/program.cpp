@@ -75,7 +75,7 @@ void Kernel::run(Frame& frame) const {
   }
   if (const auto* on_host = std::get_if<HostFunction>(&code)) {
     on_host->function(words.data(), &frame);
-  } else if constexpr (cuda::kBuilt) {
+  } else {
     c10::SmallVector<void*, 64> arguments;
     for (int64_t& word : words) {
       arguments.push_back(&word);

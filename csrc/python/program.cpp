@@ -20,15 +20,8 @@ auto host_kernel(const loop::KernelLibrary& library, const std::string& name, Nu
       loop::Kernel{loop::HostFunction{library, library.find(name)}, buffers, symbols});
 }
 
-auto device_kernel(const std::string& binary, const std::string& name, c10::Device device,
-                   unsigned blocks, unsigned threads, unsigned shared_bytes, Numbers buffers,
-                   Numbers symbols) {
-  TORCH_INTERNAL_ASSERT(cuda::can_load_kernels());
-  cuda::LoadedKernel loaded{nullptr, device, blocks, threads, shared_bytes};
-  if constexpr (cuda::kBuilt) {
-    loaded.handle = cuda::load(binary, name, shared_bytes, device);
-  }
-  return make_instruction(loop::Kernel{loaded, buffers, symbols});
+auto device_kernel(const cuda::LoadedKernel& kernel, Numbers buffers, Numbers symbols) {
+  return make_instruction(loop::Kernel{kernel, buffers, symbols});
 }
 
 // `inputs` pairs each view with the tensor that stands for it among the arguments.
@@ -126,6 +119,10 @@ void add_program_type(py::module_& module) {
       .def(py::init<Buffer::Origin, Sizes, at::ScalarType, c10::Device,
                     std::optional<at::Tensor>>());
   py::class_<loop::KernelLibrary>(module, "KernelLibrary", local).def(py::init<std::string>());
+  py::class_<cuda::KernelLaunch>(module, "KernelLaunch", local)
+      .def(py::init<std::string, unsigned, unsigned, unsigned>());
+  py::class_<cuda::LoadedKernel>(module, "LoadedKernel", local)
+      .def("largest_cluster", torch::wrap_pybind_function(&cuda::largest_cluster));
   py::class_<loop::Instruction, std::shared_ptr<loop::Instruction>>(module, "Instruction", local);
   py::class_<loop::Program>(module, "Program", local)
       .def(py::init<std::vector<Buffer>, size_t, size_t, Body>())
@@ -141,6 +138,9 @@ void add_program_type(py::module_& module) {
              torch::wrap_pybind_function(&loop::advance_default_generator));
   module.def("failed_call", [] { return loop::failed_call(); });
   module.def("host_kernel", torch::wrap_pybind_function(&host_kernel));
+  module.def("is_capturing", torch::wrap_pybind_function(&cuda::is_capturing));
+  // Without the GIL, since it may wait for the GPU.
+  module.def("load_kernels", torch::wrap_pybind_function_no_gil(&cuda::load));
   module.def("device_kernel", torch::wrap_pybind_function(&device_kernel));
   module.def("operator_call", torch::wrap_pybind_function(&operator_call));
   module.def("loop",

@@ -67,6 +67,12 @@ class Buffer:
 class KernelLibrary:
     def __init__(self, path: str) -> None: ...
 
+class KernelLaunch:
+    def __init__(self, name: str, blocks: int, threads: int, shared_bytes: int) -> None: ...
+
+class LoadedKernel:
+    def largest_cluster(self) -> int: ...
+
 class Instruction: ...
 
 class Program:
@@ -95,15 +101,12 @@ def failed_call() -> int | None: ...
 def host_kernel(
     library: KernelLibrary, name: str, buffers: Sequence[int], symbols: Sequence[int]
 ) -> Instruction: ...
+def is_capturing(device: torch.device) -> bool: ...
+def load_kernels(
+    binary: bytes, device: torch.device, launches: Sequence[KernelLaunch]
+) -> list[LoadedKernel]: ...
 def device_kernel(
-    binary: bytes,
-    name: str,
-    device: torch.device,
-    blocks: int,
-    threads: int,
-    shared_bytes: int,
-    buffers: Sequence[int],
-    symbols: Sequence[int],
+    kernel: LoadedKernel, buffers: Sequence[int], symbols: Sequence[int]
 ) -> Instruction: ...
 def operator_call(
     schema: torch.FunctionSchema,

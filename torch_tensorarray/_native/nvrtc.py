@@ -1,7 +1,7 @@
 """Compiles CUDA source at run time, with the NVRTC that torch's CUDA wheels bring."""
 
 import functools
-import importlib.util
+import importlib
 from typing import Any, NamedTuple
 
 import torch
@@ -9,42 +9,45 @@ import torch
 from . import binding, loader
 
 KERNEL_NAME = "fused_steps"
+_BINDINGS = "cuda.bindings.nvrtc"
 
 
 class Gpu(NamedTuple):
     architecture: int  # 90 for compute capability 9.0.
     multiprocessors: int
     shared_bytes: int  # The most that one block can have.
+    cluster_blocks: int = 1  # The most in one thread block cluster.
+
+
+class Compiled(NamedTuple):
+    binary: bytes
+    log: str
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    from cuda.bindings import nvrtc
-
-    status, *results = getattr(nvrtc, name)(*arguments)
+    try:
+        status, *results = getattr(importlib.import_module(_BINDINGS), name)(*arguments)
+    except Exception as error:  # The bindings load libnvrtc here. Each version has its own errors.
+        raise RuntimeError(f"NVRTC could not be called: {error}") from error
     if status:
-        raise RuntimeError(f"TensorArray.scan: {name} failed with {status.name}")
-    return results[0] if results else None
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
 
 
-@functools.cache
 def find_gpu(device: torch.device) -> Gpu | None:
-    """None unless kernels can be compiled and loaded for `device`."""
-    if device.type != "cuda" or not binding.can_load_kernels:
+    """None for a build that loads no kernels. Raises a RuntimeError if NVRTC cannot serve it."""
+    if not binding.can_load_kernels:
         return None
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        return None  # A torch built from source need not have it.
     found: Any = torch.cuda.get_device_properties(device)
     architecture = 10 * found.major + found.minor
     if architecture not in _call("nvrtcGetSupportedArchs"):
-        return None
+        raise RuntimeError(f"NVRTC does not know the architecture sm_{architecture} of {device}")
     return Gpu(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 @functools.cache
 def version() -> tuple[int, ...]:
-    from cuda.bindings import nvrtc
-
-    return tuple(nvrtc.nvrtcVersion()[1:])
+    return tuple(_call("nvrtcVersion"))
 
 
 def options(architecture: int) -> list[str]:
@@ -62,12 +65,12 @@ def _text(program: Any, what: str) -> bytes:
     return bytes(text)
 
 
-def compile_source(source: str, architecture: int) -> bytes:
-    flags = [*options(architecture), f"--include-path={loader.sources()}"]
+def compile_source(source: str, architecture: int, *extra_flags: str) -> Compiled:
+    flags = [*options(architecture), *extra_flags, f"--include-path={loader.sources()}"]
     program = _call("nvrtcCreateProgram", source.encode(), b"fused.cu", 0, [], [])
     try:
         _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
-        return _text(program, "CUBIN")
+        return Compiled(_text(program, "CUBIN"), _text(program, "ProgramLog").decode())
     except RuntimeError as error:
         raise RuntimeError(f"{error}:\n{_text(program, 'ProgramLog').decode()}") from None
     finally:

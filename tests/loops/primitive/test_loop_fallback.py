@@ -1,6 +1,7 @@
 """A loop whose generated code fails to build runs through ATen, and says so once."""
 
 import functools
+from unittest import mock
 
 import emulated_gpu
 import pytest
@@ -49,13 +50,14 @@ def assert_one_warning(roll=rolled):
 
 
 @pytest.mark.parametrize("working", [0, 1])
-@pytest.mark.parametrize("stage", [(nvrtc, "compile_source"), (binding, "device_kernel")])
+@pytest.mark.parametrize("stage", [(nvrtc, "compile_source"), (binding, "load_kernels")])
 def test_a_gpu_fails_at_the_trial_or_after_it(stage, working, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(nvrtc, "find_gpu", lambda device: emulated_gpu.H100)
     monkeypatch.setattr(nvrtc, "version", lambda: (0,))
-    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: b"")
-    monkeypatch.setattr(binding, "device_kernel", lambda *_: None)
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: nvrtc.Compiled(b"", ""))
+    monkeypatch.setattr(binding, "load_kernels", lambda *_: [mock.Mock(largest_cluster=lambda: 8)])
+    monkeypatch.setattr(cuda, "check_against_aten", lambda *_: None)
     monkeypatch.setattr(*stage, after(working, getattr(*stage)))
     monkeypatch.setitem(targets.FINDERS, "cpu", functools.cache(cuda.find.__wrapped__))
     assert_one_warning()

@@ -343,12 +343,7 @@ class HostCode(NamedTuple):
 
 
 class DeviceCode(NamedTuple):
-    binary: bytes
-    name: str
-    device: torch.device
-    blocks: int
-    threads: int
-    shared_bytes: int
+    kernel: Any  # A `binding.LoadedKernel`.
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ from . import toolchain
 from .cpu_source import MOST_LOCAL_BYTES, CpuWriter, tile_vectors
 from .cpu_vectors import is_scalar
 from .source import Functions
-from .target import ProductShape, Target, works_or_warn
+from .target import ProductShape, Target, tried_or_warn
 
 # Beyond these, ATen's faster code makes up for the cost of calling it.
 _MOST_ELEMENTS_BY_LANE = 128
@@ -149,7 +149,7 @@ class Cpu(Target):
 @functools.cache
 def _working_target() -> Cpu | None:
     target = Cpu(toolchain.instruction_set())
-    return target if works_or_warn(lambda: target.load([])) else None
+    return target if tried_or_warn(lambda: target.load([])) else None
 
 
 def find(device: torch.device) -> Cpu | None:

@@ -21,10 +21,11 @@ from ..ir.operators import REGISTER_DTYPES, Op
 from ..ir.sizes import is_bounded, most_in_a_typical_step, typical
 from ..ir.values import Buffer, Type, View
 from .cache import cached
-from .cuda_launch import Launch, find_launch
+from .cuda_check import check_against_aten
+from .cuda_launch import FIRST_WITH_CLUSTERS, Launch, find_launch, largest_launch
 from .cuda_source import CudaWriter
 from .source import Functions
-from .target import ProductShape, Target, works_or_warn
+from .target import ProductShape, Target, tried_or_warn
 
 _LARGEST_MATRIX = 8  # For linear algebra, in which one thread takes a whole one.
 _LONGEST_REDUCTION = 2**13  # One warp takes it.
@@ -113,24 +114,43 @@ class Cuda(Target):
         self, source: str, launches: dict[str, Launch], device: torch.device
     ) -> list[DeviceCode | HostCode]:
         """The code of each kernel that the source defines."""
-        key = source, nvrtc.options(self.gpu.architecture), nvrtc.version()
-        binary = cached(key, lambda: nvrtc.compile_source(source, self.gpu.architecture))
-        codes = [
-            DeviceCode(binary, name, device, launch.blocks, launch.threads, launch.shared_bytes)
-            for name, launch in launches.items()
-        ]
-        for code in codes:  # So that a failure to load shows while there is still a way out.
-            binding.device_kernel(*code, [], [])
-        return [*codes]
+        return list(map(DeviceCode, _load(source, launches, self.gpu, device)))
+
+
+def _load(
+    source: str, launches: dict[str, Launch], gpu: nvrtc.Gpu, device: torch.device
+) -> list[binding.LoadedKernel]:
+    key = source, nvrtc.options(gpu.architecture), nvrtc.version()
+    binary = cached(key, lambda: nvrtc.compile_source(source, gpu.architecture).binary)
+    sizes = [
+        binding.KernelLaunch(name, launch.blocks, launch.threads, launch.shared_bytes)
+        for name, launch in launches.items()
+    ]
+    return binding.load_kernels(binary, device, sizes)
+
+
+def _with_its_clusters(gpu: nvrtc.Gpu, device: torch.device) -> nvrtc.Gpu:
+    """Their size also depends on how the GPU is partitioned, so only the driver knows it."""
+    if gpu.architecture < FIRST_WITH_CLUSTERS:
+        return gpu
+    source = _source([f'extern "C" __global__ void {nvrtc.KERNEL_NAME}() {{}}'])
+    (kernel,) = _load(source, {nvrtc.KERNEL_NAME: largest_launch(gpu)}, gpu, device)
+    return gpu._replace(cluster_blocks=max(kernel.largest_cluster(), 1))
+
+
+def _checked_target(device: torch.device) -> Cuda | None:
+    if (gpu := nvrtc.find_gpu(device)) is None:
+        return None
+    target = Cuda(_with_its_clusters(gpu, device))
+    check_against_aten(target, device)
+    return target
 
 
 @functools.cache
 def find(device: torch.device) -> Cuda | None:
-    gpu = nvrtc.find_gpu(device)
-    if gpu is None:
-        return None
-    target, name = Cuda(gpu), nvrtc.KERNEL_NAME
-
-    source = _source([f'extern "C" __global__ void {name}() {{}}'])
-    load_nothing = functools.partial(target.build, source, {name: Launch(1, 1, 1, 1, {})}, device)
-    return target if works_or_warn(load_nothing) else None
+    if binding.can_load_kernels and binding.is_capturing(device):
+        raise RuntimeError(
+            f"TensorArray.scan: invalid state: the first rolled loop on {device} checks that GPU's "
+            "kernels, which a CUDA graph cannot capture; run the loop once before the capture"
+        )
+    return tried_or_warn(lambda: _checked_target(device))

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,8 +33,8 @@ _FEWEST_FOR_A_THREAD_EACH = 4096  # Fewer reductions would leave most of the GPU
 
 _MOST_THREADS = 512
 _MATMUL_THREADS = 256
-_TEAM = 8  # The largest thread block cluster that every GPU with clusters can run.
-_FIRST_WITH_CLUSTERS = 90
+_LARGEST_TEAM = 8  # A larger thread block cluster needs an attribute that is not portable.
+FIRST_WITH_CLUSTERS = 90
 _MOST_WEIGHTS_FOR_ONE_BLOCK = 2**14  # Up to here, a team's barriers cost more than it saves.
 
 
@@ -76,16 +77,21 @@ class Launch:
     team: int
     threads: int
     shares: dict[Matmul, MatmulShare]
+    shared_bytes: int = 0
 
     @property
     def blocks(self) -> int:
         return _rounded_up(math.ceil(self.rows / self.tile), self.team)
 
-    @property
-    def shared_bytes(self) -> int:
-        """All matmuls keep their weights, and take turns with one scratch space."""
-        shares = self.shares.values()
-        return 4 * (sum(s.weights for s in shares) + max((s.scratch for s in shares), default=0))
+
+def largest_launch(gpu: Gpu) -> Launch:
+    """Its blocks ask for as much as any kernel's."""
+    return Launch(_LARGEST_TEAM, 1, 1, _MOST_THREADS, {}, gpu.shared_bytes)
+
+
+def _shared_bytes(shares: Collection[MatmulShare]) -> int:
+    """All matmuls keep their weights, and take turns with one scratch space."""
+    return 4 * (sum(s.weights for s in shares) + max((s.scratch for s in shares), default=0))
 
 
 def reduced_dims(nest: Nest) -> list[int]:
@@ -176,7 +182,12 @@ def _has_independent_rows(body: Body, stages: list[Instruction], rows: int, dept
 
 def _fits(matmul: Matmul) -> bool:
     sizes = *matmul.a.shape, matmul.b.shape[2]
-    return _is_fixed(matmul) and sizes[0] == 1 and math.prod(sizes) <= _LARGEST_MATMUL
+    if not _is_fixed(matmul) or sizes[0] != 1 or math.prod(sizes) > _LARGEST_MATMUL:
+        return False
+    # A `Matrix` finds its elements in 32 bits.
+    return all(
+        sum(n * abs(s) for n, s in zip(v.shape[1:], v.strides[1:])) < 2**31 for v in matmul.views()
+    )
 
 
 def _with_rows(
@@ -185,11 +196,7 @@ def _with_rows(
     widest = max(items_of(stage) * threads_per_item(stage) // rows for stage in stages)
     matmuls = [stage for stage in stages if isinstance(stage, Matmul)]
     has_many_weights = sum(matmul.b.numel for matmul in matmuls) > _MOST_WEIGHTS_FOR_ONE_BLOCK
-    team = (
-        _TEAM
-        if has_many_weights and may_have_teams and gpu.architecture >= _FIRST_WITH_CLUSTERS
-        else 1
-    )
+    team = min(_LARGEST_TEAM, gpu.cluster_blocks) if has_many_weights and may_have_teams else 1
     if matmuls:
         # All blocks should run at once, and teams cannot fill every multiprocessor.
         tile = math.ceil(rows / (gpu.multiprocessors * (0.75 if team > 1 else 1)))
@@ -200,7 +207,9 @@ def _with_rows(
         tile = min(_rounded_up(tile, max(WARP // widest, 1)), rows)
     threads = max(_rounded_up(tile * widest, WARP), _MATMUL_THREADS if matmuls else 0)
     shares = {matmul: MatmulShare.of(matmul, rows, tile, team) for matmul in matmuls}
-    launch = Launch(rows, tile, team, min(threads, _MOST_THREADS), shares)
+    launch = Launch(
+        rows, tile, team, min(threads, _MOST_THREADS), shares, _shared_bytes(shares.values())
+    )
     return launch if widest <= _WIDEST_ROW and launch.shared_bytes <= gpu.shared_bytes else None
 
 

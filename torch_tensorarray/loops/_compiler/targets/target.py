@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,19 +12,20 @@ from ..ir.values import Buffer
 
 _MOST_CHANNEL_PAIRS = 16  # With more, a convolution is mostly a matmul, which ATen does better.
 
+_Result = TypeVar("_Result")
 
-def works_or_warn(load_nothing: Callable[[], object]) -> bool:
-    """Tries a target on an empty source. This comes first, since lowering relies on the target."""
+
+def tried_or_warn(trial: Callable[[], _Result]) -> _Result | None:
+    """None if a target fails its trial. This comes first, since lowering relies on the target."""
     try:
-        load_nothing()
+        return trial()
     except RuntimeError as error:
         warnings.warn(
             "torch_tensorarray: rolled loops call ATen for every operator, which is slower, "
-            f"because native code cannot be compiled and loaded here: {error}",
+            f"because native code does not work here: {error}",
             stacklevel=1,
         )
-        return False
-    return True
+        return None
 
 
 class ProductShape(NamedTuple):
