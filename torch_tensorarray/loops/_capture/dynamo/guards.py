@@ -346,7 +346,10 @@ def drop_guards_on_our_code(output: OutputGraph, own_globals: Mapping[str, objec
 
     def is_ours(source: Any) -> bool:
         scope = {**get_closure_vars(), "G": output.global_scope}
-        return is_held_by_us(source) and _is_our_own(eval(source.name, scope))
+        try:
+            return is_held_by_us(source) and _is_our_own(eval(source.name, scope))
+        except AttributeError:  # Torch 2.11 keeps a source for an attribute that it found missing.
+            return True
 
     def is_held_by_us(source: Any) -> bool:
         if hasattr(source, "base"):
