@@ -36,8 +36,8 @@ INLINE To convert(V x) {
   return static_cast<To>(x);
 }
 
-template <class V>
-INLINE V where(bool condition, V a, V b) {
+template <class Mask, class V>
+INLINE V where(Mask condition, V a, V b) {
   return condition ? a : b;
 }
 
@@ -80,9 +80,9 @@ INLINE void prefetch(const void* near, int64_t bytes) {
 
 // Each of these builds on what comes before it.
 // clang-format off
-#include "prelude/cuda_block.cuh"
 #include "prelude/operators.h"
 #include "prelude/complex.h"
 #include "prelude/linalg.h"
 #include "prelude/sequences.h"
+#include "prelude/cuda_block.cuh"
 // clang-format on

@@ -34,11 +34,21 @@ INLINE void wait_for_team() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+template <class T>
+INLINE T exchanged_in_warp(T x, int distance) {
+  return __shfl_xor_sync(~0u, x, distance);
+}
+
+template <class T>
+INLINE Complex<T> exchanged_in_warp(Complex<T> z, int distance) {
+  return {exchanged_in_warp(z.real, distance), exchanged_in_warp(z.imag, distance)};
+}
+
 // Each thread of the warp gets the total.
 template <class T, class Function>
 INLINE T combine_in_warp(T total, Function function) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    total = function(total, __shfl_xor_sync(~0u, total, distance));
+    total = function(total, exchanged_in_warp(total, distance));
   }
   return total;
 }

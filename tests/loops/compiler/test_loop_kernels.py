@@ -41,7 +41,10 @@ def _on(device, dtype):
     indirect=["device"],
 )
 def test_each_operator_in_each_dtype(dtype, device, programs):
-    left = check_cases(cases_for(dtype), dtype, device, programs)
+    cases = cases_for(dtype)
+    if device.type == "cuda" and dtype in INTEGERS:  # There, ATen multiplies no integer matrices.
+        cases = [case for case in cases if "@" not in case]
+    left = check_cases(cases, dtype, device, programs)
     if isinstance(targets.find(device), cuda.Cuda):  # There threads would race, or could not raise.
         left -= {
             "index_put",
@@ -54,6 +57,7 @@ def test_each_operator_in_each_dtype(dtype, device, programs):
             "max_pool3d_with_indices_backward",
         }
         left -= {"mm"} if dtype is torch.float64 else set()  # It is cuBLAS's.
+        left -= {"sort"} if device.type == "cuda" else set()  # Unless it is stable.
     if dtype in HALVES:  # In these, ATen rounds on the way.
         left -= {"index_put", "index_add", "scatter_add", "div"}
     assert not left

@@ -58,11 +58,11 @@ rule(aten.cumprod.default)(functools.partial(_running_total, Algorithm.RUNNING_P
 def _sort(
     builder: Builder, x: Term, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> list[Term]:
+    require(stable or builder.device.type == "cpu")  # On a GPU, ATen may reorder equal elements.
     x = _swapped(x, dim)
     results = builder.new(x.shape, x.dtype), builder.new(x.shape, torch.int64)
     length = x.shape[-1]
-    is_unstable = not stable and are_fixed(length) and length > _LONGEST_STABLE_SORT
-    if is_unstable and builder.device.type == "cpu":
+    if not stable and are_fixed(length) and length > _LONGEST_STABLE_SORT:
         _for_each_row(Algorithm.SELECT, (length, descending, True, True), results, x, (length,))
     else:
         _for_each_row(Algorithm.SORT, (descending,), results, x)

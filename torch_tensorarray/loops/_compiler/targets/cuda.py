@@ -7,6 +7,7 @@ import torch
 
 from ...._native import binding, nvrtc
 from ..ir.instructions import (
+    Algorithm,
     Body,
     DeviceCode,
     Fault,
@@ -18,7 +19,7 @@ from ..ir.instructions import (
     Matmul,
 )
 from ..ir.operators import REGISTER_DTYPES, Op
-from ..ir.sizes import is_bounded, most_in_a_typical_step, typical
+from ..ir.sizes import is_bounded, most, most_in_a_typical_step, typical
 from ..ir.values import Buffer, Type, View
 from .cache import cached
 from .cuda_check import check_against_aten
@@ -28,6 +29,13 @@ from .source import Functions
 from .target import ProductShape, Target, tried_or_warn
 
 _LARGEST_MATRIX = 8  # For linear algebra, in which one thread takes a whole one.
+# One thread takes a whole row too. SELECT is absent: it breaks ties as the CPU's topk does.
+_LONGEST_ROWS = {
+    Algorithm.RUNNING_SUM: 128,
+    Algorithm.RUNNING_PRODUCT: 128,
+    Algorithm.SORT: 32,
+    Algorithm.SEARCH: 128,
+}
 _LONGEST_REDUCTION = 2**13  # One warp takes it.
 _MOST_ELEMENTS = 2**21  # Threads count in 32 bits, also through a chunk of 1,024 steps.
 
@@ -35,6 +43,17 @@ _MOST_ELEMENTS = 2**21  # Threads count in 32 bits, also through a chunk of 1,02
 def _source(lines: list[str]) -> str:
     opening = ['#include "prelude/cuda.cuh"', "namespace tensorarray::prelude {"]
     return "\n".join([*opening, *lines, "}\n"])
+
+
+def _has_few_elements(view: View) -> bool:
+    return is_bounded(view.numel) and typical(view.numel) <= _MOST_ELEMENTS
+
+
+def _suits_a_thread(linalg: Linalg) -> bool:
+    if not linalg.lengths:
+        return max(linalg.parameters[:2]) <= _LARGEST_MATRIX
+    result, longest = linalg.results[0], _LONGEST_ROWS.get(linalg.algorithm, 0)
+    return _has_few_elements(result) and most(result.shape[1]) <= longest
 
 
 class Cuda(Target):
@@ -47,15 +66,15 @@ class Cuda(Target):
 
     def takes(self, instruction: Instruction) -> bool:
         if isinstance(instruction, Linalg):
-            return max(instruction.parameters[:2]) <= _LARGEST_MATRIX
+            return _suits_a_thread(instruction)
         assert isinstance(instruction, Map)
-        numel, shape = instruction.result.numel, instruction.shape
+        shape = instruction.shape
         # Threads that differ only in their index would race to add at the same place.
         shares_places = any(n != 1 and not s for n, s in zip(shape, instruction.result.strides))
         if instruction.op is Op.SCATTER and instruction.accumulates and shares_places:
             return False
         length = math.prod(shape[dim] for dim in instruction.reduced_dims())
-        is_small = is_bounded(numel) and typical(numel) <= _MOST_ELEMENTS
+        is_small = _has_few_elements(instruction.result)
         return is_small and most_in_a_typical_step(length) <= _LONGEST_REDUCTION
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype, reuses_b: bool) -> bool:

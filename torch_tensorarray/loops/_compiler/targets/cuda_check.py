@@ -50,7 +50,7 @@ class _Case:
 
 
 def _is_close(got: Tensor, wanted: Tensor) -> bool:
-    if wanted.dtype not in (torch.float32, torch.float64):
+    if wanted.dtype not in (torch.float32, torch.float64, torch.complex64):
         return got.equal(wanted)
     return got.allclose(wanted, rtol=1e-4, atol=1e-4, equal_nan=True)
 
@@ -117,9 +117,34 @@ def _linear_algebra(device: torch.device) -> _Case:
     return case
 
 
+def _complex_numbers(device: torch.device) -> _Case:
+    case, z = _Case("complex numbers", device), torch.view_as_complex(_fractions(_ROWS, 37, 2))
+    factor, square = case.given(z), case.result(z * z)
+    total = case.result((z * z).sum(1, keepdim=True)).expand(square.shape)
+    case.body = [
+        Nest([Map(Op.MUL, square, (factor, factor)), Map(Op.COPY, total, (square,), Op.ADD)])
+    ]
+    return case
+
+
+def _sequences(device: torch.device) -> _Case:
+    case, x = _Case("running totals, sorting and searching", device), _fractions(_ROWS, 9)
+    (values, order), length = x.sort(), x.shape[1]
+    rows, edges = case.given(x), case.result(values)
+    places = case.result(torch.searchsorted(values, x))
+    case.body = [
+        Linalg(Algorithm.RUNNING_SUM, (), (case.result(x.cumsum(1)),), (rows,), (length,)),
+        Linalg(Algorithm.RUNNING_PRODUCT, (), (case.result(x.cumprod(1)),), (rows,), (length,)),
+        Linalg(Algorithm.SORT, (False,), (edges, case.result(order)), (rows,), (length,)),
+        Linalg(Algorithm.SEARCH, (False,), (places,), (edges, rows), (length, length)),
+    ]
+    return case
+
+
 def _cases(device: torch.device) -> Iterator[_Case]:
     yield from (_recurrence(width, device) for width in _WIDTHS)
-    yield from (case(device) for case in (_functions, _other_dtypes, _linear_algebra))
+    for case in _functions, _other_dtypes, _complex_numbers, _linear_algebra, _sequences:
+        yield case(device)
 
 
 def check_against_aten(target: Target, device: torch.device) -> None:
