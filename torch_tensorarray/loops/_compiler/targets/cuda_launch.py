@@ -33,6 +33,7 @@ _FEWEST_FOR_A_THREAD_EACH = 4096  # Fewer reductions would leave most of the GPU
 
 _MOST_THREADS = 512
 _MATMUL_THREADS = 256
+_MOST_THREADS_WITH_MATMULS = 384  # Each then has 168 registers. With 128, a GRU's backward spills.
 _LARGEST_TEAM = 8  # A larger thread block cluster needs an attribute that is not portable.
 FIRST_WITH_CLUSTERS = 90
 _MOST_WEIGHTS_FOR_ONE_BLOCK = 2**14  # Up to here, a team's barriers cost more than it saves.
@@ -206,10 +207,9 @@ def _with_rows(
         tile = min(math.ceil(rows / gpu.multiprocessors), math.ceil(_MOST_THREADS / widest))
         tile = min(_rounded_up(tile, max(WARP // widest, 1)), rows)
     threads = max(_rounded_up(tile * widest, WARP), _MATMUL_THREADS if matmuls else 0)
+    threads = min(threads, _MOST_THREADS_WITH_MATMULS if matmuls else _MOST_THREADS)
     shares = {matmul: MatmulShare.of(matmul, rows, tile, team) for matmul in matmuls}
-    launch = Launch(
-        rows, tile, team, min(threads, _MOST_THREADS), shares, _shared_bytes(shares.values())
-    )
+    launch = Launch(rows, tile, team, threads, shares, _shared_bytes(shares.values()))
     return launch if widest <= _WIDEST_ROW and launch.shared_bytes <= gpu.shared_bytes else None
 
 

@@ -115,8 +115,11 @@ class CudaWriter(KernelWriter):
         ]
         parameters += [f"int64_t {self.symbol(symbol)}" for symbol in kernel.symbols]
         cluster = f"__cluster_dims__({launch.team}, 1, 1) " if launch.team > 1 else ""
+        # With matmuls, each block has a multiprocessor to itself. Unless it is told so, ptxas
+        # spills registers to make room for more blocks.
+        bounds = f"{launch.threads}, 1" if launch.shares else launch.threads
         return [
-            f'extern "C" __global__ void {cluster}__launch_bounds__({launch.threads})',
+            f'extern "C" __global__ void {cluster}__launch_bounds__({bounds})',
             f"{name}({', '.join(parameters)}) {{",
             f"  using This = Block<{launch.rows}, {launch.tile}, {launch.team}, {launch.threads}>;",
             *indented(["float* const shared = shared_memory();", *self.before_steps, *body]),
