@@ -5,6 +5,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
 CLANG ?= clang++
+GPU ?= H100
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(subst =,,$(TORCH))
@@ -22,7 +23,7 @@ CLANG_TESTS := not random_step and (not each_operator or bfloat16 or uint8)
 # libstdc++ must load right after libasan, or a thrown exception aborts.
 PRELOAD = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: demo test test-clang gpu-check sanitize sanitize-cuda benchmark lint format library
+.PHONY: demo test test-clang test-emulated test-faults test-nvrtc gpu-check sanitize sanitize-cuda benchmark lint format library
 
 demo: library
 	$(BIN)/python examples/one_line.py
@@ -39,9 +40,25 @@ test-clang: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not cuda' -k '$(CLANG_TESTS)' $(PYTEST_ARGS) \
 		tests/array/test_contiguous.py tests/array/test_join.py tests/loops/compiler/test_loop_kernels.py
 
+# csrc/cuda and the code that launches kernels, on a stand-in for CUDA's runtime.
+STAND_IN = PYTHONPATH=tests/tools $(BIN)/python -m cuda_stand_in
+EMULATED_TESTS := tests/gpu tests/array/test_join.py tests/array/test_contiguous.py
+
+test-emulated: library
+	$(STAND_IN) --sanitize address --every-line $(EMULATED_TESTS) $(PYTEST_ARGS)
+	$(STAND_IN) --sanitize thread -k 'not compile' $(EMULATED_TESTS) $(PYTEST_ARGS)
+
+test-faults: library
+	$(STAND_IN).faults
+
+# It needs a CUDA build of torch, and no GPU.
+NVRTC_TESTS ?= tests/gpu
+test-nvrtc: library
+	$(BIN)/pytest -q -n 2 --dist worksteal --compile-for-gpu --gpu $(GPU) $(NVRTC_TESTS) $(PYTEST_ARGS)
+
 # Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
-	PYTHONPATH="tests/tools:$$PYTHONPATH" $(PYTHON) -m gpu_check $(CHECK_ARGS)
+	PYTHONPATH="tests/tools:$$PYTHONPATH" $(PYTHON) -m gpu_check $(if $(RUN),--run $(RUN)) $(CHECK_ARGS)
 
 # It builds first, since the preload slows the compiler too.
 # Python itself leaks at exit, so tests/array/test_stress.py looks for leaks instead.
@@ -57,7 +74,7 @@ sanitize-cuda: library
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=tensorarray --kernel-name kns=fused_steps \
 			$(BIN)/pytest -q --require-cuda -m 'cuda and not slow' -k '$(SANITIZED_CUDA_TESTS)' \
-			tests/array/test_join.py tests/array/test_contiguous.py tests/loops/compiler/test_loop_launches.py $(PYTEST_ARGS) \
+			$(EMULATED_TESTS) tests/loops/compiler/test_loop_launches.py $(PYTEST_ARGS) \
 			|| exit 1; \
 	done
 

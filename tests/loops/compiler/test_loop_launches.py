@@ -2,6 +2,7 @@
 
 import functools
 import textwrap
+from dataclasses import replace
 
 import emulated_gpu
 import pytest
@@ -9,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled
 from modes import device_assertion
-from operator_cases import DTYPES, cases_for, check_cases
 from torch import nn
 from torch.testing import assert_close
 
 from torch_tensorarray import TensorArray, scan, while_loop
-from torch_tensorarray._native import binding, nvrtc
+from torch_tensorarray._native import nvrtc
 from torch_tensorarray.loops._compiler import targets
 from torch_tensorarray.loops._compiler.ir.instructions import Kernel, Loop, Matmul, While, walk
+from torch_tensorarray.loops._compiler.ir.values import Type, View
 from torch_tensorarray.loops._compiler.lower.aten import is_pointwise
 from torch_tensorarray.loops._compiler.targets import cuda, cuda_launch
 
@@ -88,12 +89,8 @@ def test_a_teams_matmuls_and_reductions_without_a_gpu(device):
 @pytest.mark.parametrize(("barrier", "width"), [("__syncthreads", 70), ("wait_for_team", 140)])
 def test_the_emulator_notices_a_missing_barrier(device, monkeypatch, barrier, width):
     x, (up, down) = torch.randn(3, 9, width), torch.randn(2, width, width) / width**0.5
-    build = emulated_gpu.Emulator.build
-
-    def without_barrier(self, source, *rest):
-        return build(self, source.replace(f"{barrier}()", ""), *rest)
-
-    monkeypatch.setattr(emulated_gpu.Emulator, "build", without_barrier)
+    source = cuda._source
+    monkeypatch.setattr(cuda, "_source", lambda lines: source(lines).replace(f"{barrier}()", ""))
     with pytest.raises(AssertionError, match="not close"):
         assert_like_plain(rolled, two_layers, x, up, down, **TOLERANCES)
 
@@ -275,7 +272,6 @@ def test_without_nvrtc_and_on_gpus_without_clusters(monkeypatch, shared_bytes):
     gpu = nvrtc.find_gpu(torch.device("cuda", 0))
     smaller = shared_bytes and gpu._replace(shared_bytes=min(shared_bytes, gpu.shared_bytes))
     monkeypatch.setitem(targets.FINDERS, "cuda", lambda device: smaller and cuda.Cuda(smaller))
-    monkeypatch.setattr(cuda_launch, "_FIRST_WITH_CLUSTERS", 10**6)
     torch.compiler.reset()
     width = 170 + (shared_bytes or 0) // 2**16  # A plan of its own.
     x, w = leaf(5, 9, width, device="cuda"), weights(width, width, "cuda")
@@ -313,41 +309,55 @@ def test_on_another_stream_and_inside_a_users_graph():
     assert_close(results, rnn(x, w, False), **TOLERANCES)
 
 
-class CompiledByNvrtc(emulated_gpu.Emulator):
-    """Also compiles for the real GPU what it emulates."""
+@on("cpu", CUDA, "emulated")
+def test_signed_integers_wrap_around(device, programs):
+    """A compiler that may assume no overflow folds each of these comparisons."""
 
-    def build(self, source, launches, device):
-        assert nvrtc.compile_source(source, self.gpu.architecture).startswith(b"\x7fELF")
-        self.teams = {*getattr(self, "teams", ()), *(launch.team for launch in launches.values())}
-        return super().build(source, launches, device)
+    def wrapped(x):
+        signs = x * 1103515245 < 0, x + 5 > x, x - 5 < x, -x < 0, x.abs() < 0, x * 2 // 2 == x
+        totals = x.sum(dtype=x.dtype), x.cumsum(0, dtype=x.dtype), x.cumprod(0, dtype=x.dtype)
+        return *signs, *totals, x << 20, x // -1, x * x, -x, x.abs()
+
+    def step(_, xs):
+        return None, [wrapped(x) for x in xs]
+
+    def extremes(dtype):
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        row = [least + 1, most, most - 3, most // 3, -most // 5, 2, 3, -2, 0]
+        return torch.tensor([row, row[::-1]], dtype=dtype, device=device)
+
+    xs = [extremes(torch.int32), extremes(torch.int64)]
+    assert_close(*(scan(step, None, xs, compile=compile)[1] for compile in (True, False)))
+    assert not left_to_aten(programs)
 
 
-@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
-@pytest.mark.parametrize("gpu", [nvrtc.Gpu(75, 40, 65536), emulated_gpu.H100])
-def test_nvrtc_compiles_matmuls_arrays_and_regions(gpu):
-    """It needs no GPU."""
-
-    def regions(a, compile):
+@on(CUDA, EMULATED)
+@pytest.mark.parametrize(
+    ("length", "left"), [(32, set()), (33, {"sort"}), (129, {"sort", "cumsum", "searchsorted"})]
+)
+def test_one_thread_takes_only_a_short_row(device, length, left, programs):
+    def loop(xs, compile):
         def step(h, x):
-            inner = scan(lambda h, row: (h * 0.5 + row, None), h, x, compile=compile)[0]
-            solved = torch.linalg.solve_ex(x @ x.T + torch.eye(3), inner)[0]
-            return torch.cond(solved.sum() > 0, torch.sin, torch.cos, [solved]), inner
+            edges, order = (h + x).sort(stable=True)
+            places = torch.searchsorted(edges, x), torch.bucketize(x, edges[0])
+            return edges.cumsum(1).sin(), (order, *places, x.topk(2)[0])
 
-        return scan(step, a[0, 0], a, compile=compile)
+        return scan(step, xs[0], xs, compile=compile)
 
-    width = 100 if gpu.architecture < 90 else 200
-    x, w = leaf(3, 5, width, device="cpu"), weights(width, width, "cpu")
-    with emulated_gpu.for_the_cpu(target := CompiledByNvrtc(gpu)):
-        assert_like_plain(rolled, by_parents, x, w, torch.zeros(3, 5).long(), **TOLERANCES)
-        assert_like_plain(rolled, regions, leaf(2, 3, 3, device="cpu"), **TOLERANCES)
-    assert (max(target.teams) > 1) == (gpu.architecture >= 90)
+    xs = torch.randn(3, 5, length, dtype=torch.float64, device=device)
+    assert_close(loop(xs, True), loop(xs, False))
+    assert left_to_aten(programs) == {"topk", *left}
 
 
-@pytest.mark.skipif(not binding.can_load_kernels, reason="needs a CUDA build")
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_nvrtc_compiles_each_operator(dtype, programs):
-    with emulated_gpu.for_the_cpu(CompiledByNvrtc(emulated_gpu.H100)):
-        check_cases(cases_for(dtype), dtype, torch.device("cpu"), programs)
+def test_a_matmul_beyond_32_bit_offsets_is_left_to_cublas():
+    def fits(row_stride):
+        result, a, b = (
+            View.new(Type((1, 4, 4), torch.float32, torch.device("meta"))) for _ in "rab"
+        )
+        matmul = Matmul(result, replace(a, strides=(0, row_stride, 1)), b, None, True)
+        return cuda.Cuda(emulated_gpu.H100).can_launch([matmul])
+
+    assert fits(2**28) and not fits(2**30)
 
 
 @pytest.mark.cuda

@@ -2,30 +2,16 @@
 
 // What csrc/prelude and the generated source need of CUDA, for the host's compiler.
 
-#include "scheduler.h"
+#include "keywords.h"
 
-#define __global__
-#define __device__
-#define __forceinline__ inline
-#define __shared__
-#define __align__(bytes)
-#define __cluster_dims__(...)
-#define __launch_bounds__(...)
 #define __builtin_assume assert
 #define assert(condition) ((condition) ? void() : emulator::fail(#condition))
-#define __syncthreads emulator::wait_for_block
 #define memcpy __builtin_memcpy
 #define dynamic_shared (*shared_of_the_block)
-#define threadIdx emulator::self->thread
-#define blockIdx emulator::self->block
 // The other piece of assembly is a prefetch.
 #define asm
 #define volatile(text, ...) \
   (__builtin_strstr(#text, "barrier.cluster") ? emulator::wait_for_team() : void())
-
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
 
 template <typename T>
 T min(T a, T b) {
@@ -57,12 +43,3 @@ EACH_OF_FOUR(log10, log1p, log2, nearbyint)
 EACH_OF_FOUR(pow, sin, sinh, sqrt)
 EACH_OF_FOUR(tan, tanh, trunc, fma)
 #define fmaf fma
-
-// Braces evaluate their items in order.
-template <typename... Parameters>
-void call_with_words(void (*kernel)(Parameters...), const int64_t* words) {
-  struct Call {
-    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
-  };
-  Call{kernel, __builtin_bit_cast(Parameters, *words++)...};
-}

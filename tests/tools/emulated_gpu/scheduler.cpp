@@ -5,11 +5,23 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+// This file is never instrumented. Under the thread sanitizer it says which fiber runs, and that
+// only barriers and the ends of a launch order two of them.
+#ifdef WATCHES_FOR_RACES
+#include <sanitizer/tsan_interface.h>
+extern "C" void AnnotateIgnoreWritesBegin(const char*, int);
+extern "C" void AnnotateIgnoreWritesEnd(const char*, int);
+#define FOR_RACES(statement) statement
+#else
+#define FOR_RACES(statement)
+#endif
 
 namespace tensorarray::prelude {
 float* shared_of_the_block;
@@ -23,9 +35,23 @@ namespace {
 
 constexpr unsigned kWarp = 32;
 
+// Teams take turns with at least so many fibers. A race shows only between two different ones.
+#ifdef WATCHES_FOR_RACES
+constexpr unsigned kFewestFibers = 1031;
+#else
+constexpr unsigned kFewestFibers = 0;
+#endif
+
 struct Fiber;
-using Barrier = std::vector<Fiber*>;  // Those that wait at it.
 using Jump = void* [5];
+
+struct Barrier {
+  std::vector<Fiber*> waiting;
+  // Two uses in a row must differ to the sanitizer, since a fiber may reach the second before
+  // another has left the first.
+  char uses[2];
+  bool is_odd = false;
+};
 
 struct Block {
   std::vector<float> shared;
@@ -37,19 +63,28 @@ struct Block {
 struct Fiber {
   Fiber() {}  // Leaves the stack untouched.
   ThreadView view;
-  Block* block;  // Null once the kernel has returned.
+  Block* block = nullptr;  // Null once the kernel has returned.
+  void* context;           // The sanitizer's.
   Jump resume;
-  char stack[1 << 16];
+  char stack[1 << 17];
 };
 
-Kernel kernel;
-const int64_t* arguments;
-unsigned block_size, team_size;
+// The sanitizer also sees into `new` and `memmove`, and would report this file's own lists.
+struct Unwatched {
+  Unwatched() { FOR_RACES(AnnotateIgnoreWritesBegin(__FILE__, __LINE__)); }
+  ~Unwatched() { FOR_RACES(AnnotateIgnoreWritesEnd(__FILE__, __LINE__)); }
+};
+
+const Function* kernel;
+void** arguments;
+unsigned block_size;
 std::deque<Fiber> fibers;
+size_t next_fiber;
 std::vector<Fiber*> ready;
 Fiber* current;
-Barrier team_barrier;
+Barrier* team_barrier;
 Jump scheduler;
+[[maybe_unused]] char launch_start, launch_end;
 std::minstd_rand generator;
 const char* failure;
 std::mutex mutex;
@@ -69,13 +104,16 @@ int launch_count;
 void serve() {
   while (true) {
     switch_fiber(current->resume, scheduler);
-    kernel(arguments);
+    FOR_RACES(__tsan_acquire(&launch_start));
+    kernel->call(kernel->entry, arguments);
+    FOR_RACES(__tsan_release(&launch_end));
     current->block = nullptr;
   }
 }
 
 [[gnu::noipa]] void add_fiber() {
   current = &fibers.emplace_back();
+  FOR_RACES(current->context = __tsan_create_fiber(0));
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {current->stack, 0, sizeof(current->stack)};
@@ -85,39 +123,57 @@ void serve() {
   }
 }
 
-void release(Barrier& barrier) {
-  std::shuffle(barrier.begin(), barrier.end(), generator);
-  ready.insert(ready.end(), barrier.begin(), barrier.end());
-  barrier.clear();
+void release(std::vector<Fiber*>& waiting) {
+  std::shuffle(waiting.begin(), waiting.end(), generator);
+  ready.insert(ready.end(), waiting.begin(), waiting.end());
+  waiting.clear();
 }
 
 void wait(Barrier& barrier, unsigned count) {
-  barrier.push_back(current);
-  if (barrier.size() == count) {
-    release(barrier);
+  [[maybe_unused]] char* use = barrier.uses + barrier.is_odd;
+  FOR_RACES(__tsan_release(use));
+  {
+    const Unwatched unwatched;
+    barrier.waiting.push_back(current);
+    if (barrier.waiting.size() == count) {
+      barrier.is_odd = !barrier.is_odd;
+      release(barrier.waiting);
+    }
   }
   switch_fiber(current->resume, scheduler);
+  FOR_RACES(__tsan_acquire(use));
 }
 
-void run_team(unsigned first_block, unsigned shared_bytes) {
-  std::vector<Block> blocks(team_size, {std::vector<float>(shared_bytes / sizeof(float), NAN),
-                                        std::vector<int64_t>(block_size)});
-  const unsigned count = team_size * block_size;
-  team_barrier.clear();
-  for (unsigned n = 0; n < count; ++n) {
-    Block& block = blocks[n / block_size];
-    fibers[n].view = {{n % block_size}, {first_block + n / block_size}};
-    fibers[n].block = &block;
-    team_barrier.push_back(&fibers[n]);
+void resume(Fiber* fiber) {
+  current = fiber;
+  self = &fiber->view;
+  tensorarray::prelude::shared_of_the_block = fiber->block->shared.data();
+  FOR_RACES(void* own = __tsan_get_current_fiber());
+  FOR_RACES(__tsan_switch_to_fiber(fiber->context, __tsan_switch_to_fiber_no_sync));
+  switch_fiber(scheduler, fiber->resume);
+  FOR_RACES(__tsan_switch_to_fiber(own, __tsan_switch_to_fiber_no_sync));
+}
+
+void run_team(unsigned first_block, Grid grid) {
+  std::vector<Block> blocks(kernel->team,
+                            {std::vector<float>(grid.shared_bytes / sizeof(float), NAN),
+                             std::vector<int64_t>(block_size)});
+  const auto barrier = std::make_unique<Barrier>();
+  team_barrier = barrier.get();
+  std::vector<Fiber*> team;
+  next_fiber = kFewestFibers ? next_fiber : 0;
+  for (unsigned n = 0; n < kernel->team * block_size; ++n) {
+    Fiber& fiber = fibers[next_fiber++ % fibers.size()];
+    fiber.view = {{n % block_size}, {first_block + n / block_size}, {grid.blocks}};
+    fiber.block = &blocks[n / block_size];
+    team.push_back(&fiber);
   }
-  for (release(team_barrier); !ready.empty();) {
-    current = ready.back();
-    self = &current->view;
-    tensorarray::prelude::shared_of_the_block = current->block->shared.data();
+  for (release(barrier->waiting = team); !ready.empty();) {
+    Fiber* fiber = ready.back();
     ready.pop_back();
-    switch_fiber(scheduler, current->resume);
+    resume(fiber);
   }
-  if (std::any_of(fibers.begin(), fibers.begin() + count, [](Fiber& f) { return f.block; })) {
+  if (std::any_of(team.begin(), team.end(), [](Fiber* fiber) { return fiber->block; })) {
     fail("a thread waits at a barrier that others never reach");
     fibers.clear();
   }
@@ -130,7 +186,7 @@ void wait_for_block() {
 }
 
 void wait_for_team() {
-  wait(team_barrier, team_size * block_size);
+  wait(*team_barrier, kernel->team * block_size);
 }
 
 int64_t exchange_in_warp(int64_t value, unsigned distance) {
@@ -147,29 +203,40 @@ void fail(const char* cause) {
   failure = failure ? failure : cause;
 }
 
-void launch(Kernel entry, const int64_t* words, unsigned blocks, unsigned team, unsigned threads,
-            unsigned shared_bytes) {
+const char* run(const Function& function, void** addresses, Grid grid) {
   const std::lock_guard lock(mutex);
+  const Unwatched unwatched;
   ++launch_count;
-  kernel = entry;
-  arguments = words;
-  team_size = team;
-  block_size = threads;
+  kernel = &function;
+  arguments = addresses;
+  block_size = grid.threads;
   failure = nullptr;
   generator.seed();
-  while (fibers.size() < team * threads) {
+  while (fibers.size() < std::max(function.team * grid.threads, kFewestFibers)) {
     add_fiber();
   }
   std::vector<unsigned> teams;
-  for (unsigned first = 0; first < blocks; first += team) {
-    teams.push_back(first);
+  for (unsigned first = 0; first < grid.blocks; first += function.team) {
+    if (first / function.team % grid.sampling == 0 || first + function.team == grid.blocks) {
+      teams.push_back(first);
+    }
   }
   std::shuffle(teams.begin(), teams.end(), generator);
+  FOR_RACES(__tsan_release(&launch_start));
   for (size_t n = 0; n < teams.size() && !failure; ++n) {
-    run_team(teams[n], shared_bytes);
+    run_team(teams[n], grid);
   }
-  if (failure) {
-    throw std::runtime_error(std::string("device-side assertion: ") + failure);
+  FOR_RACES(__tsan_acquire(&launch_end));
+  return failure;
+}
+
+void run_on_words(const Function& function, const int64_t* words, Grid grid) {
+  std::vector<void*> addresses;
+  for (unsigned n = 0; n < function.parameter_count; ++n) {
+    addresses.push_back(const_cast<int64_t*>(words + n));
+  }
+  if (const char* cause = run(function, addresses.data(), grid)) {
+    throw std::runtime_error(std::string("device-side assertion: ") + cause);
   }
 }
 
