@@ -1,5 +1,7 @@
 import argparse
+import functools
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -8,26 +10,19 @@ import torch
 
 import gpu_check
 
-from .parts import run_command, run_tests
+from .parts import Outcome, run_command, run_tests
+from .report import Report
 
 ROOT = Path(__file__).parents[3]
-# The share of the time limit at which the tests stop. The benchmarks then have the device alone.
-TESTS_END = 0.65
-# Each with its arguments, and its weight in sharing the time that is left.
-BENCHMARKS = {
-    "stack": ([], 1),
-    "against_list": ([], 2),
-    "contiguous": ([], 2),
-    "loops": (["--no-plot", "--peers", "JAX", "JAX unroll 8", "cuDNN"], 5),
-    "against_jax": ([], 4),
-    "arrays_in_loops": ([], 2),
-}
+SELF_CHECK = [sys.executable, "-m", "torch_tensorarray"]
+PEERS = ["--no-plot", "--peers", "JAX", "JAX unroll 8", "cuDNN"]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m gpu_check", description=gpu_check.__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--minutes", type=float, default=7.8, help="the time limit")
+    parser.add_argument("--run", type=int, choices=[1, 2], help="only that run; by default both")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the time limit of each run")
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check.md")
     args = parser.parse_args()
@@ -38,48 +33,78 @@ def parse_arguments():
     return args
 
 
-def write_report(path, outcomes):
-    rows = [f"| {name} | {o.summary} | {seconds:.0f} |" for name, (o, seconds) in outcomes.items()]
-    sections = [f"\n## {name}\n\n```\n{o.text.strip()}\n```" for name, (o, _) in outcomes.items()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(
-        "\n".join(["| Part | Outcome | Seconds |", "|---|---|---|", *rows, *sections, ""])
-    )
+def sanitized(tool, deadline):
+    """The self-check, since it is short and launches each kind of kernel."""
+    folders = [*os.get_exec_path(), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    if program is None:
+        return Outcome("skipped: no compute-sanitizer", "", True)
+    command = [program, "--tool", tool, "--error-exitcode", "1"]
+    command += ["--kernel-name", "kns=tensorarray", "--kernel-name", "kns=fused_steps"]
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return run_command([*command, *SELF_CHECK], deadline, env)
+
+
+def parts_of(run, args, report):
+    """In the order of their worth: a name, a weight in sharing the time, and what to call."""
+
+    def benchmark(name, *options):
+        command = [sys.executable, f"benchmarks/{name}.py", "--device", args.device, *options]
+        return functools.partial(run_command, command)
+
+    def tests(deadline):
+        return run_tests("tests", args.device, args.workers, deadline, report.folder / "claims")
+
+    if run == 1:
+        return [
+            ("Self-check", 3, functools.partial(run_command, SELF_CHECK)),
+            ("Tests", 9, tests),
+            ("RNN and LSTM", 4, benchmark("loops", *PEERS, "--workloads", "rnn", "lstm")),
+        ]
+    others = "gru", "elementwise", "random-access"
+    return [
+        ("memcheck", 3, functools.partial(sanitized, "memcheck")),
+        ("racecheck", 3, functools.partial(sanitized, "racecheck")),
+        ("roll on libraries' shapes", 4, benchmark("library_shapes")),
+        ("Other cells", 3, benchmark("loops", *PEERS, "--workloads", *others)),
+        ("against_jax", 2, benchmark("against_jax")),
+        *(
+            (name, 1, benchmark(name))
+            for name in ("stack", "against_list", "contiguous", "arrays_in_loops")
+        ),
+        ("Tests", 3, tests),  # Those that the first run had no time for.
+    ]
+
+
+def carry_out(run, args, report):
+    end = time.monotonic() + 60 * args.minutes
+
+    def part(name, call, deadline):
+        began, outcome = time.monotonic(), call(deadline)
+        print(f"{name}: {outcome.summary}", flush=True)
+        report.add(name, outcome, time.monotonic() - began)
+        return outcome.is_good
+
+    build = functools.partial(run_command, [sys.executable, "-c", "import torch_tensorarray"])
+    parts = parts_of(run, args, report) if part("Build", build, end) else []
+    for number, (name, weight, call) in enumerate(parts):
+        share, now = weight / sum(weight for _, weight, _ in parts[number:]), time.monotonic()
+        part(name, call, now + (end - now) * share)
 
 
 def main():
-    args, start, outcomes = parse_arguments(), time.monotonic(), {}
-    limit, report = 60 * args.minutes, args.report.resolve()
+    args = parse_arguments()
+    report = Report(args.report.resolve(), goes_on=args.run == 2)
     os.chdir(ROOT)
     search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     os.environ.update(PYTHONPATH=search_path, PYTHONUNBUFFERED="1")
     if args.device == "cuda":  # Code for this GPU alone compiles soonest.
         capability = "{}.{}".format(*torch.cuda.get_device_capability())
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", capability)
-
-    def part(name, run, *arguments):
-        began = time.monotonic()
-        outcome = run(*arguments)
-        outcomes[name] = outcome, time.monotonic() - began
-        print(f"{name}: {outcome.summary}", flush=True)
-        write_report(report, outcomes)  # After each part, in case this process is stopped.
-        return outcome.is_good
-
-    python, end, tests_end = sys.executable, start + limit, start + TESTS_END * limit
-    if part("Build", run_command, [python, "-c", "import torch_tensorarray"], end):
-        self_check_end = min(time.monotonic() + 60, end)
-        part("Self-check", run_command, [python, "-m", "torch_tensorarray"], self_check_end)
-        part("Tests", run_tests, "tests", args.device, args.workers, tests_end)
-        weight_left = sum(weight for _, weight in BENCHMARKS.values())
-        for name, (options, weight) in BENCHMARKS.items():
-            command = [python, f"benchmarks/{name}.py", "--device", args.device, *options]
-            now = time.monotonic()
-            part(
-                f"Benchmark {name}", run_command, command, now + (end - now) * weight / weight_left
-            )
-            weight_left -= weight
-    print(f"The report is {report}")
-    return 0 if all(outcome.is_good for outcome, _ in outcomes.values()) else 1
+    for run in [args.run] if args.run else [1, 2]:
+        carry_out(run, args, report)
+    print(f"The report is {report.path}")
+    return 0 if report.is_good() else 1
 
 
 sys.exit(main())

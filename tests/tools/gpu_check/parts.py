@@ -60,26 +60,29 @@ def _results(claims):
     return results
 
 
-def run_tests(folder, device, workers, deadline):
-    with tempfile.TemporaryDirectory() as scratch:
-        claims = Path(scratch)
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "gpu_check.worker"]
-        command += ["-p", "no:cacheprovider", folder, f"--claims={claims}", f"--on-device={device}"]
-        search_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(search_path)}
+def run_tests(folder, device, workers, deadline, claims):
+    """Goes on from the outcomes in `claims`. A test that was cut off there gets another turn."""
+    claims.mkdir(parents=True, exist_ok=True)
+    for claim in claims.iterdir():
+        if not claim.read_text():
+            claim.unlink()
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "gpu_check.worker"]
+    command += ["-p", "no:cacheprovider", folder, f"--claims={claims}", f"--on-device={device}"]
+    search_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(search_path)}
 
-        def work(_):
-            """Starts a process again for as long as tests are left. Returns their last words."""
-            runs = [run_command(command, deadline, env)]
-            while runs[-1].summary != OUT_OF_TIME and any(
-                outcome == "not run" for outcome, _ in _results(claims).values()
-            ):
-                runs.append(run_command(command, deadline, env))
-            return [_tail(run.text) for run in runs if not run.is_good]
+    def work(_):
+        """Starts a process again for as long as tests are left. Returns their last words."""
+        runs = [run_command(command, deadline, env)]
+        while runs[-1].summary != OUT_OF_TIME and any(
+            outcome == "not run" for outcome, _ in _results(claims).values()
+        ):
+            runs.append(run_command(command, deadline, env))
+        return [_tail(run.text) for run in runs if not run.is_good]
 
-        with ThreadPoolExecutor(workers) as pool:
-            last_words = [text for texts in pool.map(work, range(workers)) for text in texts]
-        results = _results(claims)
+    with ThreadPoolExecutor(workers) as pool:
+        last_words = [text for texts in pool.map(work, range(workers)) for text in texts]
+    results = _results(claims)
 
     counts = Counter(outcome for outcome, _ in results.values())
     bad = {n: r for n, r in sorted(results.items()) if r[0] not in ("passed", "skipped", "not run")}

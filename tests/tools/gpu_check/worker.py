@@ -14,6 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 
+# The tests of our own kernels and launches come first. The others mostly run ATen's.
+_FIRST_FILES = """
+    test_array_kernels test_join test_contiguous test_loop_launches test_loop_kernels
+    test_loop_aten_results
+""".split()
 ALL_TESTS = "tests.json"
 _SECONDS_FOR_A_TEST = 150  # Then it hangs, and its process ends.
 
@@ -61,6 +66,9 @@ class _Worker:
     def pytest_runtestloop(self, session):
         items = sorted(filter(self._is_wanted, session.items), key=lambda item: item.nodeid)
         random.Random(0).shuffle(items)  # If time runs out, every file has had its share.
+        items.sort(
+            key=lambda i: (i.path.stem not in _FIRST_FILES, bool(i.get_closest_marker("slow")))
+        )
         _write_whole(self.folder / ALL_TESTS, [item.nodeid for item in items])
         for number, item in enumerate(items):
             claim = self.folder / str(number)
