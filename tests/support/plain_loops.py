@@ -487,7 +487,7 @@ def triangle(x, w):
 
 @loop
 def events_at_other_times(x, w):
-    times, out, j = torch.arange(len(x)) * 0.7, torch.zeros_like(x), 0
+    times, out, j = torch.arange(len(x), device=x.device) * 0.7, torch.zeros_like(x), 0
     for t, row in enumerate(x):
         while j < len(times) and times[j] <= t:
             out[j] = row @ w * (t - times[j])

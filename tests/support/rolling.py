@@ -63,13 +63,14 @@ def assert_takes_no_python_for_a_step(rolled, short, long):
     assert lines_run(rolled, *long) - lines_run(rolled, *short) < 100
 
 
-def rolls(function, *parameters, rolled=None, device="cpu"):
+def rolls(function, *parameters, rolled=None, device="cpu", may_take_python=False):
     """For a function of `x`, whose shape is [steps, 3, 4]."""
     rolled = rolled or roll(function, strict=True)
     inputs = [weights(steps, 3, 4).to(device) for steps in (9, 1, 14, 114)]
     for x in inputs[:3]:
         assert_agrees(function, rolled, x, parameters)
-    assert_takes_no_python_for_a_step(lambda x: rolled(x.clone()), inputs[2:3], inputs[3:])
+    if not may_take_python:
+        assert_takes_no_python_for_a_step(lambda x: rolled(x.clone()), inputs[2:3], inputs[3:])
 
 
 def agrees(function, *parameters):

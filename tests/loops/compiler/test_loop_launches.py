@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled
 from modes import device_assertion
+from plain_loops import events_at_other_times
 from torch import nn
 from torch.testing import assert_close
 
-from torch_tensorarray import TensorArray, scan, while_loop
+from torch_tensorarray import TensorArray, roll, scan, while_loop
 from torch_tensorarray._native import nvrtc
 from torch_tensorarray.loops._compiler import targets
 from torch_tensorarray.loops._compiler.ir.instructions import Kernel, Loop, Matmul, While, walk
@@ -264,6 +265,21 @@ def test_a_bad_index_in_a_generated_kernel_is_a_device_assertion(device, index, 
                 textwrap.dedent(statements),
                 {"torch": torch, "scan": scan, "TensorArray": TensorArray},
             )
+
+
+@on(CUDA, EMULATED)
+def test_a_refusal_at_run_time_is_no_device_assertion(device):
+    def step(_, x):
+        return None, x.bincount(minlength=3)
+
+    with pytest.raises(RuntimeError, match=r"^The loop cannot be rolled: bincount outgrows"):
+        scan(step, None, torch.tensor([[0, 2], [1, 3]], device=device), compile=True)
+
+
+@on(CUDA, EMULATED)
+def test_a_wrong_guess_of_rolls_is_no_device_assertion(device):
+    x, w = torch.randn(9, 3, 4, device=device), torch.randn(4, 4, device=device)
+    assert_close(roll(events_at_other_times, strict=True)(x, w), events_at_other_times(x, w))
 
 
 @pytest.mark.cuda

@@ -11,11 +11,17 @@ from torch import nn
 from torch.testing import assert_close
 
 from torch_tensorarray import roll
+from torch_tensorarray.loops._compiler import targets
 
 sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
 from library_loops import LIBRARIES, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+
+# On a GPU, the host checks at each step that such an array has room.
+WITH_GROWING_ARRAYS = """
+    with_arrays break_and_else while_with_continue all_earlier_elements growing_by_cat
+""".split()
 
 
 @pytest.mark.slow
@@ -24,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with require
 def test_a_loop_rolls(name, device):
     w, rolled = weights(4, 4), roll(LOOPS[name], strict=True)
     on_the_device = lambda own: lambda x: own(x.to(device), w.to(device))
-    rolls(on_the_device(LOOPS[name]), w, rolled=on_the_device(rolled))
+    waits = name in WITH_GROWING_ARRAYS and targets.find(device).is_asynchronous
+    rolls(on_the_device(LOOPS[name]), w, rolled=on_the_device(rolled), may_take_python=waits)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from .library import define
 
 _INT64_LIMIT = 2.0**63 - 4096  # With room for the rounding of an estimate in float64.
 _OVERFLOWS = f"{CANNOT_ROLL}a Python int in the step outgrows int64; use compile=False"
+WRONG_GUESS = "an inner loop takes more than one step"  # `roll` then traces the loop again.
 
 
 _predicate = contextvars.ContextVar[Tensor | None]("predicate", default=None)
@@ -31,6 +32,11 @@ def only_where(predicate: Tensor) -> Iterator[None]:
         yield
     finally:
         _predicate.reset(token)
+
+
+def is_only_about_rolling(error: str, message: str) -> bool:
+    """Whether the plain loop would go on where this check fails."""
+    return message == WRONG_GUESS or (error == "RuntimeError" and message.startswith(CANNOT_ROLL))
 
 
 def raise_error(error: str, message: str) -> NoReturn:

@@ -10,6 +10,8 @@ from .terms import Builder, Term, require, rule
 
 @rule(_checks.check)
 def _check(builder: Builder, is_fine: Term, error: str, message: str) -> list[Term]:
+    # A GPU can only assert, and after that it runs nothing, not even the plain loop.
+    require(not (builder.target.is_asynchronous and _checks.is_only_about_rolling(error, message)))
     fault = Fault(
         "a check in the step of a rolled loop failed",
         lambda *_: _checks.raise_error(error, message),

@@ -19,7 +19,7 @@ from ..._capture.branches.present import is_in_a_step
 from ..._capture.errors.refusals import was_found_by_tracing
 from ..._carry import cannot_roll
 from ..._errors import BAD_INPUT, CANNOT_ROLL
-from ..._step.checks import require
+from ..._step.checks import WRONG_GUESS, require
 from ..functions import is_a_library
 from ..site import Options, Site
 from . import memory
@@ -30,7 +30,6 @@ from .places import UNBOUND, VARIABLE, Place, follow, path_to, read
 from .rows import Rows
 
 _MOST_UNROLLED = 8  # Of the steps of a loop in a step.
-_MORE_STEPS = "an inner loop takes more than one step"
 _REPEATED = "autograd may call it again, and it has to draw the same random numbers then"
 _DATA = int, float, complex, str, bytes, range, type(None), BuiltinFunctionType, type(UNBOUND)
 
@@ -132,7 +131,7 @@ def in_a_graph(loop: Any, lanes: Lanes | None, flag: Any) -> Obstacle | None:
         # In an inner loop, each such write would cost its whole tensor in backward.
         loop.tries -= 1
         if loop.taken:
-            require(~flag.reshape(()).bool(), "RuntimeError", _MORE_STEPS)
+            require(~flag.reshape(()).bool(), "RuntimeError", WRONG_GUESS)
         return None if loop.taken else Obstacle(FEW_STEPS)
     obstacle = _attempts(loop, site, lanes, flag, [], Listener(None, None, math.inf))
     if obstacle is None:
@@ -214,7 +213,7 @@ def eagerly(loop: Any, lanes: Lanes | None, flag: Any) -> Obstacle | None:
         obstacle, is_a_refusal = Obstacle(_cause_of(error)), str(error).startswith(CANNOT_ROLL)
         if listener.note is not None and not (is_a_refusal and type(error) is RuntimeError):
             torch.default_generator.set_state(generator)
-            if error.args == (_MORE_STEPS,) and known.guesses:
+            if error.args == (WRONG_GUESS,) and known.guesses:
                 known.guesses = False
                 return eagerly(loop, lanes, flag)
             known.note_failure(obstacle.cause)
