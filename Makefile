@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
 CLANG ?= clang++
 GPU ?= H100
+NVRTC_TESTS ?= tests/loops/compiler/test_loop_kernels.py tests/loops/compiler/test_loop_launches.py
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(subst =,,$(TORCH))
@@ -52,9 +53,9 @@ test-faults: library
 	$(STAND_IN).faults
 
 # It needs a CUDA build of torch, and no GPU.
-NVRTC_TESTS ?= tests/gpu
 test-nvrtc: library
-	$(BIN)/pytest -q -n 2 --dist worksteal --compile-for-gpu --gpu $(GPU) $(NVRTC_TESTS) $(PYTEST_ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal --compile-for-gpu --gpu $(GPU) \
+		tests/gpu $(NVRTC_TESTS) $(PYTEST_ARGS)
 
 # Runs on the torch and the pytest that $(PYTHON) has, and installs nothing.
 gpu-check:
