@@ -61,7 +61,7 @@ REALS = """
     x.mean(0); x.var(1); x.std(0); torch.var_mean(x); x.norm(); x.norm(1, 0); x.logsumexp(0)
     x.softmax(0); x.softmax(1); x.log_softmax(1); F.layer_norm(x, [4], y[0], y[1])
     F.layer_norm(x, [3, 4]); F.linear(x, y, y[:, 0]); x.repeat(4, 5) @ y.repeat(7, 5)[:20]
-    x.repeat(2, 1, 1) @ y.T.repeat(2, 1, 1); linalg.cross(x[:, :3], y[:, :3]); x[:, :3].trace()
+    x.repeat(2, 1, 1) @ y.T.repeat(2, 1, 1); linalg.cross(x[:, :3], y[:, :3])
 """
 WIDE_REALS = """
     x.detach() // 0.3; x.div(0.3, rounding_mode='trunc'); F.embedding(i, x); x.index_add(1, i, y)
@@ -70,7 +70,7 @@ WIDE_REALS = """
     linalg.solve(square(x), y.T, left=False); linalg.inv(square(x)); linalg.slogdet(square(x))
     linalg.det(square(x).T); linalg.cholesky(positive(x)); positive(x).logdet()
     linalg.cholesky(positive(x), upper=True); y.cholesky_solve(positive(x).tril())
-    linalg.solve_triangular(square(x), y, upper=True)
+    linalg.solve_triangular(square(x), y, upper=True); x[:, :3].trace()
     linalg.inv(torch.stack([square(x), square(y)]))
     linalg.solve_triangular(square(x), y.T, upper=False, left=False, unitriangular=True)
 """

@@ -86,8 +86,11 @@ def test_a_random_step(seed, device, monkeypatch, programs):
     tolerance = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.2}.get(dtype, 1e-9)
     atol = tolerance if dtype in HALVES else tolerance / 10
     assert_like_plain(rolled, define(source), *arguments, rtol=tolerance, atol=atol)
+    left = left_to_aten(programs)
+    if isinstance(targets.find(device), cuda.Cuda):  # There threads would race.
+        left -= {"max_pool2d_with_indices_backward"}
     large = {"mm", "bmm", "addmm", "addmm_", "gelu", "gelu_backward"}  # ATen is faster at those.
-    assert left_to_aten(programs) <= {"scatter_add", *large}
+    assert left <= {"scatter_add", *large}
 
 
 SPECIAL = [

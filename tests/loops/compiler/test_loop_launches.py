@@ -89,6 +89,8 @@ def test_a_teams_matmuls_and_reductions_without_a_gpu(device):
 @on(EMULATED)
 @pytest.mark.parametrize(("barrier", "width"), [("__syncthreads", 70), ("wait_for_team", 140)])
 def test_the_emulator_notices_a_missing_barrier(device, monkeypatch, barrier, width):
+    if barrier == "wait_for_team" and targets.find(device).gpu.cluster_blocks == 1:
+        pytest.skip("this GPU has no clusters")
     x, (up, down) = torch.randn(3, 9, width), torch.randn(2, width, width) / width**0.5
     source = cuda._source
     monkeypatch.setattr(cuda, "_source", lambda lines: source(lines).replace(f"{barrier}()", ""))
