@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from emulated_gpu import GPUS, H100, for_the_cpu
 from test_loop_launches import with_cell
 from torch import nn
 
-from torch_tensorarray._native import nvrtc
+from torch_tensorarray._native import binding, nvrtc
 from torch_tensorarray.loops._compiler.targets import cuda, cuda_check
 from torch_tensorarray.loops._compiler.targets.cuda_launch import Launch
 
@@ -72,6 +73,15 @@ def test_the_check_at_first_use_compiles(name, monkeypatch):
     monkeypatch.setattr(cuda_check._Case, "agrees", lambda *_: True)  # Nothing can launch them.
     cuda_check.check_against_aten(target := CompiledForGpu(GPUS[name]), torch.device("cpu"))
     assert target.seen
+
+
+def test_a_gpu_is_described_by_properties_that_torch_has(monkeypatch):
+    properties = mock.Mock(spec_set=torch._C._CudaDeviceProperties, major=9, minor=0)
+    properties.multi_processor_count = H100.multiprocessors
+    properties.shared_memory_per_block_optin = H100.shared_bytes
+    monkeypatch.setattr(binding, "can_load_kernels", True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert nvrtc.find_gpu(torch.device("cuda", 0)) == H100._replace(cluster_blocks=1)
 
 
 def test_signed_overflow_is_not_folded_away():

@@ -1,4 +1,4 @@
-"""Whatever is wrong with NVRTC, rolled loops fall back to ATen with one warning."""
+"""Without a working NVRTC, rolled loops fall back to ATen."""
 
 import sys
 from types import SimpleNamespace
@@ -32,3 +32,9 @@ def test_it_falls_back(monkeypatch, bindings, phrase):
     with pytest.warns(UserWarning, match=f"call ATen.*{phrase}") as seen:
         assert cuda.find.__wrapped__(torch.device("cpu")) is None
     assert len(seen) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_build_without_cuda_falls_back_in_silence(monkeypatch):
+    monkeypatch.setattr(binding, "can_load_kernels", False)
+    assert cuda.find.__wrapped__(torch.device("cpu")) is None
