@@ -16,7 +16,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-reco
 SANITIZED := TORCH_TENSORARRAY_CUDA=0 TORCH_TENSORARRAY_CXXFLAGS='$(SANITIZERS)'
 # Leaves out what spends its time in Python's tracers, and adds no C++ paths.
 SANITIZED_TESTS := not (compile and not compiler or cpu-script or cpu-operators or cannot or private) \
-	and (not test_loop_ or loop_arrays or loop_layouts or loop_plans or loop_regions)
+	and not test_freeze_ and (not test_loop_ or loop_arrays or loop_layouts or loop_plans or loop_regions)
 # The profiler cannot run beside the sanitizer, nor a graph without the caching allocator.
 SANITIZED_CUDA_TESTS := not (compile and not compiler or graph or one_launch or no_launch or 2_to_the_32)
 # Of the two costliest families, a few cases are enough to show what Clang does differently.

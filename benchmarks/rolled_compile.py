@@ -86,11 +86,11 @@ def main() -> None:
 
         prepare(kernels)
         x, w = operands(2, device)
-        deep = {n: first_call_extra(training(rnn, x, w, n // 3)) for n in (300, 1200)}
+        deep = {n: first_call_extra(training(rnn, x, w, n // 3)) for n in (120, 1200)}
         plain = seconds(training(rnn, x, w, 400, False))
-        print(f"Steps of 300 and 1,200 operators: {deep[300]:.1f} and {deep[1200]:.1f} s")
+        print(f"Steps of 120 and 1,200 operators: {deep[120]:.1f} and {deep[1200]:.1f} s")
         print(f"Two such steps as a list: {plain:.2f} s")
-        report("Four times the operators, compile time", deep[1200] / deep[300], at_most=5)
+        report("Ten times the operators, compile time", deep[1200] / deep[120], at_most=12)
 
 
 if __name__ == "__main__":

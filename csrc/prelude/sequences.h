@@ -57,9 +57,9 @@ static void sort(T* values, int64_t* indices, const T* row, int64_t length) {
       const T value = values[n];
       int64_t at = n;
       const int64_t index = indices[n];
-      for (; at >= gap && (indices[at - gap] > index
-                               ? !comes_before<kDescends>(values[at - gap], value)
-                               : comes_before<kDescends>(value, values[at - gap]));
+      for (; at >= gap &&
+             (indices[at - gap] > index ? !comes_before<kDescends>(values[at - gap], value)
+                                        : comes_before<kDescends>(value, values[at - gap]));
            at -= gap) {
         values[at] = values[at - gap];
         indices[at] = indices[at - gap];
