@@ -25,6 +25,9 @@ bool is_capturing(c10::Device device);
 // Keeps the allocator from reusing their memory before the current stream is done with it. The
 // tensors have one device, which need not be a GPU.
 void record_current_stream(at::TensorList tensors);
+// The same for a tensor that only we own. If the stream is being captured, it lasts for good, since
+// a replay may read it at any later time.
+void keep_for_current_stream(const at::Tensor& tensor);
 void wait_for_current_stream(c10::Device device);
 
 // Whether the build's architectures cover this GPU.

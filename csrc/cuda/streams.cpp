@@ -8,6 +8,9 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <map>
+#include <mutex>
+
 #include "cuda/launchers.h"
 
 namespace tensorarray::cuda {
@@ -42,6 +45,16 @@ void record_current_stream(at::TensorList tensors) {
     if (tensor.storage().data_ptr().get_deleter() == allocator->raw_deleter()) {
       allocator->recordStream(tensor.storage().data_ptr(), c10::cuda::getCurrentCUDAStream());
     }
+  }
+}
+
+void keep_for_current_stream(const at::Tensor& tensor) {
+  record_current_stream(tensor);
+  if (is_capturing(tensor.device())) {
+    static std::mutex mutex;
+    static auto* in_graphs = new std::map<const void*, at::Tensor>;
+    const std::lock_guard lock(mutex);
+    in_graphs->emplace(tensor.const_data_ptr(), tensor);
   }
 }
 

@@ -100,7 +100,8 @@ const char* obstacle_to_kernels(c10::Device device) {
       return "they are checked at their first use, which a CUDA graph cannot capture; make a "
              "contiguous array on that GPU before the capture";
     }
-    if (!cuda::has_code_for(device)) {  // Not remembered, since it may be for a lack of memory.
+    cuda::wait_for_current_stream(device);  // An earlier failure must not pass for missing code.
+    if (!cuda::has_code_for(device)) {      // Not remembered, since it may be for a lack of memory.
       return "this build lacks them for that GPU; add its compute capability to "
              "TORCH_CUDA_ARCH_LIST, and import torch_tensorarray again";
     }

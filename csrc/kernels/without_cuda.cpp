@@ -19,6 +19,8 @@ bool is_capturing(c10::Device) {
 
 void record_current_stream(at::TensorList) {}
 
+void keep_for_current_stream(const at::Tensor&) {}
+
 bool has_code_for(c10::Device) {
   return false;
 }

@@ -154,6 +154,7 @@ void Program::run(const std::vector<at::Tensor>& given, std::vector<int64_t> sym
   for (size_t number = 0; number < buffers.size(); ++number) {
     const Buffer& buffer = buffers[number];
     if (buffer.constant) {
+      cuda::keep_for_current_stream(*buffer.constant);
       frame.bind(number, *buffer.constant);
     } else if (buffer.origin == Buffer::Origin::Temporary) {
       frame.allocate(number);

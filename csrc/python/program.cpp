@@ -101,6 +101,18 @@ struct GeneratorsBlock {
   void exit(const py::args&) { generators.reset(); }
 };
 
+// From the CPU or to it. It waits by itself, since torch's sync debug mode would blame the user's
+// call for a blocking copy.
+at::Tensor copied_to(const at::Tensor& tensor, c10::Device device) {
+  const c10::Device gpu = device.is_cpu() ? tensor.device() : device;
+  const bool waits = cuda::kBuilt && gpu.is_cuda();
+  at::Tensor copy = tensor.to(device, tensor.scalar_type(), /*non_blocking=*/waits, /*copy=*/true);
+  if (waits) {
+    cuda::wait_for_current_stream(gpu);
+  }
+  return copy;
+}
+
 }  // namespace
 
 void add_program_type(py::module_& module) {
@@ -140,6 +152,7 @@ void add_program_type(py::module_& module) {
   module.def("host_kernel", torch::wrap_pybind_function(&host_kernel));
   module.def("is_capturing", torch::wrap_pybind_function(&cuda::is_capturing));
   // Without the GIL, since it may wait for the GPU.
+  module.def("copied_to", torch::wrap_pybind_function_no_gil(&copied_to));
   module.def("load_kernels", torch::wrap_pybind_function_no_gil(&cuda::load));
   module.def("device_kernel", torch::wrap_pybind_function(&device_kernel));
   module.def("operator_call", torch::wrap_pybind_function(&operator_call));

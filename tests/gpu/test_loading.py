@@ -11,6 +11,7 @@ from cuda_stand_in import first_use, plugged_in, setting, state
 from emulated_gpu import GPUS, H100
 from loop_helpers import assert_like_plain, left_to_aten, rnn, rolled
 from modes import compiled
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from torch_tensorarray import scan
@@ -104,6 +105,30 @@ def test_a_library_is_loaded_once_and_unloaded_when_nothing_can_run_it(is_captur
         assert state.unloads == unloads
         kept.append(empty_kernels(one_thread))
         assert state.unloads == unloads + (not is_captured)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_constant_outlasts_its_program_where_a_stream_or_a_graph_may_read_it(is_captured):
+    constant, sizes = torch.ones(3), [binding.Size(3, [])]
+    buffer = binding.Buffer(
+        binding.Origin.TEMPORARY, sizes, torch.float32, constant.device, constant
+    )
+    memory, recorded = StorageWeakRef(constant.untyped_storage()), state.recorded_tensors
+    with plugged_in(H100), setting(stream=2, is_capturing=is_captured):
+        binding.Program([buffer], 0, 0, []).run([], [])
+    del buffer, constant
+    assert state.recorded_tensors == recorded + 1 and memory.expired() != is_captured
+
+
+def test_a_full_gpu_is_tried_again(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with plugged_in(H100):
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+            patch.setattr(binding, "copied_to", fail)
+            first_use()
+        assert first_use() is not None
 
 
 @pytest.mark.parametrize("stream", [0, 2])

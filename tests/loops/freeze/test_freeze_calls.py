@@ -141,6 +141,8 @@ LAYERS = {
 @pytest.mark.rotated(10)
 @torch.no_grad()
 def test_ordinary_layers_take_any_length_and_are_saved(name, tmp_path):
+    if name == "pools" and torch.__version__ < "2.13":
+        pytest.skip("that torch needs to know whether the stride divides the size")
     function = LAYERS[name]()
     frozen = freeze(function, (torch.ones(8, 2),), [{0: LENGTH}])
     for x in (torch.randn(length, 2) for length in (1, 2, 3, 7, 40)):

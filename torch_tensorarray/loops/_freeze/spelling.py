@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._torch.patches import inlining_in_place_of, one_way_to_convolve
+from ..._torch.patches import inlining_in_place_of, one_way_to_convolve, shown_to_function_modes
 from ..._torch.sizes import has_static_value
 
 
@@ -96,4 +96,5 @@ def _without_fast_attention(function: FunctionType) -> Any:
 def spelled_out() -> Iterator[None]:
     """Under the compile lock."""
     with _KeepingSizes(), one_way_to_convolve(), inlining_in_place_of(_without_fast_attention):
-        yield
+        with shown_to_function_modes(torch.linspace):
+            yield

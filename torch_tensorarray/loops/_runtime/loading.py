@@ -130,7 +130,8 @@ class _Loader:
         else:
             origin = origins.LATER if buffer in self.allocated_later else origins.TEMPORARY
         shape, dtype, device, _ = buffer.type
-        constant = None if buffer.constant is None else buffer.constant.to(device)
+        if (constant := buffer.constant) is not None and constant.device != device:
+            constant = binding.copied_to(constant, device)
         return binding.Buffer(origin, list(map(self.size, shape)), dtype, device, constant)
 
 

@@ -37,7 +37,7 @@ class _Case:
 
     def agrees(self, kernel: Kernel) -> bool:
         assert kernel.code is not None
-        tensors = [self.first[buffer].to(self.device, copy=True) for buffer in kernel.buffers]
+        tensors = [binding.copied_to(self.first[buffer], self.device) for buffer in kernel.buffers]
         buffers = [
             binding.Buffer(binding.Origin.GIVEN, sizes, tensor.dtype, self.device, None)
             for tensor in tensors
@@ -45,8 +45,8 @@ class _Case:
         ]
         launch = binding.device_kernel(kernel.code[0], list(range(len(tensors))), [])
         binding.Program(buffers, 0, 0, [launch]).run(tensors, [])
-        got = dict(zip(kernel.buffers, tensors))
-        return all(_is_close(got[buffer].cpu(), wanted) for buffer, wanted in self.wanted.items())
+        got = {buffer: binding.copied_to(t, CPU) for buffer, t in zip(kernel.buffers, tensors)}
+        return all(_is_close(got[buffer], wanted) for buffer, wanted in self.wanted.items())
 
 
 def _is_close(got: Tensor, wanted: Tensor) -> bool:

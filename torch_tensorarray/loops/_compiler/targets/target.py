@@ -19,6 +19,8 @@ def tried_or_warn(trial: Callable[[], _Result]) -> _Result | None:
     """None if a target fails its trial. This comes first, since lowering relies on the target."""
     try:
         return trial()
+    except torch.OutOfMemoryError:  # That may pass, so it must not decide for good.
+        raise
     except RuntimeError as error:
         warnings.warn(
             "torch_tensorarray: rolled loops call ATen for every operator, which is slower, "
