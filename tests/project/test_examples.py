@@ -51,13 +51,13 @@ def test_one_line():
     assert losses[1] == pytest.approx(losses[0], abs=0.01)
 
 
-@pytest.mark.rotated(2)
+@pytest.mark.rotated(6)
 @pytest.mark.parametrize(("subtype", "channels"), [("PCM_16", 1), ("PCM_24", 2), ("FLOAT", 2)])
 def test_audio_effect(subtype, channels, tmp_path):
     given, result = tmp_path / "tone é.wav", tmp_path / "driven.wav"
     tone = 0.5 * torch.arange(3001 * channels).mul(0.02).sin().view(channels, -1).T
     soundfile.write(given, tone.numpy(), 48_000, subtype)
-    output = run_example(AUDIO_EFFECT, given, "--output", result, "--batches", 40)
+    output = run_example(AUDIO_EFFECT, given, "--output", result, "--batches", 200)
     assert_loss_falls(output)
     assert float(re.search(r"PyTorch by (\S+)", output)[1]) < 1e-4
     driven, rate = soundfile.read(result, always_2d=True)

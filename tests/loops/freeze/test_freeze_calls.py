@@ -84,7 +84,7 @@ SIZES = {
 
 
 @pytest.mark.parametrize("name", SIZES)
-@pytest.mark.rotated(4)
+@pytest.mark.rotated(8)
 def test_every_size_gets_the_plain_answer(name):
     function, dim, lengths = SIZES[name]
     frozen = freeze(function, (torch.ones(8, 2),), [{0: dim}])
@@ -150,7 +150,7 @@ def test_ordinary_layers_take_any_length_and_are_saved(name, tmp_path):
     frozen.save(tmp_path)
 
 
-@pytest.mark.rotated(3)
+@pytest.mark.rotated(6)
 def test_a_size_at_which_the_function_raises_is_out_of_range():
     frozen = freeze(lambda x: x.unfold(0, 40, 1).sum(1), (torch.ones(50),), [{0: LENGTH}])
     assert frozen(torch.ones(40)).tolist() == [40]
@@ -179,7 +179,7 @@ class Stateful(nn.Module):
         lambda self, x: x.mul_(2),
     ],
 )
-@pytest.mark.rotated(2)
+@pytest.mark.rotated(5)
 def test_a_function_that_edits_its_closure_is_refused(edit):
     model, x = Stateful(edit), torch.ones(3, 2)
     with pytest.raises(RuntimeError, match=r"^freeze: .*(edits|side effect)") as caught:
@@ -188,7 +188,7 @@ def test_a_function_that_edits_its_closure_is_refused(edit):
     assert not (model.h.any() or model.calls or model.norm.running_mean.any()) and x.sum() == 6
 
 
-@pytest.mark.rotated(3)
+@pytest.mark.rotated(6)
 def test_a_size_that_the_function_needs_cannot_vary():
     with pytest.raises(RuntimeError, match=r"(?s)length cannot vary.*x\.unbind\(\)"):
         freeze(lambda x: torch.stack(x.unbind()[::-1]), (torch.ones(5, 2),), [{0: LENGTH}])
@@ -206,7 +206,7 @@ def noisy(x):
         (lambda x: x[x > 0] * 2, r"depends on data \(aten.(index|nonzero)"),
     ],
 )
-@pytest.mark.rotated(2)
+@pytest.mark.rotated(5)
 def test_what_c_cannot_have_runs_in_python_and_is_not_saved(function, text, tmp_path):
     x = torch.randn(3, 2)
     frozen, results = freeze(function, (torch.ones(3, 2),)), []
@@ -219,7 +219,7 @@ def test_what_c_cannot_have_runs_in_python_and_is_not_saved(function, text, tmp_
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.rotated(2)
+@pytest.mark.rotated(5)
 def test_save_loses_none_of_the_users_files(tmp_path):
     frozen = freeze(decay, (torch.ones(3, 2), torch.ones(2)))
     with pytest.raises(ValueError, match="ASCII letter"):
@@ -233,7 +233,7 @@ def test_save_loses_none_of_the_users_files(tmp_path):
     assert str(tmp_path.parent) not in (tmp_path / "own" / "model.cpp").read_text()
 
 
-@pytest.mark.rotated(3)
+@pytest.mark.rotated(6)
 def test_what_the_weights_alone_decide_is_worked_out_once(tmp_path):
     rates = torch.randn(3, 3)
 

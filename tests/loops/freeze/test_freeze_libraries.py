@@ -41,7 +41,7 @@ def assert_ships(plain, frozen, calls, platform, folder, tolerance=1e-4):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.rotated(18)
+@pytest.mark.rotated(35)
 def test_a_model_on_each_platform(name, platform, tmp_path):
     plain, arguments, frozen = frozen_model(name)
     calls = [([length], arguments(length)) for length in (9, 1, 2, 3, 4, 77, 1100)]
@@ -70,7 +70,7 @@ def test_a_random_step_with_sizes_that_vary(seed, tmp_path):
     assert_ships(model, frozen, calls, list(PLATFORMS)[seed % len(PLATFORMS)], tmp_path, 1e-3)
 
 
-@pytest.mark.rotated(3)
+@pytest.mark.rotated(6)
 def test_the_code_is_vectorised_everywhere(tmp_path):
     frozen_model("amplifier")[2].save(tmp_path)
     for name, platform in PLATFORMS.items():
@@ -99,7 +99,7 @@ def test_a_library_is_small_and_streams_in_place(tmp_path):
     assert sizes == sorted(sizes)
 
 
-@pytest.mark.rotated(4)
+@pytest.mark.rotated(8)
 def test_a_result_may_overwrite_an_input_of_another_dtype(tmp_path):
     samples = torch.arange(98, dtype=torch.int32)
     frozen = freeze(lambda x: x.flip(0).float() + x.argmax(), (samples,))
@@ -107,7 +107,7 @@ def test_a_result_may_overwrite_an_input_of_another_dtype(tmp_path):
     assert samples.view(torch.float32).tolist() == list(range(194, 96, -1))
 
 
-@pytest.mark.rotated(3)
+@pytest.mark.rotated(6)
 def test_a_failed_call_has_a_code_and_leaves_the_state(tmp_path):
     table = torch.randn(9, 3)
 
@@ -122,7 +122,7 @@ def test_a_failed_call_has_a_code_and_leaves_the_state(tmp_path):
         assert library.run([length], tokens, h, h) == "a size is out of range"
 
 
-@pytest.mark.rotated(4)
+@pytest.mark.rotated(8)
 def test_two_models_with_awkward_names_build_into_one_c_program(tmp_path):
     def first(int, größe, workspace):
         return int * größe["*/ #error\n??/"] + workspace
