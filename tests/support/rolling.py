@@ -1,5 +1,6 @@
 """Compares a function under `roll` with itself."""
 
+import gc
 import sys
 import warnings
 
@@ -27,10 +28,10 @@ def outcome(function, x, parameters=()):
     tensors = tensors if torch.is_grad_enabled() else []
     loss = sum((t * torch.linspace(1, 2, t.numel()).view(t.shape).to(t)).sum() for t in tensors)
     sources = [x, *parameters]
-    gradients = torch.autograd.grad(loss, sources, materialize_grads=True) if tensors else None
+    gradients = torch.autograd.grad(loss, sources, allow_unused=True) if tensors else None
     numbers = [leaf for leaf in leaves if torch.is_tensor(leaf) or isinstance(leaf, float)]
     others = [type(leaf) if any(leaf is n for n in numbers) else repr(leaf) for leaf in leaves]
-    return (numbers, gradients or [torch.zeros_like(t) for t in sources]), (structure, others)
+    return (numbers, gradients or [None] * len(sources)), (structure, others)
 
 
 def assert_agrees(function, rolled, x, parameters=()):
@@ -48,11 +49,13 @@ def lines_run(function, *arguments):
         count += event == "line"
         return trace
 
+    gc.disable()  # The finalizers of earlier tests have lines too.
     sys.settrace(trace)
     try:
         function(*arguments)
     finally:
         sys.settrace(None)
+        gc.enable()
     return count
 
 

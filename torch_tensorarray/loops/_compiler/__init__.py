@@ -19,6 +19,7 @@ import torch
 
 from .._isolation import compiling_lock
 from .._step import Repeat, Step
+from .._step.ancestry import Ancestry
 from .._step.step import Function
 from . import targets
 from .autodiff import joint
@@ -45,7 +46,9 @@ def _compiling(is_native: bool) -> Iterator[None]:
 class Plan:
     """A lowered loop, and the programs that have been made of it."""
 
-    step: Step  # The pure one, for the primitive's rules. Whoever makes the plan sets it.
+    # Whoever makes the plan sets these two.
+    step: Step  # The pure one, for the primitive's rules.
+    ancestry: Ancestry | None = None
 
     def __init__(
         self, loop: LoweredLoop, holds_for: Condition, traced: joint.Joint, description: str

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._native import binding
 from ..._torch.dispatch import is_traceable_wrapper_subclass
 from .._compiler.ir.interface import Inputs, Signature
 from .._compiler.ir.sizes import LARGEST_SIZE
 from .._compiler.ir.values import CPU, Type
 from .._errors import CANNOT_ROLL
-from .._step import Groups, Step, Tensors
+from .._step import Groups, Purpose, Step, Tensors, purpose
+from .._step.ancestry import Ancestry
 from .._step.numbers import Float, SizeNames, fixed_value, present_value
 
 SIZE_DTYPE = torch.bool  # Of the tensors of shape [size, 0] that bring a plan its sizes.
@@ -30,22 +32,26 @@ class Role(enum.Enum):
 class Call(NamedTuple):
     """All calls that have one plan's signature.
 
-    A tensor of the closure that the step mutates joins the plan's carries. The plan's closure has
-    the other tensors, then one for each float that varies, and then one for each size that does.
+    A tensor of the closure that the step mutates joins the plan's carries, and after those comes
+    the ancestry. The plan's closure has the other tensors, then one for each float that varies, and
+    then one for each size that does.
     """
 
     signature: Signature
     roles: tuple[Role | str | float, ...]
     device: torch.device
+    ancestry: Ancestry | None
 
     def items(self, closure: Sequence[Any], role: Role) -> list[Any]:
         return [item for item, own in zip(closure, self.roles) if own is role]
 
     def tensors(self, given: Inputs) -> Inputs:
         """The plan's inputs, without those for numbers."""
-        if self.roles.count(Role.TENSOR) == len(self.roles):
+        if self.roles.count(Role.TENSOR) == len(self.roles) and self.ancestry is None:
             return given
         carries = [*given.carries, *self.items(given.closure, Role.MUTATED)]
+        if self.ancestry is not None:
+            carries.append(torch.zeros(self.ancestry.shape, dtype=torch.int64, device=self.device))
         return given._replace(carries=carries, closure=self.items(given.closure, Role.TENSOR))
 
     def inputs(self, given: Inputs, sizes: Sequence[int]) -> Inputs:
@@ -68,6 +74,12 @@ def _check_plain(tensors: Tensors) -> None:
             raise RuntimeError(
                 f"{CANNOT_ROLL}it takes only plain, dense tensors; use compile=False"
             )
+
+
+def _can_give_none(step: Step) -> bool:
+    """A graph's backward cannot give None for some values, and a tensor for others."""
+    is_real = purpose() is Purpose.NONE and not binding.has_dispatch_mode()
+    return not step.is_pure and (is_real or purpose() is Purpose.PLAN)
 
 
 def sort_operands(
@@ -123,11 +135,16 @@ def sort_operands(
     ]
     closure += [Type((), torch.float64, device)] * roles.count(Role.FLOAT)
     closure += [Type((name, 0), SIZE_DTYPE, CPU) for name in sizes]
+    ancestry = None
+    if is_recording and any(type.needs_grad for type in (*carries, *xs, *closure, *elements)):
+        if (ys := step.effects.branching_ys) is not None and _can_give_none(step):
+            ancestry = Ancestry(len(carries), len(elements), ys, len(xs) + len(closure))
+            carries.append(Type(ancestry.shape, torch.int64, device))
     groups: Any = map(tuple, (carries, xs, closure, elements))
     if step.is_pure:
         is_recording = any(type.needs_grad for type in (*carries, *xs, *closure))
     signature = Signature._make([*groups, step.repeat, is_recording, tuple(sizes), step.descends])
-    return Call(signature, roles, device), list(sizes.values())
+    return Call(signature, roles, device, ancestry), list(sizes.values())
 
 
 class SeenSizes:

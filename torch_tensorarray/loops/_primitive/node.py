@@ -112,6 +112,11 @@ class _Loop(torch.autograd.Function):
             inputs, outputs = (tensors.flat() for tensors in grown)  # type: ignore[assignment]
         else:
             outputs = _pass(plan, None, inputs, ctx.again is None or _is_a_while(plan))
+        if plan.ancestry is not None:  # The next segment has inputs of its own.
+            ctx.sets = outputs[plan.ancestry.place]
+            outputs[plan.ancestry.place] = torch.zeros_like(ctx.sets)
+            if is_watched:
+                plan.ancestry.note_inner_loop(ctx, ctx.sets)
         ctx.mark_non_differentiable(
             *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
         )
@@ -162,7 +167,7 @@ class _Loop(torch.autograd.Function):
                     raise
                 results = _by_the_rule(ctx, through_aten(ctx.plan.step, error), inputs, gradients)
         if not is_in_compiled_autograd():  # That counts on every gradient.
-            for position in _unreached(ctx.plan, inputs[0], residuals, present):
+            for position in _unreached(ctx, inputs[0], residuals, present):
                 results[position] = None
         for position, gradient in zip(ctx.echoed, of_echoes):
             if gradient is not None:
@@ -204,9 +209,13 @@ def _run_again(
     return flat, plan.loop.outputs.like(outputs).residuals
 
 
-def _unreached(plan: Plan, control: Tensor, residuals: Tensors, present: Flags) -> list[int]:
+def _unreached(ctx: Any, control: Tensor, residuals: Tensors, present: Flags) -> list[int]:
     """Zeros would make what came before compute what nothing reaches, which may give NaN."""
-    taken = residuals[0] if _is_a_while(plan) and not binding.has_dispatch_mode() else None
+    plan: Plan = ctx.plan
+    is_real = not binding.has_dispatch_mode()
+    if plan.ancestry is not None and is_real and not binding.is_capturing(ctx.sets.device):
+        return plan.ancestry.unreached_inputs(ctx.sets, present)
+    taken = residuals[0] if _is_a_while(plan) and is_real else None
     return plan.reach.unreached_inputs(present, Steps.of(plan.signature.repeat, control, taken))
 
 

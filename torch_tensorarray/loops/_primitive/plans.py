@@ -104,7 +104,8 @@ class _Plans:
             note_fixed_sizes(str(error).partition("\n")[0])
             self.has_fixed_sizes = True
             return None
-        plan.step, choice = pure_step(function, plan), Choice(call, plan, function)
+        plan.step, plan.ancestry = pure_step(function, plan), call.ancestry
+        choice = Choice(call, plan, function)
         self.count += 1
         if self.choices:
             note_plan(self.count, _cause(self.choices[0], choice, examples))

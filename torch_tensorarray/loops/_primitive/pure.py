@@ -13,7 +13,7 @@ from ..._torch.names import member
 from .._compiler import Plan
 from .._compiler.autodiff.inner_gradients import note_copy
 from .._compiler.autodiff.joint import EDITS_UNSEEN, layouts
-from .._step import Purpose, Step, Tensors, for_purpose, split
+from .._step import Purpose, Step, Tensors, for_purpose, purpose, split
 from .._step.numbers import Float
 from .._step.slopes import Slopes
 from . import mutations
@@ -27,7 +27,7 @@ class PureFunction:
         self, step: Step, call: Call, mutated: Container[int], floats: list[float]
     ) -> None:
         self.step, self.call, self.floats = step, call, floats
-        total = len(call.signature.carries)
+        total = len(call.signature.carries) if call.ancestry is None else call.ancestry.place
         self.count = total - call.roles.count(Role.MUTATED)  # Of the step's own carries.
         self.mutated = tuple(n for n in range(total) if n >= self.count or n in mutated)
         # Its calls find these two.
@@ -38,6 +38,8 @@ class PureFunction:
         """From the plan's carries and closure to the step's own."""
         items = range(self.count, self.count + len(self.call.roles))
         closure = (self.call.items(items, role) for role in (Role.MUTATED, Role.TENSOR))
+        if self.call.ancestry is not None and place > self.call.ancestry.place:
+            place -= 1
         return [*range(self.count), *(n for group in closure for n in group)][place]
 
     def _closure(self, mutated: Tensors, given: Tensors) -> list[Any]:
@@ -57,6 +59,16 @@ class PureFunction:
         return [next(supplies[r]) if r in supplies else numbers.get(r, r) for r in roles]
 
     def __call__(self, carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
+        if (ancestry := self.call.ancestry) is None:
+            return self._one_step(carries, xs, closure)
+        own, (sets,), flows = split(carries, [ancestry.place, 1])
+        inputs = [tensor.grad_fn for tensor in (*own, *flows, *xs, *closure)]
+        new, ys = self._one_step([*own, *flows], xs, closure)
+        if purpose() is not Purpose.TRANSFORM:  # A rule's loop has no use for them.
+            sets = ancestry.after_a_step(sets, inputs, [*new, *ys])
+        return [*new[: ancestry.place], sets, *new[ancestry.place :]], ys
+
+    def _one_step(self, carries: Tensors, xs: Tensors, closure: Tensors) -> tuple[Tensors, Tensors]:
         with torch.enable_grad():  # Under no_grad too, the step may ask for a gradient.
             copies = {position: carries[position].clone() for position in self.mutated}
         histories = {position: copy.grad_fn for position, copy in copies.items()}
@@ -65,7 +77,7 @@ class PureFunction:
         for position, copy in watched.items():
             note_copy(copy, carries[position])
         before = layouts(list(watched.values()))
-        counts = [self.count, len(self.call.signature.carries) - self.count]
+        counts = [self.count, self.call.roles.count(Role.MUTATED)]
         own, hidden, flows = split([copies.get(*pair) for pair in enumerate(carries)], counts)
         new, ys = self.step.function([*own, *flows], xs, self._closure(hidden, closure))
         if before != layouts(list(watched.values())):

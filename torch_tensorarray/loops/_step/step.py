@@ -53,6 +53,7 @@ class Effects(NamedTuple):
     has_slices: bool = False  # Of an array. Their lengths vary from step to step.
     has_inner_loops: bool = False
     turns_gradients_on: bool = False
+    branching_ys: int | None = None  # How many `ys` it has, if it has Python's branches on data.
     # Planning finds these two, so only a pure step has them.
     generators: tuple[torch.device, ...] = ()  # Those from which it may draw random numbers.
     mutated: tuple[int, ...] = ()  # The places of the carries that it changes in place.

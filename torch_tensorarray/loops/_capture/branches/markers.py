@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..._step.ancestry import noted_as_a_choice
+
 
 @torch.fx.node.has_side_effect
 @torch.compiler.allow_in_graph
@@ -26,13 +28,14 @@ def either(first: Tensor, second: Tensor) -> Tensor:
 @torch.compiler.allow_in_graph
 def select(first: Tensor, second: Tensor | None, if_first: Tensor, if_second: Tensor) -> Tensor:
     """Where two paths meet, with their predicates. In the plain loop it is one of the two."""
-    return torch.where(first.to(if_first.device), if_first, if_second)
+    return noted_as_a_choice(torch.where(first.to(if_first.device), if_first, if_second), first)
 
 
 @torch.compiler.allow_in_graph
 def choose(index: Tensor, *items: Tensor) -> Tensor:
     """`items[index]`, which in the plain loop is no copy either."""
-    return torch.stack(items)[index.reshape(1).clone()][0]
+    index = index.reshape(1).clone()
+    return noted_as_a_choice(torch.stack(items), index)[index][0]
 
 
 @torch.compiler.allow_in_graph

@@ -149,7 +149,7 @@ class Predication:
                 _refuse("updates the statistics of a norm")
 
     def _where(self, tensor: Tensor, otherwise: Any) -> Tensor:
-        return torch.where(self.predicate.to(tensor.device), tensor, otherwise)
+        return select(self.predicate, None, tensor, otherwise)
 
     def _harmless(self, node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """With operands at which the call raises nothing where the predicate is false."""

@@ -13,6 +13,7 @@ from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list
 from ..._errors import CANNOT_ROLL, users_lines
 from ..._step import Effects
 from ..._step.array_markers import slice_marker
+from ..branches.markers import choose, narrowed
 from ..branches.predication import dropped_calls
 from ..dynamo.graphs import calls_in, example, is_the_users, name_of
 from ..errors.refusals import NO_DERIVATIVES_IN_EXPORT, Account
@@ -69,7 +70,7 @@ def _obstacle(graph: GraphModule) -> str | None:
     return None
 
 
-def effects_of(graph: GraphModule) -> Effects:
+def effects_of(graph: GraphModule, ys: int = 0) -> Effects:
     calls = calls_in(graph)
     targets = {node.target for node in calls}
     has_hooks = "register_hook" in map(name_of, calls) or bool(dropped_calls(graph))
@@ -80,6 +81,7 @@ def effects_of(graph: GraphModule) -> Effects:
         has_slices=slice_marker in targets or stretch in targets,
         has_inner_loops=dynamo_bypassing_wrapper in targets,
         turns_gradients_on=_turns_gradients_on(graph),
+        branching_ys=ys if narrowed in targets or choose in targets else None,
     )
 
 

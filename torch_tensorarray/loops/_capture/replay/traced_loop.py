@@ -82,7 +82,7 @@ class TracedLoop:
         self.step = Step(
             self._replay,
             Repeat.WHILE if self.stops else Repeat.COUNT,
-            effects_of(graph),
+            effects_of(graph, len(ys)),
             examples.like(list(map(names_in, examples.flat()))),
             tuple(map(names_in, self.elements)),
         )
