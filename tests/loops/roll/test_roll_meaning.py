@@ -55,6 +55,16 @@ def list_given_away_before(x):
     return h, kept["ys"] is ys, len(ys)
 
 
+@case("a float and a Tensor")
+def type_that_settles_late(x):
+    total = 0.0
+    for t, row in enumerate(x):
+        if t < 9:
+            continue
+        total = total + row.sum()
+    return total
+
+
 @case("asked for their gradients")
 def gradient_of_an_element(x):
     h, ys = x[0], []

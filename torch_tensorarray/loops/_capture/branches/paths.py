@@ -57,6 +57,8 @@ class Paths:
         self.frames: dict[Frame, _Forked] = {}
         # The frames that are in a plain call of a function, which may return more than one path.
         self.callers: set[Frame] = set()
+        # What first kept the present paths from meeting. Later differences follow from it.
+        self.why_apart: str | None = None
         if self.entry is not None:
             call_traced(output.current_tx, under, self.entry.flag)
 
@@ -208,7 +210,6 @@ class Paths:
         due = [path for path in forked.waiting if (path.rank, path.at) == (first.rank, first.at)]
         forked.waiting = [path for path in forked.waiting if not any(path is p for p in due)]
         left: list[Path] = []
-        cause = ""
         while due:  # The latest first, since those are the sides of the innermost branch.
             path = due.pop()
             for other in due[::-1]:
@@ -217,14 +218,16 @@ class Paths:
                     path = self._merged(frame, other, path, is_last)
                     due = [own for own in due if own is not other]
                 except Apart as apart:
-                    cause = str(apart)
+                    self.why_apart = self.why_apart or str(apart)
             left.append(path)
         path, *others = left
         has_returned = path.at == forked.code.end
         if has_returned and others:
-            self._pass_to_the_caller(frame, others, cause)
+            self._pass_to_the_caller(frame, others)
         else:
             forked.waiting += others
+        if not any(own.waiting for own in self.frames.values()):
+            self.why_apart = None
         self._load(frame, path)
         self._enter(frame, path.predicate if others or forked.waiting else forked.entry)
         if has_returned:
@@ -255,11 +258,14 @@ class Paths:
             return first.parent
         return Predicate(call_traced(frame, either, first.flag, second.flag), None, object())
 
-    def _pass_to_the_caller(self, frame: Frame, paths: list[Path], cause: str) -> None:
+    def _pass_to_the_caller(self, frame: Frame, paths: list[Path]) -> None:
         """A function may return a float on one path and a tensor on another."""
         caller = frame.parent
         if caller not in self.callers:
-            self.refuse(f"the sides of a branch on data end with {cause}")
+            self.refuse(
+                f"the sides of a branch on data end with {self.why_apart}; give them one type, "
+                "also before the loop"
+            )
         forked, at = self._forked(caller, self.frames[frame].entry), caller.instruction_pointer
         live = forked.code.live_at(at)
         variables = {n: v for n, v in caller.symbolic_locals.items() if n in live}
