@@ -199,3 +199,16 @@ def test_a_refusal_is_a_few_lines(step, cause, has_line):
         and "torch.where" not in text.replace("torch.where or", "")
     )
     assert not has_line or f'File "{__file__}"' in text
+
+
+def test_one_step_takes_carries_of_several_structures_in_turn():
+    def step(carry, x):
+        if isinstance(carry, dict):
+            return {"a": carry["a"] + x, "b": carry["b"] * 2}, None
+        return type(carry)([carry[0] - x, carry[1] * (3 if type(carry) is list else 4)]), None
+
+    a, b, xs = torch.ones(2), torch.arange(2.0), torch.ones(3, 2)
+    carries = [{"a": a, "b": b}, (a, b), [a, b], {"a": b, "b": a}]
+    for carry in [*carries, *carries[::-1], *carries]:
+        for _ in range(2):  # The second call skips the guards on the structure.
+            assert_close(scan(step, carry, xs, compile=True)[0], scan(step, carry, xs)[0])

@@ -61,7 +61,8 @@ def _backend(graph: torch.fx.GraphModule, _: object) -> Callable[..., object]:
         _this_thread.found = loop, operands
         return [None] * len(loop.result_order)
 
-    node.target, node.args = note_operands, node.args[2:]
+    step_graph, node.target, node.args = node.args[1], note_operands, node.args[2:]
+    graph.graph.erase_node(step_graph)
     graph.recompile()
     return graph.forward
 

@@ -51,7 +51,7 @@ def run(
     if inputs.blocks:
         elements = passes.sized(loop, plan.signature.elements, inputs.flat())
         inputs = inputs._replace(blocks=list(map(as_planned, elements, inputs.blocks)))
-    outputs = _Loop.apply(plan, (parts, again), *inputs.flat())
+    outputs = _apply(plan, (parts, again), *inputs.flat())
     return outputs[: len(loop.users_types)]
 
 
@@ -263,3 +263,5 @@ def _by_the_rule(ctx: Any, step: Step, inputs: Gradients, given: Gradients) -> l
 
 
 never_compile_as_frame(_Loop.backward)
+# Torch's wrapper in Python only looks for torch.func, whose tensors never come here.
+_apply = super(torch.autograd.Function, _Loop).apply  # type: ignore[misc]

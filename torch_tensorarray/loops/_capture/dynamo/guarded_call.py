@@ -31,7 +31,7 @@ from ...._torch.dynamo import (
     torch_function_mode_stack_state_mgr,
 )
 from ...._torch.names import member
-from .guards import drop_guards_on_our_code
+from .needless_guards import drop_guards_on_our_code, without_guards_on
 
 Backend = Callable[[torch.fx.GraphModule, Any], Callable[..., Any]]
 
@@ -74,7 +74,7 @@ class GuardedCall:
     """What Dynamo has made of `function(*arguments)`, and the guards under which that holds.
 
     Make it under the compile lock. `frame_state` is Dynamo's, and lasts from one trace of that
-    function to the next.
+    function to the next. What its parameter `request` holds must never change.
     """
 
     def __init__(
@@ -86,6 +86,7 @@ class GuardedCall:
     ) -> None:
         code = function.__code__
         self.names = code.co_varnames[: code.co_argcount]
+        self._last_request: Callable[[], object] = lambda: None  # That has passed its guards.
         # Guards know some objects only by their address, which a new one may get once they die.
         self.known: list[weakref.ref[Any]] = []
         self.dead: list[object] = []  # With anything in it, the guards are not to be used.
@@ -101,6 +102,7 @@ class GuardedCall:
             with mock.patch.object(CheckFunctionManager, "id_ref", self._address_of):
                 self.guards = traced.build_guards(code).guard_manager
         traced.tracer_output.output_graph.local_scope, self._check = {}, self.guards.root.check
+        self._check_the_rest = without_guards_on("request", self.guards.root).check
         # Dynamo wraps the graph so that it is not traced again, which its callers already ensure.
         scope |= {
             name: inspect.unwrap(scope[name]) for name in scope if name.startswith("__compiled_fn")
@@ -116,9 +118,15 @@ class GuardedCall:
         return dict(zip(self.names, arguments))
 
     def fits(self, arguments: Sequence[Any]) -> bool:
+        given = dict(zip(self.names, arguments))
         _being_checked.append(self)
         try:
-            return not self.dead and self._check(dict(zip(self.names, arguments)))
+            if given["request"] is self._last_request():
+                return not self.dead and self._check_the_rest(given)
+            if self.dead or not self._check(given):
+                return False
+            self._last_request = weakref.ref(given["request"])
+            return True
         finally:
             _being_checked.remove(self)
 

@@ -2,7 +2,7 @@
 
 Dynamo assumes that classes, methods, operators and hooks stay as they are, and that equal numbers
 act alike. A stale trace would give a wrong answer, so each object that it has read gets the checks
-here as well. It also guards this package's own code, which no program changes, and those guards go.
+here as well.
 """
 
 import functools
@@ -30,6 +30,7 @@ from ...._torch.dynamo import (
     is_callable_allowed,
 )
 from ...._torch.names import member
+from .needless_guards import OWN_PACKAGE, is_our_own
 
 Check = Callable[[Any], bool]  # Takes the object's successor in a later call.
 
@@ -44,7 +45,6 @@ _KNOWN_BY_IDENTITY = (
 _HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"]
 _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_OWN_PACKAGE = __name__.partition(".")[0]
 
 
 def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _changeable_classes(kind: type) -> list[type]:
         for base in kind.__mro__
         if not base.__flags__ & _IMMUTABLE_TYPE
         and base is not nn.Module
-        and not f"{base.__module__}.".startswith((f"{_OWN_PACKAGE}.", *TRACING_MODULES))
+        and not f"{base.__module__}.".startswith((f"{OWN_PACKAGE}.", *TRACING_MODULES))
     ]
 
 
@@ -181,7 +181,7 @@ def _data_read_by(function: Callable[..., Any]) -> object:
 
 
 def _is_library_code(function: types.FunctionType) -> bool:
-    return str(function.__module__).partition(".")[0] in (_OWN_PACKAGE, "torch")
+    return str(function.__module__).partition(".")[0] in (OWN_PACKAGE, "torch")
 
 
 def _operator_definition(op: Any) -> object:
@@ -304,7 +304,7 @@ def _guard_that_assigned_objects_differ(output: OutputGraph) -> None:
     }
     for key in vars(output).get("tensorarray_assigned", ()):
         value, source = known.get(key, (None, None))
-        if source is None or isinstance(value, types.CellType) or _is_our_own(type(value)):
+        if source is None or isinstance(value, types.CellType) or is_our_own(type(value)):
             continue
         others = [
             own
@@ -327,44 +327,3 @@ def guard_all_that_was_read(context: ComptimeContext) -> None:
         if source.guard_source.name != "CONSTANT" and not is_unread:
             install_guard(source.make_guard(output.add_tensorarray_guard))
     _guard_that_assigned_objects_differ(output)
-
-
-def _is_our_own(value: object) -> bool:
-    """Given that one of our modules, classes or functions holds it."""
-    if isinstance(value, (types.ModuleType, types.FunctionType, type)):
-        home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-        return home.partition(".")[0] == _OWN_PACKAGE
-    return type(value) in (types.CodeType, tuple, dict, str, int, bool, types.NoneType)
-
-
-def drop_guards_on_our_code(output: OutputGraph, own_globals: Mapping[str, object]) -> None:
-    """They would be most of a small step's. `own_globals` are those of the traced frame.
-
-    Dynamo may have met an object of the user's or of torch's through one of our modules first. So a
-    guard goes only if all that it passes through is ours.
-    """
-
-    def is_ours(source: Any) -> bool:
-        scope = {**get_closure_vars(), "G": output.global_scope}
-        try:
-            return is_held_by_us(source) and _is_our_own(eval(source.name, scope))
-        except AttributeError:  # Torch 2.11 keeps a source for an attribute that it found missing.
-            return True
-
-    def is_held_by_us(source: Any) -> bool:
-        if hasattr(source, "base"):
-            return is_ours(source.base)
-        name = getattr(source, "global_name", "")
-        return name in own_globals or name.startswith(f"__import_{_OWN_PACKAGE}_dot_")
-
-    for guard in list(output.guards):
-        source, twin = (
-            guard.originating_source,
-            getattr(guard.create_fn, "keywords", {}).get("source_b"),
-        )
-        # Only AOTAutograd depends on the hooks for saved tensors, and it never sees this trace.
-        is_for_hooks = getattr(guard.create_fn, "__name__", "") == "AUTOGRAD_SAVED_TENSORS_HOOKS"
-        if is_for_hooks or source.name == "L['control']":  # That one is always the same.
-            output.guards.inner.remove(guard)
-        elif is_held_by_us(source) and is_held_by_us(twin) if twin else is_ours(source):
-            output.guards.inner.remove(guard)
