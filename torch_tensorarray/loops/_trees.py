@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch.pytree import TreeSpec, register_pytree_node, tree_flatten, tree_map, tree_unflatten
 
 Tree = Any  # Containers of any depth, such as a carry, with anything at their leaves.
+_USUAL_LEAVES = frozenset([Tensor, type(None), int, str])
 
 
 class _Kind:
@@ -59,9 +60,17 @@ def _leaf_structure() -> TreeSpec:
     return tree_flatten(0)[1]
 
 
+@functools.lru_cache(64)
+def _flat_structure(is_a_list: bool, length: int) -> TreeSpec:
+    return tree_flatten([0] * length if is_a_list else (0,) * length)[1]
+
+
 def flatten(tree: Tree) -> tuple[list[Any], TreeSpec]:
-    if not is_dynamo_compiling() and (type(tree) is Tensor or tree is None):  # Made cheap.
-        return [tree], _leaf_structure()
+    if not is_dynamo_compiling():  # The usual cases, made cheap.
+        if type(tree) in _USUAL_LEAVES:
+            return [tree], _leaf_structure()
+        if type(tree) in (tuple, list) and _USUAL_LEAVES.issuperset(map(type, tree)):
+            return list(tree), _flat_structure(type(tree) is list, len(tree))
     leaves, structure = tree_flatten(tree)
     for leaf in leaves:
         if _is_record(leaf):

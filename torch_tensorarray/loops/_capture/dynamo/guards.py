@@ -43,6 +43,8 @@ _KNOWN_BY_IDENTITY = (
     np.ufunc,
 )
 _HOOKS = ["forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"]
+# Torch's tracers patch the first while they run. Only we and pytree look at the others.
+_UNWATCHED = nn.Module, torch.SymInt, torch.SymFloat, Any
 _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -86,12 +88,11 @@ def _keeps_its_methods(owner: Any) -> Check:
 
 
 def _changeable_classes(kind: type) -> list[type]:
-    """Not nn.Module itself, which torch's tracers patch while they run."""
     return [
         base
         for base in kind.__mro__
         if not base.__flags__ & _IMMUTABLE_TYPE
-        and base is not nn.Module
+        and base not in _UNWATCHED
         and not f"{base.__module__}.".startswith((f"{OWN_PACKAGE}.", *TRACING_MODULES))
     ]
 

@@ -92,7 +92,8 @@ def _counting(start: Any, stop: Any = None, step: int = 1) -> Lane:
     start, stop = (0, start) if stop is None else (start, stop)
     length = stop - start if step == 1 else -((start - stop) // step)
     if not isinstance(length, Tensor):  # Neither of these makes a condition of a symbol's value.
-        length = max(length, 0) if is_dynamo_compiling() else torch.sym_max(length, 0)
+        is_plain = is_dynamo_compiling() or type(length) is int
+        length = max(length, 0) if is_plain else torch.sym_max(length, 0)
     return Lane(None, length, start, step)
 
 
