@@ -225,7 +225,8 @@ INLINE void write_lanes(Element<V>* to, V x, int count) {
     return;
   }
 #endif
-  if constexpr (kStride != 1) {
+  // Clang 14 never finishes compiling half of a vector of two bytes for WebAssembly.
+  if constexpr (kStride != 1 || sizeof(V) == 2) {
     for (int lane = 0; lane < count; ++lane) {
       to[lane * kStride] = x[lane];
     }

@@ -77,7 +77,7 @@ def compile_for(platform, *arguments):
         if shutil.which(tool) is None:
             pytest.skip(f"needs {tool}, which .ci/run installs")
     command = [compiler, *STRICT.split(), *flags, *arguments]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0 and not run.stderr, run.stderr[:4000]
     return run.stdout
 

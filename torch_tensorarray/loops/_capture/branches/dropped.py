@@ -14,6 +14,8 @@ from torch import Tensor
 from ...._torch.functorch import unwrapped, wrapped_in
 from ...._torch.pytree import tree_leaves, tree_map_only
 
+Gradients = tuple[Tensor | None, ...]
+
 
 def _levels(tensor: Tensor) -> list[tuple[int, Tensor]]:
     """Those that have a backward, counted from the innermost."""
@@ -34,6 +36,37 @@ class _Operand:
             return None
         is_dropped = torch.stack([torch.stack(flags).all() for flags in known]).any()
         return torch.where(is_dropped & gradient.isnan(), 0, gradient)
+
+
+def _nodes_behind(tree: Any) -> dict[Any, None]:
+    """Of autograd's graphs at all levels, in an order that is always the same."""
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found: dict[Any, None] = {}
+    pending = [layer.grad_fn for tensor in tensors for _, layer in _levels(tensor)]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found[node] = None
+            pending += [operand for operand, _ in node.next_functions]
+    return found
+
+
+def _cleaned(gradients: Gradients, given: Gradients) -> Gradients:
+    flags = [unwrapped(gradient.eq(0)).all() for gradient in given if gradient is not None]
+    if not flags:
+        return gradients
+    is_dropped = torch.stack(flags).all()
+    return tuple(g if g is None else torch.where(is_dropped & g.isnan(), 0, g) for g in gradients)
+
+
+def gradient_without_nans_from_zeros(
+    call: Callable[[Any, Any], Any], args: Any, kwargs: Any
+) -> Any:
+    """For one that the step takes itself. Of an alias it would be zero, so it gets the originals."""
+    earlier, results = _nodes_behind((args, kwargs)), call(args, kwargs)
+    for node in _nodes_behind(results):
+        if node not in earlier and node.next_functions:
+            node.register_hook(_cleaned)
+    return results
 
 
 def without_nans_from_zeros(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:

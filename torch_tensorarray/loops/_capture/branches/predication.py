@@ -17,17 +17,19 @@ from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map_only
 from ...._torch.sizes import assert_async
 from ..._compiler.autodiff.functional import OWN_NAMESPACES
+from ..._compiler.autodiff.inner_gradients import note_choice
 from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, array_markers, purpose
 from ..._step.checks import only_where
 from ..._step.slopes import is_inexact
-from ..dynamo.graphs import calls_in, is_a_view, kept_with, name_of, storages_of
+from ..dynamo.graphs import STAND_FOR_VIEWS, calls_in, is_a_view, kept_with, name_of, storages_of
 from ..tensors.indexing import assign, at_counters
 from ..tensors.prefixes import stretch
 from ..tensors.views import PICKS, copy_rows, pass_edits_on
 from ..tracing.markers import enter, leave
+from ..tracing.mode import gradient
 from .aliases import Aliases
-from .dropped import without_nans_from_zeros
+from .dropped import gradient_without_nans_from_zeros, without_nans_from_zeros
 from .liveness import edits_its_first_operand, maybe_dropped, predicates_in
 from .markers import choose, either, narrowed, perhaps, select, under
 
@@ -66,6 +68,11 @@ def _computes(node: Node) -> bool:
     return not (
         is_a_view(node) or node.target in (*PICKS, copy_rows, stretch, dynamo_bypassing_wrapper)
     )
+
+
+def _takes_a_gradient(node: Node) -> bool:
+    """It knows its operands by their identity."""
+    return node.target in (gradient, torch.autograd.grad) or name_of(node) == "_autograd_grad"
 
 
 def _local_edits(graph: GraphModule) -> set[Node]:
@@ -115,14 +122,20 @@ class Predication:
             return None
         if self.aliases is not None and node.target is not pass_edits_on:
             self.aliases.check((args, kwargs), node.target is leave)
-        if node in self.dropped and torch.is_grad_enabled() and purpose() is not Purpose.EXPORT:
-            call = functools.partial(without_nans_from_zeros, call)
-        if self.predicate is None or node.target in _UNTOUCHED:
+        takes_a_gradient = _takes_a_gradient(node)
+        if torch.is_grad_enabled() and purpose() is not Purpose.EXPORT:
+            if takes_a_gradient and (node in self.dropped or self.predicate is not None):
+                call = functools.partial(gradient_without_nans_from_zeros, call)
+            elif node in self.dropped:
+                call = functools.partial(without_nans_from_zeros, call)
+        if self.predicate is None or node.target in _UNTOUCHED or takes_a_gradient:
             result = call(args, kwargs)
         else:
             self._check(node, args, kwargs)
             with only_where(self.predicate):
                 result = self._predicated(node, *self._harmless(node, args, kwargs), call)
+        if node.target in (select, choose):
+            note_choice(result, args[STAND_FOR_VIEWS[name_of(node)]])
         if self.aliases is not None:
             self.aliases.note(node, args, result)
         return result

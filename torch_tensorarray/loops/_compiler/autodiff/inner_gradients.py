@@ -30,6 +30,10 @@ _HAS_HOOKS = (
     f"{CANNOT_ROLL}a torch.autograd.grad in the step would run the hooks of a tensor from outside; "
     "remove them and retain_grad, or use compile=False"
 )
+_IS_AMBIGUOUS = (
+    f"{CANNOT_ROLL}a torch.autograd.grad in the step is for a tensor that a branch has chosen, and "
+    "also reaches that by another name; take it for a clone"
+)
 _traces = threading.local()
 
 
@@ -52,6 +56,11 @@ class Calls(NamedTuple):
 
     gradients: list[tuple[Edge, set[Edge]]]  # What one is asked for, and all else that it passes.
     originals: dict[Edge, Edge]  # For the copies that stand for the step's own tensors.
+    choices: dict[Edge, set[Edge]]  # For the result of a branch: all that it may be.
+
+    def meanings(self, edge: Edge) -> set[Edge]:
+        """What that tensor may be in the plain loop."""
+        return self.choices.get(edge, {edge})
 
 
 def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -59,7 +68,11 @@ def note_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     if (calls := getattr(_traces, "calls", None)) is not None:
         # What torch.func has wrapped has no history before that call.
         for edge in (_edge(t) for t in inputs if t.requires_grad and unwrapped(t) is t):
-            calls.gradients.append((calls.originals.get(edge, edge), _reached(outputs, edge)))
+            reached = _reached(outputs, edge)
+            for meant in calls.meanings(edge):
+                if meant != edge and meant in reached:
+                    raise RuntimeError(_IS_AMBIGUOUS)
+                calls.gradients.append((calls.originals.get(meant, meant), reached))
 
 
 def note_copy(copy: Tensor, original: Tensor) -> None:
@@ -67,9 +80,16 @@ def note_copy(copy: Tensor, original: Tensor) -> None:
         calls.originals[_edge(copy)] = _edge(original)
 
 
+def note_choice(result: Tensor, options: Sequence[Tensor]) -> None:
+    calls = getattr(_traces, "calls", None)
+    if calls is not None and result.requires_grad and unwrapped(result) is result:
+        edges = [_edge(option) for option in options if option.requires_grad]
+        calls.choices[_edge(result)] = {_edge(result)}.union(*map(calls.meanings, edges))
+
+
 @contextlib.contextmanager
 def noting_gradients() -> Iterator[Calls]:
-    outer, _traces.calls = getattr(_traces, "calls", None), Calls([], {})
+    outer, _traces.calls = getattr(_traces, "calls", None), Calls([], {}, {})
     try:
         yield _traces.calls
     finally:
@@ -106,12 +126,13 @@ def check_steps(
         then = carries[source] if source < len(carries) else given[source]
         if not then.requires_grad:
             continue
-        was_there = old.get(_edge(then))
         later = [carries[n] for n in others if n < len(carries) and carries[n].requires_grad]
-        if was_there not in (None, source) or (was_there == source and later):
-            raise RuntimeError(_LEAVES_THE_STEP)
-        if _edge(then) in _reached(later):
-            raise RuntimeError(_LEAVES_THE_STEP)
+        for meant in calls.meanings(_edge(then)):
+            was_there = old.get(meant)
+            if was_there not in (None, source) or (was_there == source and later):
+                raise RuntimeError(_LEAVES_THE_STEP)
+            if meant in _reached(later):
+                raise RuntimeError(_LEAVES_THE_STEP)
     return found
 
 
