@@ -36,6 +36,7 @@ __getattr__ = offer(
     "torch._dynamo.utils:run_node",
     "torch._dynamo.variables.base:VariableTracker",
     "torch._dynamo.variables.functions:LocalGeneratorObjectVariable",
+    "torch._dynamo.variables.functions:UserFunctionVariable",
     "torch._dynamo.variables.iter:IteratorVariable",
     "torch._dynamo.variables.misc:AutogradFunctionVariable",
     "torch._dynamo.variables.misc:GetAttrVariable",

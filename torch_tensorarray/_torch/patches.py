@@ -128,6 +128,27 @@ def globals_of_any_module() -> contextlib.AbstractContextManager[None]:
     return replaced_in_this_thread(owner, "get_globals_source_and_value", look_up)
 
 
+def guards_for_any_function(libraries: tuple[str, ...]) -> contextlib.AbstractContextManager[None]:
+    """Under the compile lock. For those whose files are not in these folders.
+
+    Dynamo knows no source for a method of an object that the trace has made, as it does the carry.
+    It would take that method's closure and defaults for constants.
+    """
+    owner = find("UserFunctionVariable")
+    usual = member(owner, "bind_args")
+
+    def bind_args(variable: Any, frame: Any, *arguments: Any) -> Any:
+        function = variable.fn
+        if variable.get_source() is None and isinstance(function, FunctionType):
+            has_values = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+            if has_values and not function.__code__.co_filename.startswith(libraries):
+                name = frame.output.install_global_by_id("___function", function)
+                variable = owner(function, source=find("GlobalSource")(name))
+        return usual(variable, frame, *arguments)
+
+    return replaced_in_this_thread(owner, "bind_args", bind_args)
+
+
 @contextlib.contextmanager
 def attributes_in_the_current_graph(output: Any) -> Iterator[None]:
     """Under the compile lock. Dynamo would take `w.T` in the graph that `w` comes from.

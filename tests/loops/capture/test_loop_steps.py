@@ -1,5 +1,6 @@
 """Ordinary Python in a step, which has to roll as it is written."""
 
+import collections
 import dataclasses
 import math
 
@@ -212,3 +213,46 @@ def test_one_step_takes_carries_of_several_structures_in_turn():
     for carry in [*carries, *carries[::-1], *carries]:
         for _ in range(2):  # The second call skips the guards on the structure.
             assert_close(scan(step, carry, xs, compile=True)[0], scan(step, carry, xs)[0])
+
+
+@pytest.mark.parametrize("kind", ["namedtuple", "dataclass"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda carry: carry.of_the_closure(),
+        lambda carry: carry.of_a_default(),
+        lambda carry: carry.as_a_property,
+        lambda carry: carry.as_a_static_method(),
+        lambda carry: carry.of_a_tensor(),
+        lambda carry: carry.settings["gain"],
+        lambda carry: carry.gains[0],
+        lambda carry: carry.options.gain,
+    ],
+)
+@pytest.mark.rotated(4)
+def test_a_change_in_what_the_carrys_class_reads(kind, use):
+    def of_a_default(self, gain=0):
+        return gain
+
+    members = {
+        "of_the_closure": lambda self: gain,
+        "of_a_default": of_a_default,
+        "as_a_property": property(lambda self: gain),
+        "as_a_static_method": staticmethod(lambda: gain),
+        "of_a_tensor": lambda self: tensor,
+        "settings": {},
+        "gains": [0],
+        "options": type("Options", (), {})(),
+    }
+    if kind == "namedtuple":
+        make = type("State", (collections.namedtuple("State", "h"),), members)
+    else:
+        make = dataclasses.make_dataclass("State", ["h"], namespace=members)
+
+    def step(carry, x):
+        return type(carry)(carry.h + x * use(carry)), None
+
+    for gain in (2, 3, 4):
+        of_a_default.__defaults__, tensor = (gain,), torch.tensor(float(gain))
+        make.settings["gain"] = make.gains[0] = make.options.gain = gain
+        assert scan(step, make(torch.zeros(())), torch.ones(6), compile=True)[0].h == 6 * gain

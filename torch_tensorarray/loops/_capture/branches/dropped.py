@@ -61,7 +61,7 @@ def _cleaned(gradients: Gradients, given: Gradients) -> Gradients:
 def gradient_without_nans_from_zeros(
     call: Callable[[Any, Any], Any], args: Any, kwargs: Any
 ) -> Any:
-    """For one that the step takes itself. Of an alias it would be zero, so it gets the originals."""
+    """For one that the step takes itself. It needs its very operands, and not aliases."""
     earlier, results = _nodes_behind((args, kwargs)), call(args, kwargs)
     for node in _nodes_behind(results):
         if node not in earlier and node.next_functions:

@@ -12,6 +12,7 @@ from ...._torch.patches import (
     attributes_in_the_current_graph,
     forget_fakes_that_gain_history,
     globals_of_any_module,
+    guards_for_any_function,
     lengths_as_returned,
 )
 from ...._tracing import tracer
@@ -52,6 +53,7 @@ def _tracing_a_step(frame: InstructionTranslatorBase) -> Iterator[None]:
         intercepting(frame.output),
         attributes_in_the_current_graph(frame.output),
         globals_of_any_module(),
+        guards_for_any_function(tracer.LIBRARIES),
         lengths_as_returned(TensorArray),
         marking_functions(),
         answering(),
