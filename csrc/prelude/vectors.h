@@ -225,8 +225,12 @@ INLINE void write_lanes(Element<V>* to, V x, int count) {
     return;
   }
 #endif
-  // Clang 14 never finishes compiling half of a vector of two bytes for WebAssembly.
-  if constexpr (kStride != 1 || sizeof(V) == 2) {
+#if defined(__wasm__) && __clang_major__ < 15
+  // Its optimizer never finishes if only some lanes of a constant are used.
+  volatile V whole = x;
+  x = whole;
+#endif
+  if constexpr (kStride != 1) {
     for (int lane = 0; lane < count; ++lane) {
       to[lane * kStride] = x[lane];
     }

@@ -260,6 +260,20 @@ def a_replaced_composite():
 
 
 @piece
+def data_that_super_finds():
+    class Base:
+        gain = 2
+
+    class Derived(Base):
+        def scaled(self, h):
+            return super().gain * h
+
+    yield lambda h, x, t: Derived().scaled(h)
+    Base.gain = -1
+    yield
+
+
+@piece
 def a_hidden_builtin():
     yield lambda h, x, t: h * round(1.6)
     globals()["round"] = int

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from rolling import agrees, rolls, weights
+from rolling import rolls, weights
+from torch.autograd import forward_ad
 from torch.func import grad, jacrev, vjp
+
+from torch_tensorarray import roll
 
 W = weights(4, 4)
 CASES = {}
@@ -18,7 +21,7 @@ def energy(h):
 
 
 def force(h, create_graph=True):
-    return torch.autograd.grad(energy(h), h, create_graph=create_graph, allow_unused=True)[0]
+    return torch.autograd.grad(energy(h), h, create_graph=create_graph)[0]
 
 
 def in_a_branch(slope):
@@ -79,17 +82,42 @@ def test_it_is_the_plain_loops(name):
     rolls(CASES[name], W)
 
 
+def for_a_tensor_with_two_names(h, row):
+    first = chosen = (h + row).tanh()
+    if row.sum() > 0:
+        chosen = first * 2
+    return torch.autograd.grad((chosen * first).sum(), chosen, create_graph=True)[0]
+
+
+def that_may_be_none(h, row):
+    used, other = row.detach().requires_grad_(), h.detach().requires_grad_()
+    loss = used * other if row.sum() > 0 else used * 2
+    slope = torch.autograd.grad(loss.sum(), (used, other), allow_unused=True)[1]
+    return h + (1 if slope is None else slope)
+
+
+def of_a_dual_tensor(h, row):
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(forward_ad.make_dual(h, row).sin()).tangent
+    return h if tangent is None else tangent
+
+
 @pytest.mark.slow
-@pytest.mark.rotated(4)
-def test_one_for_a_tensor_with_two_names_runs_plain():
+@pytest.mark.rotated(3)
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (for_a_tensor_with_two_names, "a branch has chosen"),
+        (that_may_be_none, "materialize_grads"),
+        (of_a_dual_tensor, "dual"),
+    ],
+)
+def test_one_that_a_trace_would_get_wrong_is_refused(step, cause):
     def run(x):
         h = x[0]
         for row in x:
-            first = chosen = (h + row).tanh()
-            if row.sum() > 0:
-                chosen = first * 2
-            h = torch.autograd.grad((chosen * first).sum(), chosen, create_graph=True)[0]
+            h = step(h, row)
         return h
 
-    (warning,) = agrees(run, W)
-    assert "a branch has chosen" in warning
+    with pytest.raises(RuntimeError, match=f"cannot be rolled: .*{cause}"):
+        roll(run, strict=True)(weights(12, 3, 4))

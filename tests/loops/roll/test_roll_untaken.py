@@ -1,10 +1,10 @@
-"""What only an untaken branch reads gets no gradient, so an optimizer leaves it alone."""
+"""An untaken branch edits nothing, and what only it reads gets no gradient."""
 
 import copy
 
 import pytest
 import torch
-from rolling import weights
+from rolling import agrees, rolls, weights
 from torch import nn
 from torch.testing import assert_close
 
@@ -168,3 +168,72 @@ def test_weight_decay_spares_the_experts_that_were_not_chosen():
             model(x, torch.tensor(choices)).sum().backward()
             optimizer.step()
     assert_close(rolled.state_dict(), plain.state_dict())
+
+
+class Penalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 0.5
+
+
+leaky, capped, elu = (kind(inplace=True) for kind in (nn.LeakyReLU, nn.ReLU6, nn.ELU))
+EDITS = {
+    "leaky_relu": lambda new, total: leaky(new),
+    "relu6": lambda new, total: capped(new),
+    "elu": lambda new, total: elu(new),
+    "by position": lambda new, total: nn.functional.relu(new, True),
+    "foreach": lambda new, total: torch._foreach_add_([new, total], 1.0),
+    "out": lambda new, total: torch.add(total, 1, out=total),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.rotated(3)
+@pytest.mark.parametrize("name", EDITS)
+def test_each_way_to_edit_in_place(name):
+    edit = EDITS[name]
+
+    def run(x):
+        ys, total = [], torch.zeros(4)
+        for row in x:
+            new = row * 9
+            if row.sum() > 0:
+                edit(new, total)
+            ys.append(new + total)
+        return torch.stack(ys), total
+
+    rolls(run)
+
+
+@pytest.mark.slow
+@pytest.mark.rotated(3)
+def test_a_dropped_function_has_no_backward():
+    def run(x):
+        h = x[0]
+        for row in x:
+            penalized = Penalty.apply(row * 2)
+            if row.sum() > 0:
+                h = h + penalized
+        return h
+
+    rolls(run)
+
+
+@pytest.mark.slow
+@pytest.mark.rotated(3)
+def test_a_copy_by_strides_runs_plain():
+    w = weights(8)
+
+    def run(x):
+        h = x[0]
+        for row in x:
+            if row.sum() > 0:
+                h = h + torch.as_strided_copy(w[1:], (4,), (1,), 0)
+        return h
+
+    (warning,) = agrees(run, w)
+    assert "as_strided_copy" in warning

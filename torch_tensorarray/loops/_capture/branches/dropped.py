@@ -24,7 +24,8 @@ def _levels(tensor: Tensor) -> list[tuple[int, Tensor]]:
 
 
 class _Operand:
-    def __init__(self) -> None:
+    def __init__(self, is_of_a_function: bool) -> None:
+        self.is_of_a_function = is_of_a_function  # Its backward may make anything of zeros.
         self.are_zeros: dict[int, list[Tensor]] = {}  # By level, for each result.
 
     def clean(self, level: int, gradient: Tensor | None) -> Tensor | None:
@@ -35,7 +36,8 @@ class _Operand:
         if gradient is None or not known:
             return None
         is_dropped = torch.stack([torch.stack(flags).all() for flags in known]).any()
-        return torch.where(is_dropped & gradient.isnan(), 0, gradient)
+        is_wrong = is_dropped if self.is_of_a_function else is_dropped & gradient.isnan()
+        return torch.where(is_wrong, 0, gradient)
 
 
 def _nodes_behind(tree: Any) -> dict[Any, None]:
@@ -69,12 +71,14 @@ def gradient_without_nans_from_zeros(
     return results
 
 
-def without_nans_from_zeros(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+def without_nans_from_zeros(
+    is_a_function: bool, call: Callable[[Any, Any], Any], args: Any, kwargs: Any
+) -> Any:
     operands: list[_Operand] = []
 
     def watched(tensor: Tensor) -> Tensor:
         if _levels(tensor):
-            operands.append(_Operand())
+            operands.append(_Operand(is_a_function))
             tensor = tensor.view_as(tensor)
             for level, layer in _levels(tensor):
                 layer.register_hook(functools.partial(operands[-1].clean, level))

@@ -4,6 +4,7 @@ Such a call has no backward in the plain loop. Here it gets a gradient of zeros,
 slope that is not finite would turn into NaN.
 """
 
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -17,9 +18,15 @@ _AUGMENTED = "add sub mul truediv div floordiv mod pow matmul and or xor lshift 
 _ASSIGNMENTS = {"setitem", *(f"i{name}" for name in _AUGMENTED)}
 
 
+def _is_told_to_edit(node: Node) -> bool:
+    """A module such as `nn.ELU` passes `inplace` by position."""
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    return bool((dict(zip(names, node.args)) | node.kwargs).get("inplace"))
+
+
 def edits_its_first_operand(node: Node) -> bool:
     name = name_of(node)
-    if name.strip("_") in _ASSIGNMENTS or node.kwargs.get("inplace"):
+    if name.strip("_") in _ASSIGNMENTS or _is_told_to_edit(node):
         return True
     return name.endswith("_") and name not in ("and_", "or_", "not_") and not name.startswith("__")
 

@@ -4,6 +4,7 @@ Its edits are masked, its indices are harmless, its checks pass, and its gradien
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,13 +17,14 @@ from ...._torch.dispatch import OpOverload, OpOverloadPacket
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map_only
 from ...._torch.sizes import assert_async
-from ..._compiler.autodiff.functional import OWN_NAMESPACES
+from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list
 from ..._compiler.autodiff.inner_gradients import note_choice
 from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, array_markers, purpose
 from ..._step.checks import only_where
 from ..._step.slopes import is_inexact
 from ..dynamo.graphs import STAND_FOR_VIEWS, calls_in, is_a_view, kept_with, name_of, storages_of
+from ..gradients.functions import FUNCTION
 from ..tensors.indexing import assign, at_counters
 from ..tensors.prefixes import stretch
 from ..tensors.views import PICKS, copy_rows, pass_edits_on
@@ -36,6 +38,7 @@ from .markers import choose, either, narrowed, perhaps, select, under
 Call = Callable[[Any, Any], Any]  # Makes a node's call with these arguments and keywords.
 
 _UNTOUCHED = narrowed, either, select, pass_edits_on, enter, leave, *array_markers.ALL
+_GRADIENT_IN_A_TRANSFORM = "_autograd_grad"
 _INDEXING = """
     choose copy_rows cross_entropy embedding gather getitem index_add index_copy index_fill
     index_put index_select nll_loss one_hot pick pick_linked scatter scatter_add scatter_reduce
@@ -72,7 +75,9 @@ def _computes(node: Node) -> bool:
 
 def _takes_a_gradient(node: Node) -> bool:
     """It knows its operands by their identity."""
-    return node.target in (gradient, torch.autograd.grad) or name_of(node) == "_autograd_grad"
+    return (
+        node.target in (gradient, torch.autograd.grad) or name_of(node) == _GRADIENT_IN_A_TRANSFORM
+    )
 
 
 def _local_edits(graph: GraphModule) -> set[Node]:
@@ -90,8 +95,21 @@ def _local_edits(graph: GraphModule) -> set[Node]:
     }
 
 
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 def _refuse(what: str) -> NoReturn:
     raise RuntimeError(f"{CANNOT_ROLL}a branch on data {what}")
+
+
+def _check_is_never_none(node: Node) -> None:
+    options = dict(zip(inspect.signature(torch.autograd.grad).parameters, node.args)) | node.kwargs
+    if options.get("allow_unused") and not options.get("materialize_grads"):
+        if name_of(node) != _GRADIENT_IN_A_TRANSFORM:
+            _refuse(
+                "may decide whether torch.autograd.grad gives None; pass materialize_grads=True"
+            )
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -109,6 +127,7 @@ class Predication:
         # The tensors of a transform have no storage, and the plan's own trace has checked the step.
         self.aliases = None if is_transformed else Aliases()
         self.predicate: Any = None
+        self.has_branched = False
         self.gated: set[Tensor] = set()  # What has been computed under this predicate.
 
     @staticmethod
@@ -122,12 +141,14 @@ class Predication:
             return None
         if self.aliases is not None and node.target is not pass_edits_on:
             self.aliases.check((args, kwargs), node.target is leave)
-        takes_a_gradient = _takes_a_gradient(node)
+        self.has_branched |= node.target in (narrowed, choose)
+        if (takes_a_gradient := _takes_a_gradient(node)) and self.has_branched:
+            _check_is_never_none(node)
         if torch.is_grad_enabled() and purpose() is not Purpose.EXPORT:
             if takes_a_gradient and (node in self.dropped or self.predicate is not None):
                 call = functools.partial(gradient_without_nans_from_zeros, call)
             elif node in self.dropped:
-                call = functools.partial(without_nans_from_zeros, call)
+                call = functools.partial(without_nans_from_zeros, name_of(node) == FUNCTION, call)
         if self.predicate is None or node.target in _UNTOUCHED or takes_a_gradient:
             result = call(args, kwargs)
         else:
@@ -157,6 +178,14 @@ class Predication:
             _refuse("calls scan or while_loop; write that loop with `for` or `while`")
         if name in _RESHAPING_IN_PLACE and node not in self.local_edits:
             _refuse(f"calls {name} on a tensor from outside it")
+        if name.startswith("as_strided") and _computes(node):
+            _refuse(f"calls {name}, which would see a copy of its tensor's memory")
+        if (
+            edits_its_first_operand(node)
+            and isinstance(args[0], (list, tuple))
+            and not edits_a_list(name)
+        ):
+            _refuse(f"edits tensors in place by {name}")
         if name in ("batch_norm", "instance_norm") and isinstance(args[1], Tensor):
             if any(flag is True for flag in (*args, *kwargs.values())):
                 _refuse("updates the statistics of a norm")
@@ -194,37 +223,41 @@ class Predication:
         return operand if operand in self.gated else self._where(operand, operand.detach())
 
     def _predicated(self, node: Node, args: Any, kwargs: Any, call: Call) -> Any:
-        if edits_its_first_operand(node) and isinstance(args[0], Tensor):
+        if kwargs.get("out") is not None:
+            return self._masked(kwargs["out"], lambda out: call(args, {**kwargs, "out": out}))
+        if edits_its_first_operand(node) and _tensors_in(args[:1]):
             rest, kwargs = tree_map_only(Tensor, self._gate, (args[1:], kwargs))
             if node in self.local_edits:
                 return call((args[0], *rest), kwargs)
             return self._masked_edit(node, args[0], rest, kwargs, call)
         if node.target is dynamo_bypassing_wrapper:  # Its own step has the predicate.
             return call(args, kwargs)
-        computes = _computes(node) and node.target is not choose
-        if computes:
-            given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        given = _tensors_in((args, kwargs))
+        if computes := _computes(node) and node.target is not choose:
             args, kwargs = tree_map_only(Tensor, self._gate, (args, kwargs))
-            given += [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-            versions = [member(tensor, "_version") for tensor in given]
+        given += _tensors_in((args, kwargs))
+        versions = [member(tensor, "_version") for tensor in given]
         results = call(args, kwargs)
-        if computes and versions != [member(tensor, "_version") for tensor in given]:
+        if versions != [member(tensor, "_version") for tensor in given]:
             _refuse(f"edits a tensor in place by {name_of(node)}")
         if computes:
-            self.gated.update(r for r in tree_leaves(results) if isinstance(r, Tensor))
+            self.gated.update(_tensors_in(results))
         return results
 
-    def _masked_edit(self, node: Node, tensor: Tensor, rest: Any, kwargs: Any, call: Call) -> Any:
-        indices = [part for part in tree_leaves(rest[:1]) if isinstance(part, Tensor)]
-        is_one_place = all(_is_integer(index) and index.numel() == 1 for index in indices)
+    def _masked_edit(self, node: Node, edited: Any, rest: Any, kwargs: Any, call: Call) -> Any:
+        is_one_place = all(_is_integer(i) and i.numel() == 1 for i in _tensors_in(rest[:1]))
         if name_of(node).strip("_") == "setitem" and is_one_place:  # It costs only those rows.
             key, value = rest
-            place, within = at_counters(tensor, key)
-            old = copy_rows(tensor, place)[within] if place else tensor[key]
+            place, within = at_counters(edited, key)
+            old = copy_rows(edited, place)[within] if place else edited[key]
             new = torch.empty_like(old)
             call((new, ..., value), {})
-            return assign(tensor, key, self._where(new, old))
-        edited = self._gate(tensor).clone()
-        result = call((edited, *rest), kwargs)
-        tensor.copy_(self._where(edited, tensor))
-        return tensor if result is edited else result
+            return assign(edited, key, self._where(new, old))
+        return self._masked(edited, lambda twins: call((twins, *rest), kwargs))
+
+    def _masked(self, edited: Any, edit: Callable[[Any], Any]) -> Any:
+        """`edit` gets copies of those tensors, which then replace them if the predicate holds."""
+        twins = {tensor: self._gate(tensor).clone() for tensor in _tensors_in(edited)}
+        results = edit(tree_map_only(Tensor, twins.__getitem__, edited))
+        originals = {twin: t.copy_(self._where(twin, t)) for t, twin in twins.items()}
+        return tree_map_only(Tensor, lambda result: originals.get(result, result), results)

@@ -63,9 +63,11 @@ def _names(namespace: Mapping[str, Any]) -> set[str]:
     return {name for name in list(namespace) if not name.startswith("__")} | {*_methods(namespace)}
 
 
-def _keeps_its_methods(owner: Any) -> Check:
+def _keeps_its_methods(owner: Any, inherited: set[str]) -> Check:
+    """And its data with those names."""
     namespace = vars(owner)
     methods, names, size = _methods(namespace), _names(namespace), len(namespace)
+    methods |= {name: namespace[name] for name in inherited & namespace.keys()}
     # Reloading a module may give a function new code in place.
     unwrapped = (getattr(m, "fget", getattr(m, "__func__", m)) for m in methods.values())
     functions = [f for f in unwrapped if isinstance(f, types.FunctionType) and owner is not Tensor]
@@ -240,13 +242,14 @@ class _Checks(dict[str, list[Check]]):
 
     def __init__(self) -> None:
         self.owners: set[int] = set()  # Each class is checked once for a call.
+        self.inherited: set[str] = set()  # Dynamo does not guard on data that `super()` finds.
 
     def add(self, name: str, value: object) -> None:
         self[name] = list(_checks_of_value(value))
         for owner in _method_owners(value):
             if id(owner) not in self.owners:
                 self.owners.add(id(owner))
-                self[name].append(_keeps_its_methods(owner))
+                self[name].append(_keeps_its_methods(owner, self.inherited))
         if isinstance(value, nn.Module) and id(nn.Module) not in self.owners:
             self.owners.add(id(nn.Module))
             self[name].append(_same(_global_hook_ids, value))
@@ -323,6 +326,9 @@ def guard_all_that_was_read(context: ComptimeContext) -> None:
         checks = _Checks()
         output.install_global("__tensorarray_checks", checks)  # For as long as the trace lives.
         output.add_tensorarray_guard = functools.partial(_add_guard, weakref.proxy(checks))
+        output.tensorarray_inherited = checks.inherited
+    for code in output.tracing_context.traced_code:
+        output.tensorarray_inherited.update(code.co_names if "super" in code.co_names else ())
     for source, variable in list(member(output, "variable_tracker_cache").items()):
         is_unread = not variable.is_realized() and variable.peek_type() in (list, tuple)
         if source.guard_source.name != "CONSTANT" and not is_unread:

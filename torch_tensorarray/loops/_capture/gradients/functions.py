@@ -22,6 +22,8 @@ from ...._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from ..._errors import CANNOT_ROLL
 from .questions import in_a_function
 
+FUNCTION = "autograd_function_apply"  # The name of its call in Dynamo's graph.
+
 
 @torch.fx.node.has_side_effect
 def function_marker(constants: Sequence[Tensor], with_own_vmap: Sequence[Tensor]) -> None:

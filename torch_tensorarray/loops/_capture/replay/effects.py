@@ -17,7 +17,7 @@ from ..branches.markers import choose, narrowed
 from ..branches.predication import dropped_calls
 from ..dynamo.graphs import calls_in, example, is_the_users, name_of
 from ..errors.refusals import NO_DERIVATIVES_IN_EXPORT, Account
-from ..gradients.functions import function_marker
+from ..gradients.functions import FUNCTION, function_marker
 from ..tensors.prefixes import stretch
 from ..tensors.views import data_with_a_version
 from ..tracing.mode import gradient
@@ -39,7 +39,6 @@ _ONLY_FOR_BACKWARD = {
     "_get_data_attr": "uses .data",
     data_with_a_version.__name__: "uses .data",
 }
-FUNCTION = "autograd_function_apply"
 
 
 def _has_a_function(graph: GraphModule) -> bool:

@@ -26,14 +26,14 @@ from ..._step.numbers import SizeNames, names_in
 from ..branches.predication import Predication
 from ..dynamo.graphs import example, kept_with, name_of, type_like
 from ..errors.refusals import Account
-from ..gradients.functions import applied, check_arguments, function_marker
+from ..gradients.functions import FUNCTION, applied, check_arguments, function_marker
 from ..gradients.recomputed import recomputed
 from ..python.floats import call_with_floats
 from ..tensors.indexing import assign
 from ..tensors.windows import is_only_a_bound
 from ..tracing.markers import enter, enter_array, leave
 from ..tracing.mode import gradient
-from .effects import FUNCTION, effects_of
+from .effects import effects_of
 from .masked import with_masks
 from .unwinding import Unwinding
 
@@ -46,6 +46,13 @@ def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
             "pass materialize_grads=True, or use compile=False"
         )
     return gradients
+
+
+def _checked_dual(parts: Sequence[Any], node: Node) -> Sequence[Any]:
+    """Dynamo has traced with forward mode off, and so told the step that there is no tangent."""
+    if parts[1] is not None and example(node)[1] is None:
+        raise RuntimeError(f"{CANNOT_ROLL}the step unpacks a dual tensor; use torch.func.jvp")
+    return parts
 
 
 def _is_an_assert_statement(node: Node) -> bool:
@@ -169,6 +176,8 @@ class Replay(Unwinding):
             return check_arguments(args[0], args[1], self.is_transformed)
         if node.target is gradient:
             return _checked_gradients(gradient(*args, **kwargs), node)
+        if name_of(node) == "_unpack_dual":
+            return _checked_dual(node.target(*args, **kwargs), node)
         if node.target is enter:
             return self.entered[0]
         if node.target is enter_array:
