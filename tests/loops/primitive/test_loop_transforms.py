@@ -81,6 +81,16 @@ def branching(w, x, compile):
     return scan(step, x[1].clone(), x, compile=compile)[0].square().sum()
 
 
+def descending(w, x, compile):
+    """Its step has transforms of its own."""
+
+    def step(h, x):
+        slope = grad(lambda h: vmap(torch.sin)(h @ w).sum())(h)
+        return h - 0.1 * slope + x, None
+
+    return scan(step, x[0], x, compile=compile)[0].square().sum()
+
+
 def penalty(f, w, x):
     w, x = w.detach().requires_grad_(), x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(f(w, x), x, create_graph=True)
@@ -117,7 +127,11 @@ def forms(loop):
 
 @pytest.mark.parametrize(
     ("loop", "name"),
-    list(itertools.product([scanned, stopped, nested, implicit, editing, branching], TRANSFORMS)),
+    list(
+        itertools.product(
+            [scanned, stopped, nested, implicit, editing, branching, descending], TRANSFORMS
+        )
+    ),
 )
 @pytest.mark.rotated(32)
 def test_derivatives(loop, name, operands):

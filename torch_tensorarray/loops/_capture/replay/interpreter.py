@@ -37,6 +37,15 @@ from .effects import effects_of
 from .masked import with_masks
 from .unwinding import Unwinding
 
+# Where these calls of torch.func's have their level. Dynamo has written it as a number, but a rule
+# may have put transforms around the step since.
+_LEVEL_AT = {
+    "_wrap_for_grad": 1,
+    "_unwrap_for_grad": 1,
+    "_add_batch_dim": 2,
+    "_remove_batch_dim": 1,
+}
+
 
 def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
     """The step may have asked which of them are None, and been answered by Dynamo's examples."""
@@ -176,6 +185,8 @@ class Replay(Unwinding):
             return check_arguments(args[0], args[1], self.is_transformed)
         if node.target is gradient:
             return _checked_gradients(gradient(*args, **kwargs), node)
+        if (at := _LEVEL_AT.get(name_of(node))) is not None:
+            args = *args[:at], peek_interpreter_stack().level(), *args[at + 1 :]
         if name_of(node) == "_unpack_dual":
             return _checked_dual(node.target(*args, **kwargs), node)
         if node.target is enter:
