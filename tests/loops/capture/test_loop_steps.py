@@ -226,7 +226,7 @@ def test_one_step_takes_carries_of_several_structures_in_turn():
         lambda carry: carry.of_a_tensor(),
         lambda carry: carry.settings["gain"],
         lambda carry: carry.gains[0],
-        lambda carry: carry.options.gain,
+        lambda carry: carry.gain,
     ],
 )
 @pytest.mark.rotated(4)
@@ -242,7 +242,7 @@ def test_a_change_in_what_the_carrys_class_reads(kind, use):
         "of_a_tensor": lambda self: tensor,
         "settings": {},
         "gains": [0],
-        "options": type("Options", (), {})(),
+        "gain": 0,
     }
     if kind == "namedtuple":
         make = type("State", (collections.namedtuple("State", "h"),), members)
@@ -254,5 +254,5 @@ def test_a_change_in_what_the_carrys_class_reads(kind, use):
 
     for gain in (2, 3, 4):
         of_a_default.__defaults__, tensor = (gain,), torch.tensor(float(gain))
-        make.settings["gain"] = make.gains[0] = make.options.gain = gain
+        make.settings["gain"] = make.gains[0] = make.gain = gain
         assert scan(step, make(torch.zeros(())), torch.ones(6), compile=True)[0].h == 6 * gain

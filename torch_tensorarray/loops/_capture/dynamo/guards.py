@@ -173,6 +173,18 @@ def _plain_data(value: object, depth: int = 3) -> object:
     return None
 
 
+def _class_data(owner: type) -> list[object]:
+    methods = _methods(vars(owner))
+    names = [name for name in vars(owner) if name not in methods and not name.startswith("_")]
+    return [_plain_data(vars(owner)[name]) for name in names]
+
+
+def _keeps_its_data(owner: type) -> Check:
+    """For a namedtuple's class, whose data torch 2.11 takes for constants."""
+    data = _class_data(owner)
+    return lambda _: _class_data(owner) == data
+
+
 def _data_read_by(function: Callable[..., Any]) -> object:
     """For a function that the planner traces, but whose inside Dynamo does not see."""
     if not isinstance(function, types.FunctionType) or _is_library_code(function):
@@ -250,6 +262,8 @@ class _Checks(dict[str, list[Check]]):
             if id(owner) not in self.owners:
                 self.owners.add(id(owner))
                 self[name].append(_keeps_its_methods(owner, self.inherited))
+                if issubclass(owner, tuple) and _class_data(owner):
+                    self[name].append(_keeps_its_data(owner))
         if isinstance(value, nn.Module) and id(nn.Module) not in self.owners:
             self.owners.add(id(nn.Module))
             self[name].append(_same(_global_hook_ids, value))
