@@ -61,7 +61,7 @@ def lines_run(function, *arguments):
 
 def assert_takes_no_python_for_a_step(rolled, short, long):
     """`long` has a hundred more steps."""
-    for arguments in (short, long):
+    for arguments in (short, long) * 2:  # A new trace may push out what the next call looks up.
         rolled(*arguments)
     assert lines_run(rolled, *long) - lines_run(rolled, *short) < 100
 

@@ -138,6 +138,18 @@ def test_derivatives(loop, name, operands):
     assert_close(*(TRANSFORMS[name](f, operands[0][0], operands[1][0]) for f in forms(loop)))
 
 
+@pytest.mark.rotated(4)
+def test_forward_mode_within_forward_mode_is_refused():
+    def run(w):
+        def step(h, _):
+            return jacfwd(torch.sin)(h * w) @ h, None
+
+        return scan(step, w, None, 3, compile=True)[0]
+
+    with pytest.raises(RuntimeError, match="uses forward mode itself"):
+        jacfwd(run)(torch.ones(2))
+
+
 def one_by_one(f, *batches):
     results = [f(*members) for members in zip(*batches)]
     return torch.stack(results)

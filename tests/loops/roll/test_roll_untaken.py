@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from rolling import agrees, rolls, weights
+from rolling import rolls, weights
 from torch import nn
 from torch.testing import assert_close
 
@@ -181,12 +181,16 @@ class Penalty(torch.autograd.Function):
 
 
 leaky, capped, elu = (kind(inplace=True) for kind in (nn.LeakyReLU, nn.ReLU6, nn.ELU))
+idle = nn.Dropout().eval()
 EDITS = {
     "leaky_relu": lambda new, total: leaky(new),
     "relu6": lambda new, total: capped(new),
     "elu": lambda new, total: elu(new),
     "by position": lambda new, total: nn.functional.relu(new, True),
     "foreach": lambda new, total: torch._foreach_add_([new, total], 1.0),
+    "after an idle dropout": lambda new, total: idle(new).relu_(),
+    "foreach with one tensor twice": lambda new, total: torch._foreach_add_([total, total], 1.0),
+    "foreach in turn": lambda new, total: torch._foreach_add_([new, new[0]], [total, new[1]]),
     "out": lambda new, total: torch.add(total, 1, out=total),
 }
 
@@ -223,17 +227,27 @@ def test_a_dropped_function_has_no_backward():
     rolls(run)
 
 
+W, MEAN, VARIANCE = weights(8), torch.zeros(4), torch.ones(4)
+REFUSED = {
+    "as_strided_copy": lambda h: torch.as_strided_copy(W[1:], (4,), (1,), 0),
+    "expanded": lambda h: MEAN.expand(3, 4).zero_(),
+    "by batch_norm": lambda h: torch.batch_norm(h, None, None, MEAN, VARIANCE, True, 0.1, 1, False),
+    "update_stats": lambda h: torch.batch_norm_update_stats(h, MEAN, VARIANCE, 0.1)[0],
+}
+
+
 @pytest.mark.slow
-@pytest.mark.rotated(3)
-def test_a_copy_by_strides_runs_plain():
-    w = weights(8)
+@pytest.mark.rotated(4)
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_would_leave_a_trace_is_refused(cause):
+    call = REFUSED[cause]
 
     def run(x):
         h = x[0]
         for row in x:
             if row.sum() > 0:
-                h = h + torch.as_strided_copy(w[1:], (4,), (1,), 0)
+                h = h + call(h)
         return h
 
-    (warning,) = agrees(run, w)
-    assert "as_strided_copy" in warning
+    with pytest.raises(RuntimeError, match=f"cannot be rolled: .*{cause}"):
+        roll(run, strict=True)(torch.ones(9, 3, 4))

@@ -82,10 +82,9 @@ class Plan:
                 self._backward_steps.setdefault(present, self.loop.backward(present))
         return self._backward_steps[present]
 
-    def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
-        """The backward pass of that step, or the forward pass, which `saves` what that needs."""
+    def _built(self, step: BackwardStep | None, saves: bool) -> Program:
         if (step, saves) not in self._programs:
-            forward = self.program() if step else None
+            forward = self._built(None, True) if step else None
             with _compiling(self._is_native):
                 if (step, saves) not in self._programs:
                     try:
@@ -95,6 +94,10 @@ class Plan:
         if isinstance(program := self._programs[step, saves], str):
             raise BuildError(program)
         return program
+
+    def program(self, step: BackwardStep | None = None, saves: bool = True) -> Program:
+        """The backward pass of that step, or the forward pass, which `saves` what that needs."""
+        return self._built(step, saves)
 
     def as_a_function(self) -> tuple[Program, Program]:
         """The programs of `compile_function`."""

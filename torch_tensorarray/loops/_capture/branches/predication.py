@@ -17,7 +17,7 @@ from ...._torch.dispatch import OpOverload, OpOverloadPacket
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map_only
 from ...._torch.sizes import assert_async
-from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list
+from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list, quiet_edits
 from ..._compiler.autodiff.inner_gradients import note_choice
 from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, array_markers, purpose
@@ -97,6 +97,10 @@ def _local_edits(graph: GraphModule) -> set[Node]:
 
 def _tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(member(tensor, "_version"), quiet_edits(tensor)) for tensor in tensors]
 
 
 def _refuse(what: str) -> NoReturn:
@@ -236,9 +240,9 @@ class Predication:
         if computes := _computes(node) and node.target is not choose:
             args, kwargs = tree_map_only(Tensor, self._gate, (args, kwargs))
         given += _tensors_in((args, kwargs))
-        versions = [member(tensor, "_version") for tensor in given]
+        versions = _versions(given)
         results = call(args, kwargs)
-        if versions != [member(tensor, "_version") for tensor in given]:
+        if versions != _versions(given):
             _refuse(f"edits a tensor in place by {name_of(node)}")
         if computes:
             self.gated.update(_tensors_in(results))

@@ -34,6 +34,7 @@ def check_branches(graph: GraphModule) -> None:
 
 _ONLY_FOR_BACKWARD = {
     "register_hook": "registers a hook",
+    "_jvp_increment_nesting": "uses forward mode itself",
     gradient.__name__: "calls torch.autograd.grad",
     stretch.__name__: "takes a slice whose length varies",
     "_get_data_attr": "uses .data",

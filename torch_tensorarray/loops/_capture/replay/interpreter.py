@@ -15,6 +15,7 @@ from ...._torch.functorch import peek_interpreter_stack
 from ...._torch.names import member
 from ...._torch.pytree import tree_map_only
 from ...._torch.sizes import assert_async
+from ..._compiler.autodiff.functional import edits_a_list
 from ..._compiler.autodiff.joint import refusal_for
 from ..._compiler.autodiff.ties import tied
 from ..._compiler.ir.interface import Inputs
@@ -24,7 +25,7 @@ from ..._step import Effects, Groups, Purpose, Repeat, Step, Tensors, purpose
 from ..._step.checks import require
 from ..._step.numbers import SizeNames, names_in
 from ..branches.predication import Predication
-from ..dynamo.graphs import example, kept_with, name_of, type_like
+from ..dynamo.graphs import example, kept_with, name_of, storage_of, type_like
 from ..errors.refusals import Account
 from ..gradients.functions import FUNCTION, applied, check_arguments, function_marker
 from ..gradients.recomputed import recomputed
@@ -62,6 +63,25 @@ def _checked_dual(parts: Sequence[Any], node: Node) -> Sequence[Any]:
     if parts[1] is not None and example(node)[1] is None:
         raise RuntimeError(f"{CANNOT_ROLL}the step unpacks a dual tensor; use torch.func.jvp")
     return parts
+
+
+def _in_turn_if_shared(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """A `_foreach_` operator edits one tensor after another, and its trace all at once."""
+    lists = [given for given in (*args, *kwargs.values()) if isinstance(given, (list, tuple))]
+    edited = list(map(storage_of, args[0]))
+    if not any(
+        storage_of(item) in edited[:n] + edited[n + 1 :]
+        for own in lists
+        for n, item in enumerate(own)
+    ):
+        return call(args, kwargs)
+    for n in range(len(edited)):
+
+        def part(given: Any, n: int = n) -> Any:
+            return given[n : n + 1] if isinstance(given, (list, tuple)) else given
+
+        call(tuple(map(part, args)), {name: part(given) for name, given in kwargs.items()})
+    return args[0]
 
 
 def _is_an_assert_statement(node: Node) -> bool:
@@ -145,6 +165,8 @@ class Replay(Unwinding):
             call = functools.partial(method, node)
             if self.predication is not None:
                 call = functools.partial(self.predication.run, node, call)
+            if edits_a_list(name_of(node)):
+                call = functools.partial(_in_turn_if_shared, call)
             result = with_masks(node, call, args, kwargs)
         except RuntimeError as error:
             refusal = refusal_for(error) or str(error)
@@ -187,6 +209,8 @@ class Replay(Unwinding):
             return _checked_gradients(gradient(*args, **kwargs), node)
         if (at := _LEVEL_AT.get(name_of(node))) is not None:
             args = *args[:at], peek_interpreter_stack().level(), *args[at + 1 :]
+        if name_of(node) == "batch_norm_update_stats":  # Its schema hides its edits.
+            raise RuntimeError(f"{CANNOT_ROLL}the step calls {name_of(node)}; use batch_norm")
         if name_of(node) == "_unpack_dual":
             return _checked_dual(node.target(*args, **kwargs), node)
         if node.target is enter:

@@ -15,7 +15,7 @@ from ...._torch.dynamo import ComptimeContext, comptime, dynamo_frame, dynamo_va
 from ...._torch.names import member
 from ...._tracing import tracer
 from ..python.numbers import call_on_numpy, call_with_numbers, is_numpys, numpy_operand
-from ..tensors import layouts
+from ..tensors import dropout, layouts
 from ..tensors.distributions import as_a_check, is_a_check
 from ..tensors.generators import without_generator
 from ..tensors.indexing import assign, bincount, get, is_scalar_index, narrow
@@ -46,7 +46,7 @@ _SPECIAL = """
 
 @torch.compiler.assume_constant_result
 def _is_special(name: str) -> bool:
-    return name in (*_SPECIAL, *layouts.QUESTIONS, *CELL_OF_LAYERS)
+    return name in (*_SPECIAL, *layouts.QUESTIONS, *dropout.NAMES, *CELL_OF_LAYERS)
 
 
 class StepMode(TorchFunctionMode):
@@ -90,6 +90,8 @@ class StepMode(TorchFunctionMode):
                 return narrow(*args)
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], [(args[1] % args[0].dim(), args[2], None)])
+        if dropout.is_idle(function, args, kwargs):
+            return args[0]
         if layouts.is_a_question(function):
             return layouts.answer(function, *args, **(kwargs or {}))
         if not kwargs and is_a_check(function, args):

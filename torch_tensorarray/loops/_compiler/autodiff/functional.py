@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from ...._torch.dispatch import OpOverload, schema_of, unsafe_preserve_version_counter
 from ...._torch.functorch import unwrapped
 from ...._torch.pytree import tree_leaves, tree_map_only
-from ..._errors import note_lines
+from ...._torch.sizes import statically_known_true
+from ..._errors import CANNOT_ROLL, note_lines
 
 aten = torch.ops.aten
 OWN_NAMESPACES = "aten", "prims", "_tensorarray_internal"  # Any other operator is a custom one.
@@ -20,12 +21,17 @@ def copy_quietly(tensor: Tensor, value: Tensor) -> None:
     """As batch norm updates its statistics: a backward pass that has saved them does not mind."""
     with torch.no_grad(), unsafe_preserve_version_counter(tensor):
         tensor.copy_(value)
-    vars(unwrapped(tensor).untyped_storage())["is_edited_quietly"] = True
+    vars(unwrapped(tensor).untyped_storage())["quiet_edits"] = quiet_edits(tensor) + 1
+
+
+def quiet_edits(tensor: Tensor) -> int:
+    is_dense = tensor.layout == torch.strided
+    return vars(unwrapped(tensor).untyped_storage()).get("quiet_edits", 0) if is_dense else 0
 
 
 def take_quiet_edit(tensor: Tensor) -> bool:
     """Whether it has had one since the last time of asking."""
-    return vars(tensor.untyped_storage()).pop("is_edited_quietly", False)
+    return vars(tensor.untyped_storage()).pop("quiet_edits", 0) > 0
 
 
 def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +72,15 @@ def has_edits(module: GraphModule) -> bool:
     return any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in targets)
 
 
+def _is_expanded(tensor: Tensor) -> bool:
+    """Functionalization would add up the changes of elements that are one."""
+    pairs = zip(tensor.shape, tensor.stride())
+    return any(
+        statically_known_true(stride == 0) and not statically_known_true(size <= 1)
+        for size, stride in pairs
+    )
+
+
 class _EditsByCopy(Interpreter):
     """An operator's functional form picks its own strides, but that of `copy_` keeps them."""
 
@@ -75,6 +90,8 @@ class _EditsByCopy(Interpreter):
         return result
 
     def call_function(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(map(_is_expanded, edited_tensors(op, args, kwargs))):
+            raise RuntimeError(f"{CANNOT_ROLL}the step edits an expanded tensor; edit the original")
         twins = {
             tensor: tensor.clone()
             for tensor in edited_tensors(op, args, kwargs)
