@@ -31,11 +31,17 @@ uint64_t EditWatch::checksum(const c10::StorageImpl& storage) const {
       sizeof(uint64_t) * (bytes <= kBytesReadWhole ? 1 : bytes / 8 / kSamples | 1);
   const char* const data = static_cast<const char*>(storage.data());
   uint64_t sum = 0;
-  for (size_t at = first_byte_; at < end; at += stride) {
+  const auto add = [&](size_t at, size_t count) {
     uint64_t word = 0;
-    end - at >= sizeof word ? std::memcpy(&word, data + at, sizeof word)
-                            : std::memcpy(&word, data + at, end - at);
+    std::memcpy(&word, data + at, count);
     sum += (word ^ word >> 29) * (2 * at + 1);
+  };
+  size_t at = first_byte_;
+  for (; at + sizeof(uint64_t) <= end; at += stride) {
+    add(at, sizeof(uint64_t));
+  }
+  if (at < end) {
+    add(at, end - at);
   }
   return sum;
 }

@@ -52,6 +52,7 @@ __getattr__ = offer(
     "torch._dynamo:mark_static",
     "torch._dynamo:maybe_mark_dynamic",
     "torch._guards:CompileContext",
+    "torch._guards:Source",
     "torch._guards:TracingContext",
     "torch._guards:compile_context",
     "torch._guards:tracing",

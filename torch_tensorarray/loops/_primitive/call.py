@@ -41,22 +41,22 @@ class Call(NamedTuple):
     roles: tuple[Role | str | float, ...]
     device: torch.device
     ancestry: Ancestry | None
+    is_as_given: bool  # Whether the plan takes just the step's own operands.
 
     def items(self, closure: Sequence[Any], role: Role) -> list[Any]:
         return [item for item, own in zip(closure, self.roles) if own is role]
 
     def tensors(self, given: Inputs) -> Inputs:
         """The plan's inputs, without those for numbers."""
-        if self.roles.count(Role.TENSOR) == len(self.roles) and self.ancestry is None:
-            return given
         carries = [*given.carries, *self.items(given.closure, Role.MUTATED)]
         if self.ancestry is not None:
             carries.append(torch.zeros(self.ancestry.shape, dtype=torch.int64, device=self.device))
         return given._replace(carries=carries, closure=self.items(given.closure, Role.TENSOR))
 
     def inputs(self, given: Inputs, sizes: Sequence[int]) -> Inputs:
-        if (own := self.tensors(given)) is given and not sizes:
+        if self.is_as_given:
             return given
+        own = self.tensors(given)
         closure = list(own.closure)
         for number in self.items(given.closure, Role.FLOAT):
             if isinstance(number, Float):
@@ -144,7 +144,8 @@ def sort_operands(
     if step.is_pure:
         is_recording = any(type.needs_grad for type in (*carries, *xs, *closure))
     signature = Signature._make([*groups, step.repeat, is_recording, tuple(sizes), step.descends])
-    return Call(signature, roles, device, ancestry), list(sizes.values())
+    is_as_given = set(roles) <= {Role.TENSOR} and not sizes and ancestry is None
+    return Call(signature, roles, device, ancestry, is_as_given), list(sizes.values())
 
 
 class SeenSizes:

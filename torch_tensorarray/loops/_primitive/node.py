@@ -166,9 +166,7 @@ class _Loop(torch.autograd.Function):
                 if ctx.plan.step.effects.obstacle or not has_inputs:
                     raise
                 results = _by_the_rule(ctx, through_aten(ctx.plan.step, error), inputs, gradients)
-        if not is_in_compiled_autograd():  # That counts on every gradient.
-            for position in _unreached(ctx, inputs[0], residuals, present):
-                results[position] = None
+        _drop(results, _unreached(ctx, inputs[0], residuals, present))
         for position, gradient in zip(ctx.echoed, of_echoes):
             if gradient is not None:
                 own = results[position]
@@ -219,6 +217,12 @@ def _unreached(ctx: Any, control: Tensor, residuals: Tensors, present: Flags) ->
     return plan.reach.unreached_inputs(present, Steps.of(plan.signature.repeat, control, taken))
 
 
+def _drop(gradients: list[Tensor | None], places: list[int]) -> None:
+    for place in places:
+        if gradients[place] is not None and not is_in_compiled_autograd():  # That counts on all.
+            gradients[place] = None
+
+
 def _by_the_plan(
     ctx: Any, inputs: Gradients, residuals: Gradients, given: Sequence[Tensor | None]
 ) -> list[Any]:
@@ -230,9 +234,8 @@ def _by_the_plan(
     if plan.signature.elements:
         gradients = list(_with_array_gradients(plan.loop, inputs, gradients))
     results = spread(step.has_gradient, _pass(plan, step, [*inputs, *residuals, *gradients]))
-    for position, is_reached in enumerate(step.is_reached, 1):
-        if not is_reached and not is_in_compiled_autograd():
-            results[position] = None
+    if not all(step.is_reached):
+        _drop(results, [n for n, is_reached in enumerate(step.is_reached, 1) if not is_reached])
     for position, shape in enumerate(getattr(ctx, "shapes", ())):
         if (gradient := results[position]) is not None and gradient.shape != shape:
             results[position] = growing.resized(gradient, shape[0])

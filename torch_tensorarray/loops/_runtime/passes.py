@@ -14,7 +14,7 @@ from .loading import Executable
 def sizes_of(loop: LoweredLoop, inputs: Sequence[Any]) -> list[Any]:
     """The values of the loop's symbols, from its flat inputs."""
     # A branch's control is a flag.
-    return [(*inputs[position].shape, 0)[0] for position in loop.symbols.values()]
+    return [(inputs[position].shape or (0,))[0] for position in loop.symbols.values()]
 
 
 def sized(loop: LoweredLoop, types: Sequence[Type], inputs: Sequence[Any]) -> list[Type]:

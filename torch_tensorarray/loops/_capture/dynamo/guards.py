@@ -5,6 +5,7 @@ act alike. A stale trace would give a wrong answer, so each object that it has r
 here as well.
 """
 
+import builtins
 import functools
 import inspect
 import math
@@ -12,7 +13,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -142,12 +143,8 @@ def _global_hook_ids(_: object) -> list[tuple[int, ...]]:
     return _hook_ids(torch.nn.modules.module, "_global_")
 
 
-class _Is:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __call__(self, successor: object) -> bool:
-        return successor is self.value
+class _Is(NamedTuple):
+    value: object
 
 
 def _same(describe: Callable[[Any], Any], value: object) -> Check:
@@ -210,13 +207,19 @@ def _operator_definition(op: Any) -> object:
     return dispatch_dump(name), [(formula, _data_read_by(formula)) for formula in formulas]
 
 
-def _code_and_scope(function: types.FunctionType) -> object:
+def _keeps_its_code_and_scope(function: types.FunctionType) -> Check:
     """A global that is defined later hides the builtin of that name."""
-    code, scope = function.__code__, function.__globals__
-    return code, id(scope), scope.keys() & code.co_names
+    code, scope = function.__code__, id(function.__globals__)
+    names = (vars(builtins).keys() & code.co_names) - function.__globals__.keys()
+
+    def check(successor: types.FunctionType) -> bool:
+        is_alike = successor.__code__ is code and id(successor.__globals__) == scope
+        return is_alike and not (names and successor.__globals__.keys() & names)
+
+    return check
 
 
-def _checks_of_value(value: object) -> Iterator[Check]:
+def _checks_of_value(value: object) -> Iterator[Check | _Is]:
     if isinstance(value, _KNOWN_BY_IDENTITY):
         yield _Is(value)
     elif isinstance(value, (OpOverload, OpOverloadPacket)):
@@ -233,7 +236,7 @@ def _checks_of_value(value: object) -> Iterator[Check]:
             if not _is_library_code(value):
                 yield _same(_data_read_by, value)
         elif not _is_library_code(value):
-            yield _same(_code_and_scope, value)
+            yield _keeps_its_code_and_scope(value)
     elif _holds_only_numbers(value):
         if not isinstance(value, int):
             yield _same(_number_kinds, value)
@@ -245,7 +248,7 @@ def _checks_of_value(value: object) -> Iterator[Check]:
         yield _same(_hook_counts, value)
 
 
-class _Checks(dict[str, list[Check]]):
+class _Checks(dict[str, list[Check | _Is]]):
     """The checks of one frame, by Dynamo's name for each object.
 
     They refer to the user's classes, and so must go with the trace. Dynamo keeps its guards for
@@ -269,21 +272,6 @@ class _Checks(dict[str, list[Check]]):
             self[name].append(_same(_global_hook_ids, value))
 
 
-def _passes(checks: Any, name: str, value: object) -> bool:
-    try:
-        for check in checks[name]:
-            if not check(value):
-                return False
-    except (
-        AttributeError,
-        TypeError,
-        ValueError,
-        ReferenceError,
-    ):  # As for an object of another kind.
-        return False
-    return True
-
-
 def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
     """Dynamo calls this for each object, as it builds the guards of the frame."""
     if "SUPPORTED_NODES" in guard.name:  # Pytree's registry, which flattening reads all keys of.
@@ -294,17 +282,16 @@ def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
         except AttributeError:  # Torch 2.11 names a descriptor's `__get__` as if it were bound.
             return
         checks.add(guard.name, value)
-    found = checks[guard.name]
     reasons = [f"{guard.name} is the same object, with the same methods and hooks"]
-    if len(found) == 1 and isinstance(found[0], _Is):  # Dynamo checks that without Python.
-        builder.get_guard_manager(guard).add_id_match_guard(id(found[0].value), reasons, None)
-    elif found:
-        check = functools.partial(_passes, checks, guard.name)
-        if isinstance(builder.get(guard), dict):  # Dynamo's guards of a dict may take no function.
-            scope = {**get_closure_vars(), "check": check}
+    # Dynamo takes an exception for a failure, as at an object of another kind.
+    for check in checks[guard.name]:
+        if isinstance(check, _Is):  # It checks that without Python.
+            builder.get_guard_manager(guard).add_id_match_guard(id(check.value), reasons, None)
+        elif isinstance(builder.get(guard), dict):  # Its guards of a dict may take no function.
+            scope = {**get_closure_vars(), "check": weakref.proxy(check)}
             builder.add_python_lambda_leaf_guard_to_root([f"check({guard.name})"], reasons, scope)
         else:
-            builder.get_guard_manager(guard).add_lambda_guard(check, reasons, None)
+            builder.get_guard_manager(guard).add_lambda_guard(weakref.proxy(check), reasons, None)
 
 
 def _add_guard_of_difference(others: list[Any], builder: Any, guard: Any) -> None:
