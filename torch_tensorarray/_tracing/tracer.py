@@ -147,6 +147,12 @@ def is_in_a_transform() -> bool:
 
 
 @torch.compiler.assume_constant_result
+def is_outermost() -> bool:
+    """Under Dynamo: whether outside any step, branch or other region."""
+    return member(InstructionTranslator.current_tx().output, "current_tracer").parent is None
+
+
+@torch.compiler.assume_constant_result
 def is_in_the_outermost_step() -> bool:
     return member(InstructionTranslator.current_tx().output, "current_tracer").parent.parent is None
 

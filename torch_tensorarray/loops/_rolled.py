@@ -15,6 +15,7 @@ from .._tracing import tracer
 from ..tensor_array import TensorArray
 from . import _carry, _plain, _with_arrays
 from ._capture import Captured, Request, capture, origin_of, remember, store
+from ._capture.branches.markers import select
 from ._compiler import targets
 from ._compiler.autodiff.joint import outside_any_trace
 from ._compiler.ir.interface import Inputs, control_for
@@ -242,7 +243,22 @@ def take_while(
     left = goes_on * torch.full_like(taken, sys.maxsize if max_steps is None else max_steps)
     carry = left > 0, taken, left, init
     results = _run(step, carry, None, 0, body, checkpoint, may_change_carry, 0, listener)
-    return None if results is None else results[0]
+    if results is None:
+        return None
+    if isinstance(first, Tensor) and is_dynamo_compiling() and not torch.is_grad_enabled():
+        if (
+            not tracer.is_outermost()
+        ):  # Without a step, the plain loop's tensors keep their history.
+            return *results[0][:3], _where_taken(carry[0], results[0][3], init)
+    return results[0]
+
+
+def _where_taken(is_taken: Tensor, last: Tree, init: Tree) -> Tree:
+    leaves, structure = flatten(last)
+    for n, first in enumerate(flatten(init)[0]):
+        if isinstance(first, Tensor) and first.requires_grad:
+            leaves[n] = select(is_taken, None, leaves[n], first)
+    return unflatten(leaves, structure)
 
 
 def while_loop(

@@ -396,6 +396,101 @@ def layers_by_their_number(x):
     return x
 
 
+@case("an element of a list")
+def element_changed_after_it_is_added(x):
+    h, log = torch.zeros(3, 4), []
+    for row in x.detach():
+        entry = {"h": h, "reward": 0.0}
+        log.append(entry)
+        h = h + row
+        if h.sum() > 0:
+            entry["reward"] = 1.0
+    return log
+
+
+@case("at every step")
+def one_container_added_at_every_step(x):
+    state, log = [torch.zeros(3, 4)], []
+    for _ in x:
+        log.append(state)
+    state[0] = x.detach()[0]
+    return log
+
+
+@case("also goes through")
+def items_edited_in_a_loop_that_can_stop(x):
+    items, h = [row.clone() for row in x.detach()], torch.zeros(3, 4)
+    for item in items:
+        item.mul_(2)
+        h = h + item
+        if h.sum() > 1e6:
+            break
+    return items
+
+
+@case("also goes through")
+def items_edited_by_way_of_their_tensor(x):
+    x, h = x.detach().clone(), torch.zeros(3, 4)
+    rows = list(x)
+    for t, row in enumerate(rows):
+        x[t].mul_(2)
+        h = h + row
+    return h
+
+
+@case("another name")
+def edited_after_an_inner_loop_of_no_steps(x):
+    h = torch.zeros(3, 4)
+    for row in x:
+        y = h = h + row
+        while y.norm() > 1e6:
+            y = y / 2
+        y *= 0.5
+    return h
+
+
+@case("another name")
+def edited_after_two_branches(x):
+    h = torch.zeros(3, 4)
+    for row in x:
+        y = h = h + row
+        y = y / 2 if row.sum() > 2 else y
+        y = y / 3 if row.sum() < -2 else y
+        y *= 0.5
+    return h
+
+
+@case("another name")
+def edited_where_two_branches_may_choose_alike(x):
+    h = torch.zeros(3, 4)
+    for row in x:
+        both = h + row
+        y, h = (both if row.sum() > 0 else -both), (both if row.sum() < 2 else 2 * both)
+        y *= 0.5
+    return h
+
+
+@case()
+def edited_after_a_dropout_by_keyword(x):
+    h = torch.zeros(3, 4)
+    for row in x:
+        h = h + row
+        if row.sum() > 0:
+            torch.nn.functional.dropout(input=h, training=False).add_(row)
+    return h
+
+
+@case("lru_cache")
+def cache_that_is_older_than_its_source(x):
+    settings, h = {"gain": 0.5}, torch.zeros(3, 4)
+    first_gain = functools.cache(lambda: settings["gain"])
+    first_gain()
+    settings["gain"] = 0.25
+    for row in x:
+        h = h * first_gain() + row
+    return h
+
+
 @case("yields")
 def generator(x):
     def rows():

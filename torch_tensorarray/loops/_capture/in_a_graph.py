@@ -12,7 +12,6 @@ from ..._torch.control_flow import dynamo_bypassing_wrapper, maybe_compile_and_r
 from ..._torch.dispatch import get_proxy_mode
 from ..._torch.dynamo import (
     ComptimeContext,
-    InstructionTranslator,
     TorchPatcher,
     Unsupported,
     VariableTracker,
@@ -22,9 +21,10 @@ from ..._torch.dynamo import (
     dynamo_variable,
 )
 from ..._torch.names import member
-from ..._tracing.tracer import wants_one_graph
+from ..._tracing.tracer import is_outermost, wants_one_graph
 from .._carry import cannot_roll
 from .._errors import CANNOT_ROLL
+from .branches.aliases import note_aliases_of_a_loop
 from .dynamo.graphs import example
 from .entry import traced, traced_with_short_errors
 from .errors.refusals import account_of
@@ -34,19 +34,13 @@ from .replay.traced_loop import TracedLoop
 _EXPORT_SETTINGS = {"allow_rnn": True, "automatic_dynamic_shapes": False, "specialize_float": True}
 
 
-@torch.compiler.assume_constant_result
-def _is_outermost() -> bool:
-    output = InstructionTranslator.current_tx().output
-    return member(output, "current_tracer").parent is None
-
-
 def _plan_last_loop(context: ComptimeContext) -> None:
     """For `comptime`. It says why that fails, if it does, while the graph can still be broken."""
     frame = dynamo_frame(context)
     tracer = member(frame.output, "current_tracer")
-    if tracer.source_target is dynamo_bypassing_wrapper:
-        return  # It is planned with the step around it.
     call = next(n for n in reversed(tracer.graph.nodes) if n.target is dynamo_bypassing_wrapper)
+    if tracer.source_target is dynamo_bypassing_wrapper:  # It is planned with the step around it.
+        return note_aliases_of_a_loop(call, frame.output.nn_modules[call.args[1].target].graph)
     given: Any = torch.fx.map_arg(call.args[2:], example)
     try:
         constants = TracedLoop.of(frame.output.nn_modules[call.args[1].target]).prepare(given)
@@ -60,7 +54,7 @@ def _plan_last_loop(context: ComptimeContext) -> None:
 
 
 def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
-    is_short = wants_one_graph() and _is_outermost()
+    is_short = wants_one_graph() and is_outermost()
     flat, found, _, note, _ = (traced_with_short_errors if is_short else traced)(*arguments)
     obstacle = None
     comptime(_plan_last_loop)

@@ -89,8 +89,9 @@ def sort_operands(
     names: Groups[SizeNames],
     element_names: Sequence[SizeNames],
     mutated: Container[int],
+    keeps_history: bool,
 ) -> tuple[Call, list[int]]:
-    """Also returns the sizes that vary. `mutated` counts through the carries and the closure."""
+    """Also returns the sizes that vary. The last two arguments are as in `_Plans`."""
     sizes: dict[str, int] = {}
     is_recording = torch.is_grad_enabled()
 
@@ -136,7 +137,8 @@ def sort_operands(
     closure += [Type((), torch.float64, device)] * roles.count(Role.FLOAT)
     closure += [Type((name, 0), SIZE_DTYPE, CPU) for name in sizes]
     ancestry = None
-    if is_recording and any(type.needs_grad for type in (*carries, *xs, *closure, *elements)):
+    has_history = any(type.needs_grad for type in (*carries, *xs, *closure, *elements))
+    if has_history and (is_recording or keeps_history):
         if (ys := step.effects.branching_ys) is not None and _can_give_none(step):
             ancestry = Ancestry(len(carries), len(elements), ys, len(xs) + len(closure))
             carries.append(Type(ancestry.shape, torch.int64, device))

@@ -112,14 +112,16 @@ class _Loop(torch.autograd.Function):
             inputs, outputs = (tensors.flat() for tensors in grown)  # type: ignore[assignment]
         else:
             outputs = _pass(plan, None, inputs, ctx.again is None or _is_a_while(plan))
+        constants = [t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
         if plan.ancestry is not None:  # The next segment has inputs of its own.
             ctx.sets = outputs[plan.ancestry.place]
             outputs[plan.ancestry.place] = torch.zeros_like(ctx.sets)
             if is_watched:
                 plan.ancestry.note_inner_loop(ctx, ctx.sets)
-        ctx.mark_non_differentiable(
-            *[t for t, type in zip(outputs, loop.output_types) if not type.needs_grad]
-        )
+            elif not (plan.signature.grad_mode or binding.is_capturing(ctx.sets.device)):
+                places = plan.ancestry.constant_carries(ctx.sets, ctx.needs_input_grad[2:])
+                constants += map(outputs.__getitem__, places)
+        ctx.mark_non_differentiable(*constants)
         if loop.backward is None:
             return tuple(outputs)
         ctx.plan, ctx.echoed, ctx.watches = plan, [], []

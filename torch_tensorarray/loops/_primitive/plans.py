@@ -53,6 +53,7 @@ class _Plans:
         self.step, self.seen = step, SeenSizes()
         self.has_fixed_sizes = False
         self.mutated: set[int] = set()  # Counted through the carries, and then the closure.
+        self.keeps_history = False  # Whether a branch has given a carry one under no_grad.
         self.choices: list[Choice] = []  # The newest first.
         self.by_key: dict[bytes, tuple[Choice, list[int]]] = {}  # For calls on real tensors.
         self.count = 0
@@ -64,7 +65,8 @@ class _Plans:
         return names, self.step.element_sizes
 
     def find(self, given: Inputs, elements: Sequence[Type]) -> tuple[Choice, list[int]]:
-        call, sizes = sort_operands(self.step, given, elements, *self._names(given), self.mutated)
+        learned = self.mutated, self.keeps_history
+        call, sizes = sort_operands(self.step, given, elements, *self._names(given), *learned)
         numbers = call.items(given.closure, Role.FLOAT)
         examples, floats = list(map(present_value, sizes)), list(map(present_value, numbers))
         for choice in self.choices:
@@ -103,6 +105,14 @@ class _Plans:
             # not the cause, the plan for fixed sizes raises the same.
             note_fixed_sizes(str(error).partition("\n")[0])
             self.has_fixed_sizes = True
+            return None
+        may_keep_one = step.effects.branching_ys is not None and not step.effects.turns_gradients_on
+        if (
+            may_keep_one
+            and plan.loop.backward
+            and not (call.signature.grad_mode or self.keeps_history)
+        ):
+            self.keeps_history = True
             return None
         plan.step, plan.ancestry = pure_step(function, plan), call.ancestry
         choice = Choice(call, plan, function)

@@ -155,6 +155,15 @@ class Ancestry(NamedTuple):
         words = self._united(last.tolist(), flags)
         return [place for place, bit in self._bits_of_inputs().items() if not _has(words, bit)]
 
+    def constant_carries(self, last: Tensor, needs_grad: Flags) -> list[int]:
+        """Those that have followed from none of the loop's flat inputs that need a gradient."""
+        bits, rows = (
+            [b for at, b in self._bits_of_inputs().items() if needs_grad[at]],
+            last.tolist(),
+        )
+        sets = (self._united(rows, [*[False] * n, True]) for n in range(self.place))
+        return [n for n, words in enumerate(sets) if not any(_has(words, bit) for bit in bits)]
+
     def note_inner_loop(self, node: Any, last: Tensor) -> None:
         """For the sets of the loop around it."""
         words = self._united(last, [True] * self.shape[1])

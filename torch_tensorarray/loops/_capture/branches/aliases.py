@@ -4,29 +4,60 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
 from ..._errors import CANNOT_ROLL
-from ..dynamo.graphs import STAND_FOR_VIEWS, name_of, origins_of, storage_of, storages_from_outside
-from ..tensors.prefixes import stretch
-from .markers import choose, select
+from ..dynamo.graphs import (
+    ALIASES,
+    Storage,
+    arguments_of,
+    example,
+    origins_of,
+    stands_for,
+    storage_of,
+    storages_from_outside,
+    storages_of,
+)
+from ..tensors.views import PICKS
+from ..tracing.markers import enter, leave
 
 _EDITED = (
-    f"{CANNOT_ROLL}it edits in place a tensor that a branch, an index or a slice may have "
-    "given another name; use the operator that makes a new tensor"
+    f"{CANNOT_ROLL}it edits in place a tensor that a branch, a loop, an index or a slice may "
+    "have given another name; use the operator that makes a new tensor"
 )
 
 
 class _Copy(NamedTuple):
     result: Tensor
-    sources: list[tuple[Tensor, int]]  # With their versions.
+    sources: list[tuple[Tensor, int]]  # Also those of its sources. With their versions.
     is_of_an_input: bool
+
+    def storages(self) -> set[Storage]:
+        return {storage_of(source) for source, _ in self.sources}
 
 
 def _version(tensor: Tensor) -> int:
     return member(tensor, "_version")
+
+
+def note_aliases_of_a_loop(call: Node, step: Graph) -> None:
+    """For an inner one. Its last carries may be its first ones, or else what its step passes on."""
+    start, end = (step.find_nodes(op="call_function", target=t)[0] for t in (enter, leave))
+    (carries, xs), (new_carries, *_, stops, _) = arguments_of(start), arguments_of(end)
+    entered = list(map(storage_of, example(start)))
+    firsts = dict(zip(entered, map(storages_of, (*carries, *xs))))
+    following = dict(zip(entered[: len(carries)], map(origins_of, new_carries)))
+    outside = storages_from_outside(step)
+    call.meta[ALIASES] = {}
+    for result, picked in zip(example(call), arguments_of(step.output_node())[0]):
+        if (place := picked.args[1]) < len(following):
+            found = following[entered[place]] | ({entered[place]} if stops else set())
+            for _ in following:
+                found = found.union(*(following.get(storage, ()) for storage in found))
+            if sources := set().union(*(firsts.get(s, {s}) for s in found & outside)):
+                call.meta[ALIASES][storage_of(result)] = sources
 
 
 class Aliases:
@@ -36,21 +67,37 @@ class Aliases:
         self.copies: list[_Copy] = []
 
     def note(self, node: Node, args: Sequence[Any], result: Any) -> None:
-        if node.target in (select, choose, stretch):
-            is_of_an_input = bool(origins_of(node) & storages_from_outside(node.graph))
-            sources = [
-                (source, _version(source)) for source in args[STAND_FOR_VIEWS[name_of(node)]]
-            ]
-            self.copies.append(_Copy(result, sources, is_of_an_input))
+        if node.target in PICKS or not (copies := stands_for(node)):
+            return
+        operands = [(own, given) for own, given in zip(node.args, args) if isinstance(own, Node)]
+        outside = storages_from_outside(node.graph)
+        for fake, copy in zip(tree_leaves(example(node)), tree_leaves(result)):
+            pairs = [p for p in operands if storages_of(p[0]) & copies.get(storage_of(fake), set())]
+            if pairs and all(storage_of(source) is not storage_of(copy) for _, source in pairs):
+                is_of_an_input = any(origins_of(own) & outside for own, _ in pairs)
+                sources = [(source, _version(source)) for _, source in pairs]
+                direct = {storage_of(source) for source, _ in sources}
+                earlier = (own for own in self.copies if storage_of(own.result) in direct)
+                sources += dict(pair for own in earlier for pair in own.sources).items()
+                self.copies.append(_Copy(copy, sources, is_of_an_input))
+
+    def _other_names(self, copy: _Copy) -> set[Storage]:
+        """Its sources, and their other copies. Those that were made of it look after themselves."""
+        names = copy.storages()
+        others = (own for own in self.copies if storage_of(copy.result) not in own.storages())
+        twins = {
+            storage_of(own.result) for own in others if own is not copy and own.storages() & names
+        }
+        return names | twins
 
     def check(self, operands: Any, are_results: bool) -> None:
         """Before a call. What the step returns also meets the edits of later steps."""
         used = set(map(storage_of, tree_leaves(operands)))
-        for result, sources, is_of_an_input in self.copies:
-            if _version(result):
-                if is_of_an_input or any(storage_of(source) in used for source, _ in sources):
+        for copy in self.copies:
+            if _version(copy.result):
+                if copy.is_of_an_input or used & self._other_names(copy):
                     raise RuntimeError(_EDITED)
-            elif storage_of(result) in used:
-                is_strict = are_results and is_of_an_input
-                if any(_version(t) != (0 if is_strict else then) for t, then in sources):
+            elif storage_of(copy.result) in used:
+                is_strict = are_results and copy.is_of_an_input
+                if any(_version(t) != (0 if is_strict else then) for t, then in copy.sources):
                     raise RuntimeError(_EDITED)

@@ -60,10 +60,8 @@ def _cleaned(gradients: Gradients, given: Gradients) -> Gradients:
     return tuple(g if g is None else torch.where(is_dropped & g.isnan(), 0, g) for g in gradients)
 
 
-def gradient_without_nans_from_zeros(
-    call: Callable[[Any, Any], Any], args: Any, kwargs: Any
-) -> Any:
-    """For one that the step takes itself. It needs its very operands, and not aliases."""
+def with_hooks_on_its_nodes(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """For an edit in place, or a gradient that the step takes. Those need their very operands."""
     earlier, results = _nodes_behind((args, kwargs)), call(args, kwargs)
     for node in _nodes_behind(results):
         if node not in earlier and node.next_functions:

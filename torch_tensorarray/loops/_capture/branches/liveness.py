@@ -8,11 +8,14 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
+from ...._torch.control_flow import dynamo_bypassing_wrapper
 from ...._torch.pytree import tree_leaves
-from ..dynamo.graphs import example, name_of
-from .markers import narrowed, perhaps, select, under
+from ..dynamo.graphs import arguments_of, calls_in, example, name_of, step_of, storages_of
+from .markers import choose, narrowed, perhaps, select, under
+
+Flag = Node | None  # A predicate. None always holds.
 
 _AUGMENTED = "add sub mul truediv div floordiv mod pow matmul and or xor lshift rshift".split()
 _ASSIGNMENTS = {"setitem", *(f"i{name}" for name in _AUGMENTED)}
@@ -31,7 +34,7 @@ def edits_its_first_operand(node: Node) -> bool:
     return name.endswith("_") and name not in ("and_", "or_", "not_") and not name.startswith("__")
 
 
-def predicates_in(graph: Graph) -> dict[Node, Any]:
+def predicates_in(graph: Graph) -> dict[Node, Flag]:
     found, present = {}, None
     for node in graph.nodes:
         found[node] = present = node.args[0] if node.target is under else present
@@ -42,11 +45,11 @@ def _parent(flag: Node) -> Any:
     return flag.args[0] if flag.target is narrowed else None
 
 
-def _covers(flags: set[Any], wanted: Any) -> bool:
+def _covers(flags: set[Flag], wanted: Flag) -> bool:
     """Whether one of those predicates holds whenever `wanted` does."""
     flags = set(flags)
     while True:
-        sides = {flag.args for flag in flags if flag is not None and flag.target is narrowed}
+        sides = {tuple(arguments_of(flag)) for flag in flags if flag and flag.target is narrowed}
         parents = {side[0] for side in sides if (*side[:2], not side[2]) in sides}
         if parents <= flags:
             break
@@ -61,41 +64,62 @@ def _has_a_gradient(node: Node) -> bool:
     return any(isinstance(v, Tensor) and v.requires_grad for v in values)
 
 
-def _uses(graph: Graph, results: list[Any], doubted: list[Any]) -> dict[Node, bool]:
-    """For each call that a gradient can reach, whether one does whenever its predicate holds."""
-    predicates, is_certain = predicates_in(graph), {}
-    flags: dict[Node, set[Any]] = {node: set() for node in doubted} | {n: {None} for n in results}
-    for node in reversed(graph.nodes):
-        if edits_its_first_operand(node):
-            flags[node] = {None}
-        elif node not in flags or not _has_a_gradient(node):
-            continue
-        is_certain[node] = _covers(flags[node], predicates[node])
-        operands = [(operand, predicates[node]) for operand in node.all_input_nodes]
-        if node.target is select:
-            operands = list(zip(node.args[2:], node.args[:2]))  # type: ignore[arg-type]
-        for operand, flag in operands:
-            is_known = is_certain[node] and (flag is not None or node.target is not select)
-            is_known = is_known and node.target is not perhaps
-            flags.setdefault(operand, set()).update([flag] if is_known else [])
-    return is_certain
+def _has_branches(step: GraphModule) -> bool:
+    return any(node.target in (narrowed, choose, perhaps) for node in calls_in(step))
 
 
-def maybe_dropped(graph: Graph, enter: Any, leave: Any) -> set[Node]:
-    """A carry is among them if the next step may drop it."""
-    new_carries, ys, flows = leave.args[:3]
-    entered: dict[int, Any] = {
-        user.args[1]: user for user in enter.users if name_of(user) == "getitem"
+class _Uses:
+    """Follows a gradient from one of a step's results, as if the others had none."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        self.nodes, self.predicates = graph.graph.nodes, predicates_in(graph.graph)
+        self.storages = {node: storages_of(node) for node in self.nodes}
+        self.edits = {
+            n: storages_of(n.args[0]) for n in self.nodes if n.args and edits_its_first_operand(n)
+        }
+        self.passing = {*self.edits, *filter(_has_a_gradient, self.nodes)}
+        # These may give an operand zeros, though they have a gradient themselves.
+        self.dropping = {
+            node
+            for node in self.nodes
+            if node.target in (perhaps, choose)
+            or (node.target is dynamo_bypassing_wrapper and _has_branches(step_of(graph, node)))
+        }
+
+    def doubtful(self, result: Node, is_doubted: bool) -> set[Node]:
+        """The calls that the gradient can reach, but not whenever their predicate holds."""
+        found: set[Node] = set()
+        flags: dict[Node, set[Flag]] = {result: set() if is_doubted else {None}}
+        for node in reversed(self.nodes):
+            if edited := self.edits.get(node):  # All later uses of that memory see it.
+                if uses := [own for user, own in flags.items() if self.storages[user] & edited]:
+                    flags[node] = set().union(*uses)
+            if node not in flags or node not in self.passing:
+                continue
+            if not _covers(flags[node], self.predicates[node]):
+                found.add(node)
+            operands = [(operand, self.predicates[node]) for operand in node.all_input_nodes]
+            if node.target is select:
+                operands = list(zip(arguments_of(node)[2:], arguments_of(node)))
+            for operand, flag in operands:
+                is_known = node not in found and (flag is not None or node.target is not select)
+                is_known = is_known and node not in self.dropping
+                flags.setdefault(operand, set()).update([flag] if is_known else [])
+        return found
+
+
+def maybe_dropped(graph: GraphModule, enter: Any, leave: Any, may_drop_all: bool) -> set[Node]:
+    """The caller may use any one result alone. A carry counts if the next step may drop it."""
+    uses, (new_carries, ys, flows) = _Uses(graph), leave.args[:3]
+    edited = set().union(*uses.edits.values())
+    closure = [n for n in graph.graph.find_nodes(op="placeholder") if storages_of(n) & edited]
+    results = *new_carries, *ys, *flows, *closure
+    found = set().union(*(uses.doubtful(result, may_drop_all) for result in results))
+    following = {
+        user: new_carries[user.args[1]]
+        for user in enter.users
+        if name_of(user) == "getitem" and user.args[1] < min(len(enter.args[0]), len(new_carries))
     }
-    doubted: set[int] = set()
-    while True:
-        certain = [node for place, node in enumerate(new_carries) if place not in doubted]
-        uses = _uses(graph, [*certain, *ys, *flows], [new_carries[place] for place in doubted])
-        found = {
-            n
-            for n in range(min(len(enter.args[0]), len(new_carries)))
-            if uses.get(entered.get(n, leave)) is False
-        }  # type: ignore[arg-type]
-        if found <= doubted:
-            return {node for node, is_certain in uses.items() if not is_certain}
-        doubted |= found
+    while doubted := found & following.keys():
+        found.update(*(uses.doubtful(following.pop(old), True) for old in doubted))
+    return found

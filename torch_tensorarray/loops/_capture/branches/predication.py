@@ -23,7 +23,16 @@ from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, array_markers, purpose
 from ..._step.checks import only_where
 from ..._step.slopes import is_inexact
-from ..dynamo.graphs import STAND_FOR_VIEWS, calls_in, is_a_view, kept_with, name_of, storages_of
+from ..dynamo.graphs import (
+    STAND_FOR_VIEWS,
+    calls_in,
+    is_a_view,
+    kept_with,
+    name_of,
+    stands_for,
+    step_of,
+    storages_of,
+)
 from ..gradients.functions import FUNCTION
 from ..tensors.indexing import assign, at_counters
 from ..tensors.prefixes import stretch
@@ -31,9 +40,9 @@ from ..tensors.views import PICKS, copy_rows, pass_edits_on
 from ..tracing.markers import enter, leave
 from ..tracing.mode import gradient
 from .aliases import Aliases
-from .dropped import gradient_without_nans_from_zeros, without_nans_from_zeros
+from .dropped import with_hooks_on_its_nodes, without_nans_from_zeros
 from .liveness import edits_its_first_operand, maybe_dropped, predicates_in
-from .markers import choose, either, narrowed, perhaps, select, under
+from .markers import choose, either, narrowed, perhaps, select, under, where
 
 Call = Callable[[Any, Any], Any]  # Makes a node's call with these arguments and keywords.
 
@@ -50,19 +59,32 @@ _RESHAPING_IN_PLACE = """
     transpose_ unsqueeze_
     """.split()
 # Their backward multiplies by nothing, so it keeps zeros as they are.
-_LINEAR = "add cat clone getitem neg select stack sub sum mean where".split()
+_LINEAR = """
+    add cat choose clone copy getitem iadd isub neg select setitem stack sub sum mean where
+    """.split()
+_MAY_BE_DROPPED = "tensorarray_may_be_dropped"
+
+
+def _has_branches(graph: GraphModule) -> bool:
+    """Its own, an inner loop's, or one of the step around it that may drop its results."""
+    is_marked = any(node.target in (under, perhaps, select, choose) for node in calls_in(graph))
+    return is_marked or _MAY_BE_DROPPED in graph.meta
 
 
 def dropped_calls(graph: GraphModule) -> set[Node]:
-    """Those that need a hook against NaN. It is empty unless the graph is a step with branches."""
-    if not any(graph.graph.find_nodes(op="call_function", target=t) for t in (under, perhaps)):
+    """Those that need a hook against NaN. An inner loop gets its hooks in its own step."""
+    ends = [graph.graph.find_nodes(op="call_function", target=end) for end in (enter, leave)]
+    if not (all(ends) and _has_branches(graph)):
         return set()
-    ends = (graph.graph.find_nodes(op="call_function", target=end)[0] for end in (enter, leave))
+    found = maybe_dropped(graph, ends[0][0], ends[1][0], _MAY_BE_DROPPED in graph.meta)
+    for loop in graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper):
+        if not found.isdisjoint(loop.users):
+            step_of(graph, loop).meta[_MAY_BE_DROPPED] = True
     return {
         node
-        for node in maybe_dropped(graph.graph, *ends)
+        for node in found
         if node.op.startswith("call") and name_of(node).strip("_") not in _LINEAR
-        if _computes(node) and node.target not in _UNTOUCHED and not edits_its_first_operand(node)
+        if (_computes(node) or edits_its_first_operand(node)) and node.target not in _UNTOUCHED
     }
 
 
@@ -136,8 +158,8 @@ class Predication:
 
     @staticmethod
     def is_needed_for(graph: GraphModule) -> bool:
-        targets = under, perhaps, choose, stretch
-        return any(graph.graph.find_nodes(op="call_function", target=t) for t in targets)
+        has_copies = any(n.target not in PICKS and stands_for(n) for n in graph.graph.nodes)
+        return has_copies or _has_branches(graph)
 
     def run(self, node: Node, call: Call, args: Any, kwargs: Any) -> Any:
         if node.target is under:
@@ -149,8 +171,11 @@ class Predication:
         if (takes_a_gradient := _takes_a_gradient(node)) and self.has_branched:
             _check_is_never_none(node)
         if torch.is_grad_enabled() and purpose() is not Purpose.EXPORT:
-            if takes_a_gradient and (node in self.dropped or self.predicate is not None):
-                call = functools.partial(gradient_without_nans_from_zeros, call)
+            needs_its_operands = takes_a_gradient or edits_its_first_operand(node)
+            if (needs_its_operands and node in self.dropped) or (
+                takes_a_gradient and self.predicate is not None
+            ):
+                call = functools.partial(with_hooks_on_its_nodes, call)
             elif node in self.dropped:
                 call = functools.partial(without_nans_from_zeros, name_of(node) == FUNCTION, call)
         if self.predicate is None or node.target in _UNTOUCHED or takes_a_gradient:
@@ -165,13 +190,11 @@ class Predication:
             self.aliases.note(node, args, result)
         return result
 
-    def _is_a_plain_loop(self, node: Any) -> bool:
+    def _is_a_plain_loop(self, node: Node) -> bool:
         """One of `scan` or `while_loop` themselves, whose step knows nothing of the predicate."""
         if node.target is not dynamo_bypassing_wrapper:
             return False
-        return all(
-            n.target is not under for n in calls_in(getattr(self.graph, node.args[1].target))
-        )
+        return all(call.target is not under for call in calls_in(step_of(self.graph, node)))
 
     def _check(self, node: Any, args: Any, kwargs: Any) -> None:
         name = name_of(node)
@@ -195,7 +218,7 @@ class Predication:
                 _refuse("updates the statistics of a norm")
 
     def _where(self, tensor: Tensor, otherwise: Any) -> Tensor:
-        return select(self.predicate, None, tensor, otherwise)
+        return where(self.predicate, tensor, otherwise)
 
     def _harmless(self, node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """With operands at which the call raises nothing where the predicate is false."""

@@ -1,13 +1,14 @@
 """Reads Dynamo's graph of a step."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
 from ...._torch.sizes import PythonReferenceAnalysis, sympy_interp
 from ...._tracing.tracer import LIBRARIES, is_exporting
@@ -16,6 +17,8 @@ from ..._errors import CANNOT_ROLL
 
 _Value = TypeVar("_Value")
 Inputs = Iterable[tuple[Any, Any]]  # The examples of a graph's inputs, each with its present value.
+Storage = torch.UntypedStorage | None  # None for anything but a dense tensor.
+ALIASES = "tensorarray_aliases"  # On the node of an inner loop: what `stands_for` returns.
 # With the arguments that they take their result from.
 STAND_FOR_VIEWS = {"pick": slice(1), "pick_linked": slice(1), "stretch": slice(1)}
 STAND_FOR_VIEWS |= {"select": slice(2, 4), "choose": slice(1, None)}
@@ -28,6 +31,16 @@ def example(node: Node) -> Any:
 def name_of(node: Node) -> str:
     """Of its function, its method, or its operator without the overload."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def arguments_of(node: Node) -> Sequence[Any]:
+    """For a call whose signature is known."""
+    return node.args
+
+
+def step_of(graph: GraphModule, loop: Node) -> GraphModule:
+    """The graph of an inner loop."""
+    return getattr(graph, arguments_of(loop)[1].target)
 
 
 def calls_in(graph: GraphModule) -> list[Node]:
@@ -55,12 +68,13 @@ def kept_with(graph: GraphModule, make: Callable[[], _Value], version: Hashable 
     return kept[graph, version]
 
 
-def storage_of(value: Any) -> torch.UntypedStorage | None:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return torch.func.debug_unwrap(value).untyped_storage() if is_dense else None
+def storage_of(value: object) -> Storage:
+    if not (isinstance(value, Tensor) and value.layout == torch.strided):
+        return None
+    return torch.func.debug_unwrap(value).untyped_storage()
 
 
-def storages_of(node: object) -> set[Any]:
+def storages_of(node: object) -> set[Storage]:
     values = tree_leaves(example(node)) if isinstance(node, Node) else []
     return set(map(storage_of, values)) - {None}
 
@@ -69,19 +83,34 @@ def is_a_view(node: Node) -> bool:
     return any(storages_of(node) & storages_of(operand) for operand in node.all_input_nodes)
 
 
-def storages_from_outside(graph: Graph) -> set[Any]:
+def storages_from_outside(graph: Graph) -> set[Storage]:
     """Those of a step's closure, carries and `x`."""
     given = [node for node in graph.nodes if node.op == "placeholder" or name_of(node) == "enter"]
     return set().union(*map(storages_of, given))
 
 
-def origins_of(node: Node) -> set[Any]:
+def stands_for(node: Node) -> dict[Storage, set[Storage]]:
+    """From each storage of its results that is a copy, to those that the plain loop may have."""
+    if name_of(node) not in STAND_FOR_VIEWS:
+        return node.meta.get(ALIASES, {})
+    sources = map(storages_of, node.args[STAND_FOR_VIEWS[name_of(node)]])
+    return dict.fromkeys(storages_of(node), set().union(*sources))
+
+
+def origins_of(node: Node) -> set[Storage]:
     """The storages that its tensor could have in the plain loop, where these calls copy nothing."""
     found = storages_of(node)
-    for maker in reversed(node.graph.nodes):
-        if name_of(maker) in STAND_FOR_VIEWS and storages_of(maker) & found:
-            found.update(*map(storages_of, maker.args[STAND_FOR_VIEWS[name_of(maker)]]))
+    for copies in map(stands_for, reversed(node.graph.nodes)):
+        found.update(*(sources for copy, sources in copies.items() if copy in found))
     return found
+
+
+def edited_storages(graph: Graph) -> set[Storage]:
+    """Also by way of a row that has been picked, which is a copy until the step is replayed."""
+    values = tree_leaves(list(map(example, graph.nodes)))
+    edited = {storage_of(v) for v in values if isinstance(v, Tensor) and member(v, "_version")}
+    rows = (node for node in graph.nodes if name_of(node).startswith("pick"))
+    return edited.union(*(origins_of(row) for row in rows if storages_of(row) & edited))
 
 
 def value_of(size: Any, inputs: Inputs) -> Any:

@@ -16,7 +16,8 @@ from ...._torch.dynamo import (
     call_traced,
 )
 from ...._torch.names import member
-from .iterators import is_an_iterator
+from ..errors.refusals import refuse_at
+from .iterators import is_an_iterator, reachable
 
 CELL = "cell_contents"  # To Dynamo, a variable that functions share is this attribute of a cell.
 Contents = list[VariableTracker] | dict[Any, VariableTracker]
@@ -126,6 +127,9 @@ class Heap:
         return result
 
     def _allow(self, method: str, name: str | None, item: Any, *args: Any, **kwargs: Any) -> None:
+        if id(item) in vars(self.output).get("tensorarray_elements", ()):
+            cause = f"it changes a {item.python_type_name()} that is an element of a list"
+            refuse_at(self.output.current_tx, f"{cause}; add it once it is complete")
         if self.output.current_tracer is not self.tracer:
             return self.outer[method](item, *args, **kwargs)
         try:
@@ -153,6 +157,17 @@ class Heap:
 
     def _mutation(self, container: VariableTracker) -> None:
         self._allow("mutation", None, container)
+
+    def forbid_changes(self, element: VariableTracker) -> list[VariableTracker]:
+        """To the containers in a list's element, of which the loop has a copy. Returns those."""
+        found = [
+            variable
+            for variable in reachable(self.output, [element])
+            if variable.mutation_type is not None and not variable.is_tensor()
+            if not issubclass(variable.python_type(), tuple)
+        ]
+        vars(self.output).setdefault("tensorarray_elements", {}).update({id(v): v for v in found})
+        return found
 
     def snapshot(self) -> Snapshot:
         found, assigned = Snapshot({}, {}, {}), self.record.store_attr_mutations

@@ -161,9 +161,19 @@ def intercepted_call(
         usual(frame, function, args, kwargs)
     finally:
         paths.callers.discard(frame)
-    is_cached = hasattr(vars(function).get("wrapper_obj"), "cache_info") and runs_users_code(frame)
-    if is_cached and not frame.stack[-1].is_python_constant():  # Dynamo goes around the cache.
-        refuse_at(frame, "it calls a function with lru_cache, which has to return the same object")
+    cached = vars(function).get("wrapper_obj")
+    if hasattr(cached, "cache_info") and runs_users_code(frame):
+        _check_cached(frame, cached, args, kwargs)
+
+
+def _check_cached(frame: Frame, function: Any, args: Any, kwargs: Any) -> None:
+    """Dynamo has gone around the cache, whose value may be older than what it was made of."""
+    if all(v.is_python_constant() for v in (frame.stack[-1], *args, *kwargs.values())):
+        named = {name: value.as_python_constant() for name, value in kwargs.items()}
+        kept = function(*(value.as_python_constant() for value in args), **named)
+        if repr(kept) == repr(frame.stack[-1].as_python_constant()):
+            return
+    refuse_at(frame, "it calls a function with lru_cache, which has to return the same object")
 
 
 _PLAIN_FUNCTIONS = "UserFunctionVariable", "UserMethodVariable", "NestedUserFunctionVariable"

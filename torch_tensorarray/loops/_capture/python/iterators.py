@@ -1,7 +1,5 @@
 """Dynamo counts it as no side effect to advance a generator or a `zip` that it has made itself."""
 
-from typing import Any
-
 from ...._torch.dynamo import (
     ComptimeContext,
     IteratorVariable,
@@ -17,16 +15,20 @@ def is_an_iterator(variable: VariableTracker) -> bool:
     return issubclass(type(variable), (IteratorVariable, LocalGeneratorObjectVariable))
 
 
-def reach_an_iterator(output: OutputGraph, variables: list[VariableTracker]) -> bool:
-    """Whether they hold one, however indirectly."""
-    assigned, seen, found = output.side_effects.store_attr_mutations, dict[int, Any](), []
+def reachable(output: OutputGraph, variables: list[VariableTracker]) -> list[VariableTracker]:
+    """Those, and all that they hold, however indirectly."""
+    assigned, seen, found = output.side_effects.store_attr_mutations, dict[int, object](), []
 
     def look(variable: VariableTracker) -> None:
-        found.append(is_an_iterator(variable))
+        found.append(variable)
         VariableTracker.visit(look, list(assigned.get(variable, {}).values()), seen)
 
     VariableTracker.visit(look, variables, seen)
-    return any(found)
+    return found
+
+
+def reach_an_iterator(output: OutputGraph, variables: list[VariableTracker]) -> bool:
+    return any(map(is_an_iterator, reachable(output, variables)))
 
 
 def note_iterators(context: ComptimeContext) -> None:

@@ -13,7 +13,7 @@ from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list
 from ..._errors import CANNOT_ROLL, users_lines
 from ..._step import Effects
 from ..._step.array_markers import slice_marker
-from ..branches.markers import choose, narrowed
+from ..branches.markers import choose, narrowed, select
 from ..branches.predication import dropped_calls
 from ..dynamo.graphs import calls_in, example, is_the_users, name_of
 from ..errors.refusals import NO_DERIVATIVES_IN_EXPORT, Account
@@ -81,7 +81,7 @@ def effects_of(graph: GraphModule, ys: int = 0) -> Effects:
         has_slices=slice_marker in targets or stretch in targets,
         has_inner_loops=dynamo_bypassing_wrapper in targets,
         turns_gradients_on=_turns_gradients_on(graph),
-        branching_ys=ys if narrowed in targets or choose in targets else None,
+        branching_ys=None if targets.isdisjoint([narrowed, select, choose]) else ys,
     )
 
 

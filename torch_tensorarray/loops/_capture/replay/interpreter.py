@@ -24,6 +24,7 @@ from ..._primitive import Options, bind
 from ..._step import Effects, Groups, Purpose, Repeat, Step, Tensors, purpose
 from ..._step.checks import require
 from ..._step.numbers import SizeNames, names_in
+from ..branches.markers import choose, select
 from ..branches.predication import Predication
 from ..dynamo.graphs import example, kept_with, name_of, storage_of, type_like
 from ..errors.refusals import Account
@@ -182,7 +183,7 @@ class Replay(Unwinding):
             self.detaches = torch.is_grad_enabled() and not args[0]
             return None
         aliases: dict[Tensor, Tensor] = {}
-        if self.detaches:
+        if self.detaches and node.target not in (select, choose):
             args, kwargs = tree_map_only(
                 Tensor, lambda t: aliases.setdefault(t, t.detach()), (args, kwargs)
             )

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
 from ...._torch.sizes import free_unbacked_symbols, holds_a_python_float
 from ..._compiler.ir.interface import Block, Inputs
@@ -18,7 +17,15 @@ from ..._errors import Lines, users_lines
 from ..._primitive import Options, bind, check_export, constant_results
 from ..._step import Groups, Purpose, Repeat, Step, Tensors, purpose, split
 from ..._step.numbers import names_in
-from ..dynamo.graphs import calls_in, example, kept_with, type_like
+from ..dynamo.graphs import (
+    Storage,
+    calls_in,
+    edited_storages,
+    example,
+    kept_with,
+    storage_of,
+    type_like,
+)
 from ..tensors.layouts import Layouts
 from ..tensors.sharing import Sharing
 from ..tracing.markers import enter, enter_array, leave
@@ -101,6 +108,10 @@ class TracedLoop:
         return self.reverse_step if options.reverse else self.step
 
     @functools.cached_property
+    def edited(self) -> set[Storage]:
+        return edited_storages(self.graph.graph)
+
+    @functools.cached_property
     def sharing(self) -> Sharing:
         return Sharing(*self.operands, self.new_carries)
 
@@ -132,9 +143,7 @@ class TracedLoop:
 
     def edited_among(self, carries: Tensors, closure: Sequence[Any]) -> list[Tensor]:
         pairs = *zip(self.operands.carries, carries), *zip(self.operands.closure, closure)
-        return [
-            real for fake, real in pairs if isinstance(fake, Tensor) and member(fake, "_version")
-        ]
+        return [real for fake, real in pairs if storage_of(fake) in self.edited]
 
     def elements_for(self, given: Given) -> list[Type]:
         return [type_like(element, zip(self.examples, given)) for element in self.elements]

@@ -16,11 +16,11 @@ def _default_of(name: str) -> bool | None:
     return NAMES.get(name)
 
 
-def is_idle(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    if (default := _default_of(getattr(function, "__name__", ""))) is None or not args:
-        return False
-    options = {**dict(zip(("p", "training"), args[1:])), **(kwargs or {})}
+def input_if_idle(function: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+    if (default := _default_of(getattr(function, "__name__", ""))) is None:
+        return None
+    options = {**dict(zip(("input", "p", "training"), args)), **(kwargs or {})}
     p, training = options.get("p", 0.5), options.get("training", options.get("train", default))
     if isinstance(p, Tensor) or isinstance(training, Tensor) or not 0 <= p <= 1:
-        return False
-    return not training or p == 0
+        return None
+    return options.get("input") if not training or p == 0 else None

@@ -90,8 +90,8 @@ class StepMode(TorchFunctionMode):
                 return narrow(*args)
             if function is Tensor.select or function is torch.select:
                 return pick(args[0], [(args[1] % args[0].dim(), args[2], None)])
-        if dropout.is_idle(function, args, kwargs):
-            return args[0]
+        if (same := dropout.input_if_idle(function, args, kwargs)) is not None:
+            return same
         if layouts.is_a_question(function):
             return layouts.answer(function, *args, **(kwargs or {}))
         if not kwargs and is_a_check(function, args):

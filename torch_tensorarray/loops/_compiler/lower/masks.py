@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir.instructions import InnerLoop
+from ..ir.instructions import InnerLoop, Map
+from ..ir.operators import Op
 from ..ir.steps import Carry, Flag, Task
 from ..ir.values import Buffer, Type, View
 from .aten import aten_call
@@ -125,7 +126,9 @@ def with_masks(
         """The values of the forward step by which it multiplies a gradient that may be absent."""
         if not sources_of[task] or sources_of[task] & lasting:
             return []
-        return [v for v in task.reads if v not in sources and _is_inexact(v) and not v.is_constant]
+        divides = any(isinstance(i, Map) and i.op is Op.DIV for i in task.instructions)
+        values = (value for value in task.reads if value not in sources and not value.is_constant)
+        return [value for value in values if divides or _is_inexact(value)]
 
     def uncertain_gradients(task: Task) -> dict[int, Sources]:
         """For an inner loop's backward pass, by their places among its results."""

@@ -14,8 +14,8 @@ from ...._torch.dynamo import (
     dynamo_variable,
 )
 from ...._torch.names import member
-from ...._torch.pytree import tree_leaves
 from ..._capture.dynamo.graphs import (
+    edited_storages,
     example,
     name_of,
     origins_of,
@@ -113,6 +113,4 @@ def hides_an_alias(tensor: Tensor, own: list[Tensor], others: list[Tensor]) -> b
 @torch.compiler.assume_constant_result
 def edits_an_input() -> bool:
     graph = member(InstructionTranslator.current_tx().output, "current_tracer").graph
-    inputs = [node for node in graph.nodes if node.op == "placeholder" or name_of(node) == "enter"]
-    fakes = tree_leaves(list(map(example, inputs)))
-    return any(isinstance(fake, Tensor) and member(fake, "_version") for fake in fakes)
+    return bool(edited_storages(graph) & storages_from_outside(graph))

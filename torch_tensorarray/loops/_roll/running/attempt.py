@@ -85,7 +85,7 @@ class Attempt:
             found.rows,
             found.xs,
         )
-        self.copied, step.hides_edits = found.copied, len(found.copied) > 0 and not self.is_eager
+        self.copied = found.copied
         step.cursor.positions = tuple(found.positions)
         step.cursor.left = None if step.exit is None else self.count
         return True
@@ -104,6 +104,7 @@ class Attempt:
             own = lists.stand_in(rows, use, self.step.exit is not None, self.is_eager, self.room)
             if isinstance(own, Obstacle):
                 return own
+            self.copied += [] if own.table is None else own.table.stacked
             self.lists.append((rows, own, rows.in_step))
             self.step.fillings += [Filling(own, use, self.is_eager)] if use.growth else []
         return None
@@ -154,6 +155,7 @@ class Attempt:
         ]
         for rows, in_step, _ in self.lists:
             rows.in_step = in_step
+        self.step.hides_edits = len(self.copied) > 0 and not self.is_eager
         listener.copied, listener.obstacle = self.copied, None
         try:
             results = self._loop(carry, flag, listener)

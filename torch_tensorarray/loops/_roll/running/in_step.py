@@ -12,7 +12,7 @@ from ..._capture.python.numbers import tensor_for
 from ..._carry import cannot_roll
 from ..._trees import Tree
 from ..site import ListUse
-from . import aliasing
+from . import aliasing, traced
 from .forms import TENSOR, Block, are_same_forms, described, put_together, take_apart
 from .rows import Rows
 
@@ -33,6 +33,7 @@ class Log:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.versions: list[tuple[Tensor, int]] = []
+        self.has_an_older_container = False
 
 
 class ListInStep:
@@ -69,6 +70,7 @@ class ListInStep:
                 array.append(tensor)
                 self.log.versions.append((tensor, aliasing.version_of(tensor)))
         self.log.entries.append(Entry(form, tensors, is_block=False))
+        self.log.has_an_older_container |= traced.note_element(value)
         if self.newest:
             self.newest = (*self.newest[1:], value)
         if self.counts:

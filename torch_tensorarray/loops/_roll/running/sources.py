@@ -84,6 +84,7 @@ class Sources:
         is_picked = self.can_stop or (lane.stride < 0 and not self.is_eager)
         if block is None or is_picked:
             self.sources.append(Source(lane.stride, None, 0, block))
+            self.copied += [] if block is None or isinstance(source, Tensor) else block.stacked
             self.positions.append(first)
         else:
             self.sources.append(Source(None, block.form, len(block.stacked), None))

@@ -262,6 +262,8 @@ def _fault_of(filling: Filling, log: Log, logs: list[Log], carry: list[Tensor]) 
         return "grows in a branch, and a graph cannot hold a length that depends on data"
     if any(aliasing.version_of(tensor) != version for tensor, version in log.versions):
         return "gets a tensor that the step then edits in place"
+    if log.has_an_older_container:
+        return "gets the same list, dict or object at every step; add a copy"
     for entry in log.entries:
         first = log.entries[0]
         if not are_same_forms(entry.form, first.form) or change_in(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...._torch.dynamo import (
     ComptimeContext,
@@ -101,6 +102,22 @@ def changes_since_last_mark() -> tuple[Any, ...]:
     found = ()
     comptime(_find_changes)
     return found
+
+
+def _note_element(context: ComptimeContext) -> None:
+    (heap, marks), frame = _marks(), dynamo_frame(context)
+    containers = heap.forbid_changes(dynamo_variable(context, "element"))
+    frame.symbolic_locals["is_older"] = as_variable(frame, any(map(marks[0].knows, containers)))
+
+
+def note_element(element: object) -> bool:
+    """The step must not change it from now on. Returns whether it has an older container."""
+    is_older = False
+    if isinstance(element, Tensor):
+        return False
+    comptime(_note_element)
+    del element  # Dynamo forgets a variable that no later line names.
+    return is_older
 
 
 def _fix_text(context: ComptimeContext) -> None:
