@@ -4,14 +4,7 @@ import functools
 
 import pytest
 import torch
-from loop_helpers import (
-    assert_like_plain,
-    in_a_graph,
-    results_of,
-    rolled,
-    tree,
-    tree_arguments,
-)
+from loop_helpers import assert_like_plain, in_a_graph, results_of, rolled, tree, tree_arguments
 from torch.testing import assert_close
 
 from torch_tensorarray import TensorArray, scan, while_loop

@@ -4,12 +4,7 @@ import functools
 
 import pytest
 import torch
-from loop_helpers import (
-    assert_like_plain,
-    in_a_graph,
-    rnn,
-    rolled,
-)
+from loop_helpers import assert_like_plain, in_a_graph, rnn, rolled
 from modes import compiled
 from test_threads import in_threads
 from torch import nn

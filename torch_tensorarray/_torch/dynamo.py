@@ -28,7 +28,7 @@ __getattr__ = offer(
     "torch._dynamo.source:GlobalSource",
     "torch._dynamo.symbolic_convert:InliningInstructionTranslator",
     "torch._dynamo.symbolic_convert:InstructionTranslator",
-    "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase as Frame",
     "torch._dynamo.trace_rules:get_torch_obj_rule_map",
     "torch._dynamo.trace_rules:is_callable_allowed",
     "torch._dynamo.utils:chromium_event_timed",
@@ -77,6 +77,21 @@ def never_compile_as_frame(function: object) -> None:
     if hasattr(function, "__code__") and has(*names):
         action, strategy, set_strategy = map(find, names)
         set_strategy(function.__code__, strategy(action.SKIP, action.SKIP))
+
+
+def current_output() -> Any:
+    """All that Dynamo has made so far of the frame that it is tracing."""
+    return find("InstructionTranslator").current_tx().output
+
+
+def current_graph(output: Any) -> torch.fx.Graph:
+    """Of the innermost step or other region."""
+    return member(output, "current_tracer").graph
+
+
+def fake_of(tensor: Any) -> torch.Tensor:
+    """The example of one of Dynamo's stand-ins."""
+    return tensor.as_proxy().node.meta["example_value"]
 
 
 def dynamo_frame(context: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -69,9 +70,10 @@ def find(name: str) -> Any:
 def offer(*places: str) -> Callable[[str], Any]:
     """Returns the `__getattr__` of a module that has the objects at those places.
 
-    A place is a module and a path in it. The last part of the path is our name for the object.
+    A place is a module and a path in it. Our name for the object follows `as`, or else is the last
+    part of the path.
     """
-    own = {place.replace(":", ".").rpartition(".")[2].lstrip("_"): place for place in places}
+    own = {re.split("[:. ]", place)[-1].lstrip("_"): place.split()[0] for place in places}
     PLACES.update(own)
 
     def attribute(name: str) -> Any:

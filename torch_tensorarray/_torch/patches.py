@@ -85,7 +85,7 @@ def inlining_in_place_of(
 @contextlib.contextmanager
 def assignable_namespaces(output: Any) -> Iterator[None]:
     """Under the compile lock. Dynamo does not know that a SimpleNamespace is an ordinary object."""
-    record, frames = type(output.side_effects), find("InstructionTranslatorBase")
+    record, frames = type(output.side_effects), find("Frame")
     is_ordinary, store = member(record, "cls_supports_mutation_side_effects"), frames.STORE_ATTR
 
     def store_attribute(frame: Any, instruction: Any) -> None:

@@ -3,6 +3,7 @@
 import logging
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,15 @@ from .._torch.dispatch import disable_current_modes
 from .._torch.dynamo import (
     CompileContext,
     ComptimeContext,
+    Frame,
     InstructionTranslator,
+    OutputGraph,
     Unsupported,
     VariableTracker,
+    as_variable,
     comptime,
     config,
+    current_output,
     dynamo_frame,
     dynamo_variable,
     graph_break,
@@ -69,57 +74,69 @@ def log(message: str) -> bool:
     return True
 
 
-def _note_assignment(context: ComptimeContext) -> None:
-    owner, name, value = (dynamo_variable(context, local) for local in ("owner", "name", "value"))
-    store = member(dynamo_frame(context).output.side_effects, "store_attr")
-    store(owner, name.as_python_constant(), value)
+def _call_for_real(context: ComptimeContext) -> None:
+    frame, function = dynamo_frame(context), dynamo_variable(context, "function").get_function()
+    given = [argument.realize() for argument in dynamo_variable(context, "arguments").items]
+    frame.symbolic_locals["result"] = as_variable(frame, function(frame, *given))
 
 
-def assign(owner: Any, name: str, value: object) -> None:
+def for_real(function: Callable[..., object], *arguments: object) -> Any:
+    """Under Dynamo: calls a function as it traces, with its frame and its stand-ins for those.
+
+    That function returns a constant or a stand-in.
+    """
+    result = None
+    comptime(_call_for_real)
+    del function, arguments  # Dynamo forgets a variable that no later line names.
+    return result
+
+
+def _assign(
+    frame: Frame, owner: VariableTracker, name: VariableTracker, value: VariableTracker
+) -> None:
+    member(frame.output.side_effects, "store_attr")(owner, name.as_python_constant(), value)
+
+
+def assign(owner: object, name: str, value: object) -> None:
     """Under Dynamo: sets an attribute for the rest of the trace, and for real after the graph.
 
     A plain assignment does that too, but from torch 2.16 on not if the setter is written in C.
     """
-    comptime(_note_assignment)
+    for_real(_assign, owner, name, value)
 
 
-def notes_of(output: Any) -> dict[str, Any]:
+def notes_of(output: OutputGraph) -> dict[str, VariableTracker]:
     """What `remember` has kept, as Dynamo's stand-ins."""
     return vars(output).setdefault("tensorarray_notes", {})
 
 
-def _notes(context: ComptimeContext) -> dict[str, Any]:
-    return notes_of(dynamo_frame(context).output)
-
-
-def _remember(context: ComptimeContext) -> None:
-    name = dynamo_variable(context, "name").as_python_constant()
-    _notes(context)[name] = dynamo_variable(context, "value")
-
-
-def _recall(context: ComptimeContext) -> None:
-    name = dynamo_variable(context, "name").as_python_constant()
-    if name in _notes(context):
-        dynamo_frame(context).symbolic_locals["value"] = _notes(context)[name]
+def _remember(frame: Frame, name: VariableTracker, value: VariableTracker) -> None:
+    notes_of(frame.output)[name.as_python_constant()] = value
 
 
 def remember(name: str, value: object) -> None:
     """Under Dynamo: keeps a value for the rest of the trace, where a global would be an effect."""
-    comptime(_remember)
-    del name, value  # Dynamo forgets a variable that no later line names.
+    for_real(_remember, name, value)
+
+
+@torch.compiler.assume_constant_result
+def remembers(name: str) -> bool:
+    """It is traced sooner than `recall`."""
+    return name in notes_of(current_output())
+
+
+def _recall(frame: Frame, name: VariableTracker) -> VariableTracker | None:
+    return notes_of(frame.output).get(name.as_python_constant())
 
 
 def recall(name: str) -> Any:
-    value = None
-    comptime(_recall)
-    del name
-    return value
+    return for_real(_recall, name)
 
 
 @torch.compiler.assume_constant_result
 def python_draws() -> int:
     """Under Dynamo: how often the frame has drawn from Python's `random`, or made a generator."""
-    output = InstructionTranslator.current_tx().output
+    output = current_output()
     kinds = [type(seen).__name__ for seen in member(output, "variable_tracker_cache").values()]
     return len(member(output, "random_calls")) + kinds.count("RandomClassVariable")
 
@@ -127,13 +144,13 @@ def python_draws() -> int:
 @torch.compiler.assume_constant_result
 def hooks_on_inputs() -> int:
     """Under Dynamo: how many hooks the frame has put on tensors from outside it."""
-    return len(member(InstructionTranslator.current_tx().output.side_effects, "tensor_hooks"))
+    return len(member(current_output().side_effects, "tensor_hooks"))
 
 
 @torch.compiler.assume_constant_result
 def has_symbolic_negative_zero() -> bool:
     """Under Dynamo: whether a Python float that has become a symbol is -0.0 in this call."""
-    graph = member(InstructionTranslator.current_tx().output, "root_tracer").graph
+    graph = member(current_output(), "root_tracer").graph
     inputs = [node.meta.get("grapharg") for node in graph.find_nodes(op="placeholder")]
     floats = [given.example for given in inputs if given and given.pass_arg_as_tensor]
     with disable_current_modes():
@@ -149,12 +166,12 @@ def is_in_a_transform() -> bool:
 @torch.compiler.assume_constant_result
 def is_outermost() -> bool:
     """Under Dynamo: whether outside any step, branch or other region."""
-    return member(InstructionTranslator.current_tx().output, "current_tracer").parent is None
+    return member(current_output(), "current_tracer").parent is None
 
 
 @torch.compiler.assume_constant_result
 def is_in_the_outermost_step() -> bool:
-    return member(InstructionTranslator.current_tx().output, "current_tracer").parent.parent is None
+    return member(current_output(), "current_tracer").parent.parent is None
 
 
 @torch.compiler.assume_constant_result
@@ -184,10 +201,10 @@ def present_value(variable: VariableTracker) -> Any:
     return f"<{variable.python_type_name()}>" if number is None else number.node.hint
 
 
-def _fail_briefly(context: ComptimeContext) -> NoReturn:
+def _fail_briefly(frame: Frame, message: VariableTracker) -> NoReturn:
     """Dynamo would add its advice on graph breaks, and every frame of ours."""
-    error = Unsupported(present_value(dynamo_variable(context, "message")))
-    frames = [frame for frame in error.real_stack if not frame.filename.startswith(LIBRARIES)]
+    error = Unsupported(present_value(message))
+    frames = [own for own in error.real_stack if not own.filename.startswith(LIBRARIES)]
     error.real_stack = traceback.StackSummary.from_list(frames[-1:])
     raise error
 
@@ -196,7 +213,7 @@ def refuse(message: str) -> NoReturn:
     """Gives up on tracing this call. torch.compile runs it eagerly, unless it wants one graph."""
     if is_dynamo_compiling():
         if wants_one_graph():
-            comptime(_fail_briefly)
+            for_real(_fail_briefly, message)
         log(message)
         graph_break(msg=message)
     raise RuntimeError(message)

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..._torch.control_flow import dynamo_bypassing_wrapper
-from ..._torch.dynamo import InstructionTranslatorBase, comptime
+from ..._torch.dynamo import Frame
 from ..._tracing import tracer
+from ..._tracing.tracer import for_real
 from .._plain import ScanStep
 from .dynamo.within import call_within
 from .errors.refusals import short_errors
@@ -28,7 +29,7 @@ def _as_operator(graph: GraphModule) -> Callable[..., tuple[Tensor, ...]]:
 
 def traced(*arguments: Any) -> Any:
     """Takes what `one_step` does. It also returns the step's real arrays, note and generator."""
-    comptime(note_callers_modes)
+    for_real(note_callers_modes)
     results, found = dynamo_bypassing_wrapper(_as_operator, one_step, *arguments)
     return (
         results,
@@ -39,7 +40,7 @@ def traced(*arguments: Any) -> Any:
     )
 
 
-def _short_errors(frame: InstructionTranslatorBase) -> AbstractContextManager[None]:
+def _short_errors(frame: Frame) -> AbstractContextManager[None]:
     return short_errors(frame)
 
 

@@ -11,17 +11,15 @@ from torch.compiler import is_dynamo_compiling
 from ..._torch.control_flow import dynamo_bypassing_wrapper, maybe_compile_and_run_fn
 from ..._torch.dispatch import get_proxy_mode
 from ..._torch.dynamo import (
-    ComptimeContext,
+    Frame,
     TorchPatcher,
     Unsupported,
     VariableTracker,
-    comptime,
-    dynamo_frame,
     dynamo_settings,
-    dynamo_variable,
+    fake_of,
 )
 from ..._torch.names import member
-from ..._tracing.tracer import is_outermost, wants_one_graph
+from ..._tracing.tracer import for_real, is_outermost, wants_one_graph
 from .._carry import cannot_roll
 from .._errors import CANNOT_ROLL
 from .branches.aliases import note_aliases_of_a_loop
@@ -34,31 +32,28 @@ from .replay.traced_loop import TracedLoop
 _EXPORT_SETTINGS = {"allow_rnn": True, "automatic_dynamic_shapes": False, "specialize_float": True}
 
 
-def _plan_last_loop(context: ComptimeContext) -> None:
-    """For `comptime`. It says why that fails, if it does, while the graph can still be broken."""
-    frame = dynamo_frame(context)
+def _plan_last_loop(frame: Frame, flat: VariableTracker) -> str | None:
+    """Returns why that fails, if it does, while the graph can still be broken."""
     tracer = member(frame.output, "current_tracer")
     call = next(n for n in reversed(tracer.graph.nodes) if n.target is dynamo_bypassing_wrapper)
     if tracer.source_target is dynamo_bypassing_wrapper:  # It is planned with the step around it.
-        return note_aliases_of_a_loop(call, frame.output.nn_modules[call.args[1].target].graph)
+        note_aliases_of_a_loop(call, frame.output.nn_modules[call.args[1].target].graph)
+        return None
     given: Any = torch.fx.map_arg(call.args[2:], example)
     try:
         constants = TracedLoop.of(frame.output.nn_modules[call.args[1].target]).prepare(given)
     except RuntimeError as error:
-        cause = str(error).removeprefix(CANNOT_ROLL)
-        frame.symbolic_locals["obstacle"] = VariableTracker.build(frame, cause)
-        return
-    for result in map(dynamo_variable(context, "flat").items.__getitem__, constants):
+        return str(error).removeprefix(CANNOT_ROLL)
+    for result in map(flat.items.__getitem__, constants):
         result.requires_grad = result.has_grad_fn = False
-        example(result.as_proxy().node).detach_()
+        fake_of(result).detach_()
+    return None
 
 
 def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
     is_short = wants_one_graph() and is_outermost()
     flat, found, _, note, _ = (traced_with_short_errors if is_short else traced)(*arguments)
-    obstacle = None
-    comptime(_plan_last_loop)
-    if obstacle is not None:
+    if (obstacle := for_real(_plan_last_loop, flat)) is not None:
         cannot_roll(obstacle)
     return flat, found, note
 

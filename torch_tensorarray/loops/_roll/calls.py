@@ -32,9 +32,10 @@ __all__ = [
 def helper(function: Any, options: Any) -> Any:
     if not is_dynamo_compiling():
         return functions.helper(function, options)
+    from ..._tracing.tracer import for_real
     from .running.traced import helper_in_a_graph
 
-    return helper_in_a_graph(function, options)
+    return for_real(helper_in_a_graph, function, options)
 
 
 def released(value: Any) -> Any:

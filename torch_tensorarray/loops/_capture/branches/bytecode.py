@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from ...._torch.dynamo import InstructionTranslatorBase, livevars_analysis
+from ...._torch.dynamo import Frame, livevars_analysis
 
 _ON_TRUTH = re.compile(r"(POP_JUMP\w*|JUMP)_IF_(TRUE|FALSE)(_OR_POP)?")
 _ALWAYS = re.compile(r"JUMP(_FORWARD|_ABSOLUTE|_BACKWARD\w*)?")
@@ -20,7 +20,7 @@ def jumps_if(instruction: Any) -> bool | None:
 
 
 class Bytecode:
-    def __init__(self, frame: InstructionTranslatorBase) -> None:
+    def __init__(self, frame: Frame) -> None:
         self.instructions, self.end = frame.instructions, len(frame.instructions)
         self.cells = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
         self.targets = {

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._torch.dynamo import InstructionTranslatorBase, VariableTracker, call_traced
+from ...._torch.dynamo import Frame, VariableTracker, call_traced, fake_of
 from ...._torch.sizes import statically_known_true
-from ..dynamo.graphs import example
 from ..python.heap import CELL, Heap, Snapshot, are_same
 from ..python.numbers import mark, number_type, tensor_for
 from .markers import select
@@ -48,9 +47,7 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 class Merger:
     """Without `emits`, it only finds out whether the paths can be merged."""
 
-    def __init__(
-        self, frame: InstructionTranslatorBase, first: Path, second: Path, emits: bool
-    ) -> None:
+    def __init__(self, frame: Frame, first: Path, second: Path, emits: bool) -> None:
         self.frame, self.first, self.second, self.emits = frame, first, second, emits
         self.merged: dict[tuple[int, int], VariableTracker] = {}
         self.partners: dict[int, int] = {}
@@ -73,7 +70,7 @@ class Merger:
         if kinds[0] is not None and kinds[0] is kinds[1]:
             return mark(self._selected(a, b)) if self.emits else a
         if kinds == (None, None) and a.is_tensor() and b.is_tensor():
-            fakes = [example(v.as_proxy().node) for v in (a, b)]
+            fakes = [fake_of(v) for v in (a, b)]
             if not _are_alike(*fakes):
                 raise Apart(" and ".join(f"a {t.dtype} of shape {list(t.shape)}" for t in fakes))
             return self._selected(a, b) if self.emits else a

@@ -7,13 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...._torch.dynamo import InstructionTranslatorBase as Frame
-from ...._torch.dynamo import (
-    ObservedException,
-    OutputGraph,
-    VariableTracker,
-    call_traced,
-)
+from ...._torch.dynamo import Frame, ObservedException, OutputGraph, VariableTracker, call_traced
 from ...._torch.names import member
 from ...._tracing.tracer import LIBRARIES
 from ..._step.checks import require
@@ -170,7 +164,7 @@ class Paths:
         if not frame.f_code.co_filename.startswith(LIBRARIES):
             names = self.frames[frame].code.live_at(frame.indexof[frame.current_instruction])
             own = [v for name, v in frame.symbolic_locals.items() if name in names - {".0"}]
-            if reach_an_iterator(self.output, own):
+            if reach_an_iterator(frame, *own):
                 self.refuse("a branch on data could advance an iterator")
 
     def _enter(self, frame: Frame, predicate: Predicate | None) -> None:

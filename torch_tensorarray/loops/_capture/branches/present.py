@@ -4,33 +4,30 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...._torch.dynamo import ComptimeContext, InstructionTranslator, comptime, dynamo_frame
+from ...._torch.dynamo import Frame, VariableTracker, current_output
+from ...._tracing.tracer import for_real
 from .paths import Paths
 
 
-def _look(context: ComptimeContext) -> None:
-    frame = dynamo_frame(context)
-    if (paths := Paths.of(frame.output)) is not None and paths.predicate is not None:
-        frame.symbolic_locals["flag"] = paths.predicate.flag
+def _flag(frame: Frame) -> VariableTracker | None:
+    paths = Paths.of(frame.output)
+    return paths and paths.predicate and paths.predicate.flag
 
 
 def predicate() -> Tensor | None:
     """Whether the plain loop would have come here. None if that is certain."""
-    flag = None
-    if is_dynamo_compiling():
-        comptime(_look)
-    return flag
+    return for_real(_flag) if is_dynamo_compiling() else None
 
 
 @torch.compiler.assume_constant_result
 def is_in_a_step() -> bool:
     """Under Dynamo: whether in one that follows branches."""
-    return Paths.of(InstructionTranslator.current_tx().output) is not None
+    return Paths.of(current_output()) is not None
 
 
 @torch.compiler.assume_constant_result
 def _is_on_the_first_path() -> bool:
-    paths = Paths.of(InstructionTranslator.current_tx().output)
+    paths = Paths.of(current_output())
     return paths is None or paths.predicate is paths.entry
 
 

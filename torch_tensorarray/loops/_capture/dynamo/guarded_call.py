@@ -22,7 +22,7 @@ from ...._torch.dispatch import PreserveDispatchKeyGuard
 from ...._torch.dynamo import (
     CheckFunctionManager,
     CompileContext,
-    InstructionTranslatorBase,
+    Frame,
     chromium_event_timed,
     compile_context,
     convert_frame,
@@ -61,13 +61,13 @@ def _keeping_this_threads_state() -> Iterator[None]:
 
 def _letting_signals_in() -> AbstractContextManager[object]:
     """Between two instructions, since Python's own loops in the step may go on for ever."""
-    usual = member(InstructionTranslatorBase, "step")
+    usual = member(Frame, "step")
 
-    def step(frame: InstructionTranslatorBase) -> Any:
+    def step(frame: Frame) -> Any:
         binding.run_held_handlers()
         return usual(frame)
 
-    return mock.patch.object(InstructionTranslatorBase, "step", step)
+    return mock.patch.object(Frame, "step", step)
 
 
 class GuardedCall:

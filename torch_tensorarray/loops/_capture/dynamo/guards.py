@@ -23,9 +23,8 @@ from ...._native import binding
 from ...._torch.dispatch import OpOverload, OpOverloadPacket, dispatch_dump, maybe_get_opdef
 from ...._torch.dynamo import (
     TRACING_MODULES,
-    ComptimeContext,
+    Frame,
     OutputGraph,
-    dynamo_frame,
     get_closure_vars,
     install_guard,
     is_callable_allowed,
@@ -320,9 +319,9 @@ def _guard_that_assigned_objects_differ(output: OutputGraph) -> None:
             install_guard(source.make_guard(functools.partial(_add_guard_of_difference, others)))
 
 
-def guard_all_that_was_read(context: ComptimeContext) -> None:
-    """For `comptime`, after the step."""
-    output = dynamo_frame(context).output
+def guard_all_that_was_read(frame: Frame) -> None:
+    """After the step."""
+    output = frame.output
     if not hasattr(output, "add_tensorarray_guard"):
         checks = _Checks()
         output.install_global("__tensorarray_checks", checks)  # For as long as the trace lives.

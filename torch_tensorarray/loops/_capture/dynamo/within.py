@@ -6,21 +6,19 @@ One in the traced code would only be traced too, and would see none of Dynamo's 
 from collections.abc import Callable
 from typing import Any
 
-from ...._torch.dynamo import ComptimeContext, comptime, dynamo_frame, dynamo_variable
+from ...._torch.dynamo import Frame, VariableTracker
+from ...._tracing.tracer import for_real
 
 
-def _call(context: ComptimeContext) -> None:
-    frame = dynamo_frame(context)
-    manager, function, arguments = (
-        dynamo_variable(context, name) for name in ("manager", "function", "arguments")
-    )
+def _call(
+    frame: Frame, manager: VariableTracker, function: VariableTracker, *arguments: VariableTracker
+) -> VariableTracker:
     with manager.get_function()(frame):
-        frame.symbolic_locals["result"] = function.call_function(frame, list(arguments.items), {})
+        return function.call_function(frame, list(arguments), {})
 
 
-def call_within(manager: Callable[..., Any], function: Callable[..., Any], *arguments: Any) -> Any:
+def call_within(
+    manager: Callable[..., object], function: Callable[..., object], *arguments: object
+) -> Any:
     """Under Dynamo. `manager` is a plain function, from Dynamo's frame to a context manager."""
-    result = None
-    comptime(_call)
-    del manager, function, arguments  # Dynamo forgets a variable that no later line names.
-    return result
+    return for_real(_call, manager, function, *arguments)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...._torch.dispatch import OpOverload, OpOverloadPacket
-from ...._torch.dynamo import GetAttrVariable, InstructionTranslatorBase, VariableTracker, run_node
+from ...._torch.dynamo import Frame, GetAttrVariable, VariableTracker, run_node
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves, tree_map
 from ...._tracing.tracer import present_value
@@ -20,7 +20,7 @@ from ..._trees import Tree
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
-def raised_by_python(frame: InstructionTranslatorBase, innermost: Exception) -> Exception:
+def raised_by_python(frame: Frame, innermost: Exception) -> Exception:
     """The exception that Dynamo has followed out of the step."""
     raised = member(member(frame, "exn_vt_stack"), "_current_exception")
     if not raised.args and type(innermost) is raised.exc_type:  # Dynamo has met it for real.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from ...._torch.dispatch import DataDependentOutputException, DynamicOutputShapeException
-from ...._torch.dynamo import InstructionTranslatorBase, ObservedException, Unsupported
+from ...._torch.dynamo import Frame, ObservedException, Unsupported
 from ...._torch.names import UnsupportedTorch
 from ...._torch.sizes import GuardOnDataDependentSymNode
 from ...._tracing.tracer import is_exporting
@@ -79,7 +79,7 @@ def was_found_by_tracing(error: Exception) -> bool:
     return _FOUND_BY_TRACING in getattr(error, "__notes__", ())
 
 
-def refuse_at(frame: InstructionTranslatorBase, cause: str) -> NoReturn:
+def refuse_at(frame: Frame, cause: str) -> NoReturn:
     """From outside the code that Dynamo is tracing in that frame."""
     error = Unsupported(CANNOT_ROLL + cause)
     error.real_stack = traceback.StackSummary.from_list([*error.real_stack, frame.frame_summary()])
@@ -101,7 +101,7 @@ def _explanation(error: Exception) -> str:
     return rest.partition("Explanation: ")[2].partition("\n")[0] or headline
 
 
-def _diagnosis(errors: list[Any], frame: InstructionTranslatorBase) -> str | Exception:
+def _diagnosis(errors: list[Any], frame: Frame) -> str | Exception:
     for error in reversed(errors):
         if (text := str(error)).startswith(CANNOT_ROLL) or isinstance(error, UnsupportedTorch):
             return text.removeprefix(CANNOT_ROLL).partition("\n")[0]
@@ -128,9 +128,7 @@ def _diagnosis(errors: list[Any], frame: InstructionTranslatorBase) -> str | Exc
     return f"the step could not be traced: {kind and kind + '. '}{_explanation(last)}"
 
 
-def account_of(
-    error: Exception, earlier: BaseException | None, frame: InstructionTranslatorBase = None
-) -> Account:
+def account_of(error: Exception, earlier: BaseException | None, frame: Frame = None) -> Account:
     """`earlier` was being handled as the trace began, and so is no part of this failure.
 
     `frame` is Dynamo's, while it still traces.
@@ -152,7 +150,7 @@ def account_of(
 
 
 @contextlib.contextmanager
-def short_errors(frame: InstructionTranslatorBase) -> Iterator[None]:
+def short_errors(frame: Frame) -> Iterator[None]:
     """Rewrites Dynamo's errors in place, since it would wrap one of another type."""
     earlier = sys.exc_info()[1]
     try:

@@ -12,9 +12,10 @@ from torch.fx import GraphModule
 from ...._native import binding
 from ...._torch.dynamo import (
     AutogradFunctionVariable,
-    InstructionTranslatorBase,
+    Frame,
     TensorVariable,
     VariableTracker,
+    fake_of,
 )
 from ...._torch.functorch import is_batchedtensor, peek_interpreter_stack, wrapped_in
 from ...._torch.names import member
@@ -38,14 +39,12 @@ def marking_functions() -> AbstractContextManager[object]:
     """
     usual = member(AutogradFunctionVariable, "call_apply")
 
-    def call_apply(
-        variable: VariableTracker, frame: InstructionTranslatorBase, args: Any, kwargs: Any
-    ) -> Any:
+    def call_apply(variable: VariableTracker, frame: Frame, args: Any, kwargs: Any) -> Any:
         given = (argument.realize() for argument in (*args, *kwargs.values()))
         tensors = [argument for argument in given if isinstance(argument, TensorVariable)]
         if peek_interpreter_stack() is None:  # Dynamo misses that an edit of a view gave a history.
             for tensor in tensors:
-                tensor.requires_grad = tensor.as_proxy().node.meta["example_value"].requires_grad
+                tensor.requires_grad = fake_of(tensor).requires_grad
         constants = [t for t in tensors if not (t.requires_grad and torch.is_grad_enabled())]
         has_own_vmap = variable.fn_cls.vmap is not torch.autograd.Function.vmap
         groups = tuple([t.as_proxy() for t in g] for g in (constants, tensors * has_own_vmap))

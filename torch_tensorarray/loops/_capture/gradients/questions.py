@@ -14,24 +14,20 @@ import torch
 from torch import Tensor
 
 from ...._torch.dynamo import (
-    ComptimeContext,
-    InstructionTranslator,
-    InstructionTranslatorBase,
+    Frame,
     OutputGraph,
     TensorVariable,
     VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
+    fake_of,
     guarded_attribute,
 )
 from ...._torch.functorch import is_functorch_wrapped_tensor
 from ...._torch.names import member
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, purpose
 from ..._step.lineage import OWN_LEAF, gradient_sources
-from ..dynamo.graphs import example
 
 CHANGES_THE_ANSWER = (
     "the step asks whether a tensor requires_grad, and that is not the same at every step, or not "
@@ -53,7 +49,6 @@ class _Trace:
         self.known: dict[Any, Callable[[Flags], bool]] = {}  # By each one's fake, and its grad_fn.
         self.of_each_loop: dict[int, list[Any]] = {}
         self.asked: list[frozenset[Any]] = []
-        self.answers_last = True
         self.is_in_a_function = False
 
     @staticmethod
@@ -71,14 +66,11 @@ def _holds(sources: frozenset[Any], flags: Flags) -> bool:
     return any(s == OWN_LEAF or (flags[s] if s in flags else s(flags)) for s in sources)
 
 
-def _fakes(context: ComptimeContext, name: str) -> list[Tensor]:
-    return [example(v.as_proxy().node) for v in dynamo_variable(context, name).items]
-
-
-def note_entered(context: ComptimeContext) -> None:
-    """For `comptime` in `one_step`."""
-    output, request = dynamo_frame(context).output, dynamo_variable(context, "request")
-    trace, operands = _Trace.of(output), _fakes(context, "operands")
+def note_entered(
+    frame: Frame, request: VariableTracker, given: VariableTracker, entered: VariableTracker
+) -> None:
+    """With the loop's first carries and `xs`, and those of one step."""
+    output, trace, operands = frame.output, _Trace.of(frame.output), list(map(fake_of, given.items))
 
     def source(place: int) -> Callable[[Flags], bool]:
         def requires_grad(flags: Flags) -> bool:
@@ -90,29 +82,20 @@ def note_entered(context: ComptimeContext) -> None:
         return requires_grad
 
     trace.of_each_loop[id(request)] = sources = list(map(source, range(len(operands))))
-    for fake, own in zip(_fakes(context, "entered"), sources):
+    for fake, own in zip(map(fake_of, entered.items), sources):
         trace.known.update(dict.fromkeys({fake, fake.grad_fn} - {None}, own))
 
 
-def note_new_carries(context: ComptimeContext) -> None:
-    """For `comptime` in `one_step`, before `answers_last`."""
-    trace = _Trace.of(dynamo_frame(context).output)
-    carries = trace.of_each_loop[id(dynamo_variable(context, "request"))]
-    following = (
-        dict(zip(carries, map(trace.sources, _fakes(context, "new_carries"))))
-        if trace.asked
-        else {}
-    )
+def answers_last(frame: Frame, request: VariableTracker, new_carries: VariableTracker) -> bool:
+    """Whether the answers of the first step hold for all later ones."""
+    if not (trace := _Trace.of(frame.output)).asked:
+        return True
+    sources = map(trace.sources, map(fake_of, new_carries.items))
+    following = dict(zip(trace.of_each_loop[id(request)], sources))
     seen: list[Flags] = [{}]
     while (flags := {c: _holds(new, seen[-1]) for c, new in following.items()}) not in seen:
         seen.append(flags)
-    trace.answers_last = all(len({_holds(q, flags) for flags in seen}) == 1 for q in trace.asked)
-
-
-@torch.compiler.assume_constant_result
-def answers_last() -> bool:
-    """Whether the answers of the first step hold for all later ones."""
-    return _Trace.of(InstructionTranslator.current_tx().output).answers_last
+    return all(len({_holds(q, flags) for flags in seen}) == 1 for q in trace.asked)
 
 
 def in_a_function(output: OutputGraph) -> AbstractContextManager[object]:
@@ -120,16 +103,16 @@ def in_a_function(output: OutputGraph) -> AbstractContextManager[object]:
     return mock.patch.object(_Trace.of(output), "is_in_a_function", True)
 
 
-def _is_asked_by_the_user(variable: VariableTracker, frame: InstructionTranslatorBase) -> bool:
+def _is_asked_by_the_user(variable: VariableTracker, frame: Frame) -> bool:
     """Torch's own code asks only to choose a kernel, and its transforms for their own level."""
     if _Trace.of(frame.output).is_in_a_function:
         return False
-    is_wrapped = is_functorch_wrapped_tensor(example(variable.as_proxy().node))
+    is_wrapped = is_functorch_wrapped_tensor(fake_of(variable))
     return not (is_wrapped or frame.f_code.co_filename.startswith(tracer.LIBRARIES))
 
 
-def _requires_grad(variable: VariableTracker, frame: InstructionTranslatorBase) -> bool:
-    trace, fake = _Trace.of(frame.output), example(variable.as_proxy().node)
+def _requires_grad(frame: Frame, variable: VariableTracker) -> bool:
+    trace, fake = _Trace.of(frame.output), fake_of(variable)
     trace.asked.append(trace.sources(fake))
     answer = _holds(trace.asked[-1], {})
     if torch.is_grad_enabled() or fake not in trace.known:  # A plan drops what it has no use for.
@@ -137,18 +120,9 @@ def _requires_grad(variable: VariableTracker, frame: InstructionTranslatorBase) 
     return answer
 
 
-def _ask(context: ComptimeContext) -> None:
-    frame = dynamo_frame(context)
-    answer = _requires_grad(dynamo_variable(context, "tensor"), frame)
-    frame.symbolic_locals["answer"] = VariableTracker.build(frame, answer)
-
-
 def requires_grad(tensor: Tensor) -> bool:
     """The plain loop's answer, for this package's own code in a step."""
-    answer = False
-    comptime(_ask)
-    del tensor  # Dynamo forgets a variable that no later line names.
-    return answer
+    return for_real(_requires_grad, tensor)
 
 
 @contextlib.contextmanager
@@ -158,10 +132,10 @@ def answering() -> Iterator[None]:
     def answered(name: str, if_constant: Any) -> Any:
         usual = getattr(TensorVariable, f"method_attr_{name}", lambda *_: None)
 
-        def attribute(variable: VariableTracker, frame: InstructionTranslatorBase) -> Any:
+        def attribute(variable: VariableTracker, frame: Frame) -> Any:
             if variable.source is not None or not _is_asked_by_the_user(variable, frame):
                 return usual(variable, frame)
-            if not _requires_grad(variable, frame):
+            if not _requires_grad(frame, variable):
                 return VariableTracker.build(frame, if_constant)
             if name != "requires_grad":
                 cause = f"the step asks for `{name}` of a tensor that requires_grad"

@@ -7,13 +7,13 @@ that sets a variable and resets it. Dynamo would refuse the first assignment.
 import contextlib
 from collections.abc import Iterator
 
-from ...._torch.dynamo import InstructionTranslatorBase, as_variable
+from ...._torch.dynamo import Frame, as_variable
 from ...._tracing.tracer import notes_of
 from .heap import Heap
 
 
 @contextlib.contextmanager
-def undone_assignments(frame: InstructionTranslatorBase) -> Iterator[None]:
+def undone_assignments(frame: Frame) -> Iterator[None]:
     """Raises Dynamo's refusal of the first assignment that the block has not undone.
 
     One to a cache of torch's is dropped and noted, so that a plain first step can make it.

@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._torch.dynamo import (
-    InstructionTranslatorBase,
-    OutputGraph,
-    Unsupported,
-    VariableTracker,
-    call_traced,
-)
+from ...._torch.dynamo import Frame, OutputGraph, Unsupported, VariableTracker, call_traced
 from ...._torch.names import member
 from ..errors.refusals import refuse_at
 from .iterators import is_an_iterator, reachable
@@ -94,7 +88,7 @@ class Change(NamedTuple):
 class Heap:
     """Lets one step assign to objects outside it, which Dynamo would refuse."""
 
-    def __init__(self, frame: InstructionTranslatorBase) -> None:
+    def __init__(self, frame: Frame) -> None:
         self.output = frame.output
         self.tracer, self.record = member(self.output, "current_tracer"), self.output.side_effects
         hooks = ("store_attr", "mutation", "track_mutable")

@@ -6,15 +6,9 @@ from typing import Any
 
 import torch
 
-from ...._torch.dynamo import InstructionTranslatorBase as Frame
-from ...._torch.dynamo import (
-    VariableTracker,
-    as_variable,
-    call_traced,
-)
+from ...._torch.dynamo import Frame, VariableTracker, as_variable, call_traced, fake_of
 from ...._tracing.tracer import LIBRARIES
 from ..branches.paths import Paths
-from ..dynamo.graphs import example
 from ..errors.refusals import refuse_at
 from . import number_calls
 from .numbers import is_marked
@@ -90,7 +84,7 @@ def _stand_in(frame: Frame, function: VariableTracker, args: Any, kwargs: Any) -
     real, owner, name = _callee(function)
     is_a_method = owner is not None and owner.realize().is_tensor()
     if is_a_method and not args and name in ("item", "tolist"):
-        is_scalar = name == "item" or example(owner.as_proxy().node).dim() == 0  # type: ignore[union-attr]
+        is_scalar = name == "item" or fake_of(owner).dim() == 0  # type: ignore[union-attr]
         return (number_calls.item, owner) if is_scalar else None
     if _is_among(real, number_calls.CONVERSIONS) and len(args) == 1 and not kwargs:
         return number_calls.CONVERSIONS[real] if args[0].realize().is_tensor() else None
@@ -133,7 +127,7 @@ def _for_torch(frame: Frame, function: Any, owner: Any, name: str, args: Any, kw
 
 def _is_a_numpy_scalar(variable: VariableTracker) -> bool:
     is_an_array = type(variable.realize()).__name__ == "NumpyNdarrayVariable"
-    return is_an_array and example(variable.as_proxy().node).dim() == 0
+    return is_an_array and fake_of(variable).dim() == 0
 
 
 def intercepted_call(

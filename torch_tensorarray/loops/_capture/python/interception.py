@@ -13,15 +13,10 @@ from unittest import mock
 
 import torch
 
-from ...._torch.dynamo import InstructionTranslatorBase as Frame
-from ...._torch.dynamo import (
-    OutputGraph,
-    VariableTracker,
-    call_traced,
-)
+from ...._torch.dynamo import Frame, OutputGraph, VariableTracker, call_traced, fake_of
 from ...._torch.names import member
 from ..branches.paths import Paths
-from ..dynamo.graphs import example, origins_of, storages_from_outside, storages_of
+from ..dynamo.graphs import origins_of, storages_from_outside, storages_of
 from ..errors.refusals import refuse_at
 from . import items, number_calls
 from .heap import are_same
@@ -39,7 +34,7 @@ _REFUSED |= {"FORMAT_WITH_SPEC": 2, "MATCH_CLASS": 3}
 def _is_an_index(variable: VariableTracker) -> bool:
     if not variable.realize().is_tensor():
         return False
-    tensor = example(variable.as_proxy().node)
+    tensor = fake_of(variable)
     return tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.is_complex())
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._torch.dynamo import ComptimeContext, as_variable, comptime, dynamo_frame, dynamo_variable
+from ...._torch.dynamo import Frame, VariableTracker
 from ...._tracing import tracer
 from ...._tracing.spec import same_shape
+from ...._tracing.tracer import for_real
 from ..._carry import cannot_roll
 from ..._plain import NUMBER_DTYPES
 from ..._step.checks import require
@@ -22,16 +23,13 @@ _UNLIKE = "at an index that varies from step to step, a list has to hold {}"
 _KEPT_APART = {"_parameters", "_buffers", "_modules"}
 
 
-def _list_attributes(context: ComptimeContext) -> None:
-    names = tuple(vars(dynamo_variable(context, "part").value).keys() - _KEPT_APART)
-    frame = dynamo_frame(context)
-    frame.symbolic_locals["names"] = as_variable(frame, tuple(sorted(names)))
+def _attributes(_: Frame, part: VariableTracker) -> tuple[str, ...]:
+    return tuple(sorted(vars(part.value).keys() - _KEPT_APART))
 
 
 def _settings(part: nn.Module) -> list[Any]:
     """All that it has besides tensors and other modules."""
-    names: tuple[str, ...] = ()
-    comptime(_list_attributes)  # Dynamo of torch 2.11 cannot go through a `__dict__`.
+    names = for_real(_attributes, part)  # Dynamo of torch 2.11 cannot go through a `__dict__`.
     return [type(part), names, [getattr(part, name) for name in names]]
 
 

@@ -1,13 +1,11 @@
 """Dynamo counts it as no side effect to advance a generator or a `zip` that it has made itself."""
 
 from ...._torch.dynamo import (
-    ComptimeContext,
+    Frame,
     IteratorVariable,
     LocalGeneratorObjectVariable,
     OutputGraph,
     VariableTracker,
-    dynamo_frame,
-    dynamo_variable,
 )
 
 
@@ -27,12 +25,5 @@ def reachable(output: OutputGraph, variables: list[VariableTracker]) -> list[Var
     return found
 
 
-def reach_an_iterator(output: OutputGraph, variables: list[VariableTracker]) -> bool:
-    return any(map(is_an_iterator, reachable(output, variables)))
-
-
-def note_iterators(context: ComptimeContext) -> None:
-    """For `comptime`: sets `reaches_an_iterator` if `step` does."""
-    frame = dynamo_frame(context)
-    if reach_an_iterator(frame.output, [dynamo_variable(context, "step")]):
-        frame.symbolic_locals["reaches_an_iterator"] = VariableTracker.build(frame, True)
+def reach_an_iterator(frame: Frame, *variables: VariableTracker) -> bool:
+    return any(map(is_an_iterator, reachable(frame.output, list(variables))))

@@ -12,18 +12,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    TensorVariable,
-    VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-)
+from ...._torch.dynamo import Frame, TensorVariable, VariableTracker, fake_of
+from ...._tracing.tracer import for_real
 from ..._carry import cannot_roll
 from ..._plain import NUMBER_DTYPES
 from ..._step.checks import CHECKED_OPERATORS, check_arithmetic
-from ..dynamo.graphs import example
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
@@ -61,31 +54,27 @@ def mark(variable: VariableTracker) -> VariableTracker:
 def number_type(variable: VariableTracker) -> type | None:
     """Python's type of a stand-in for any number."""
     if is_marked(variable):
-        return type(like_a_number(example(variable.as_proxy().node)))
+        return type(like_a_number(fake_of(variable)))
     kind = None if variable.is_tensor() else variable.python_type()
     return kind if kind in NUMBER_DTYPES else None
 
 
-def _mark(context: ComptimeContext) -> None:
-    mark(dynamo_variable(context, "value"))
+def _mark(_: Frame, value: VariableTracker) -> None:
+    mark(value)
 
 
-def _look_for_mark(context: ComptimeContext) -> None:
-    frame, has_mark = dynamo_frame(context), is_marked(dynamo_variable(context, "value"))
-    frame.symbolic_locals["has_mark"] = VariableTracker.build(frame, has_mark)
+def _is_marked(_: Frame, value: VariableTracker) -> bool:
+    return is_marked(value)
 
 
 def as_number(value: Tensor) -> Tensor:
-    comptime(_mark)
+    for_real(_mark, value)
     return value
 
 
 def is_number(value: object) -> bool:
-    has_mark = False
-    if is_dynamo_compiling() and isinstance(value, Tensor) and value.dim() == 0:
-        comptime(_look_for_mark)
-    del value  # Dynamo forgets a variable that no later line names.
-    return has_mark
+    is_a_scalar = is_dynamo_compiling() and isinstance(value, Tensor) and value.dim() == 0
+    return is_a_scalar and for_real(_is_marked, value)
 
 
 def like_a_number(number: Tensor) -> bool | int | float:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributions.utils import lazy_property
 
 from ...._torch.dynamo import (
-    InstructionTranslator,
-    InstructionTranslatorBase,
+    Frame,
     UserDefinedObjectVariable,
     VariableTracker,
+    current_output,
     get_torch_obj_rule_map,
 )
 from ...._torch.names import member
@@ -36,7 +36,7 @@ def _taking_lazy_properties_as_they_are() -> AbstractContextManager[object]:
     usual = member(VariableTracker, "build")
 
     def build(
-        frame: InstructionTranslatorBase,
+        frame: Frame,
         value: object,
         source: Any = None,
         *rest: Any,
@@ -63,7 +63,7 @@ def tracing_checks() -> Iterator[None]:
 
 @torch.compiler.assume_constant_result
 def _is_called_by_a_check() -> bool:
-    frame = InstructionTranslator.current_tx().output.current_tx
+    frame = current_output().current_tx
     while frame.f_code.co_name != "__torch_function__":
         frame = frame.parent
     return frame.parent.f_code.co_filename in _CHECKING_FILES

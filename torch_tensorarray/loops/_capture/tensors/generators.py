@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ...._torch.dynamo import InstructionTranslator
-from ...._torch.names import member
+from ...._torch.dynamo import current_graph, current_output
 from ...._tracing import tracer
 from ..._carry import cannot_roll
 from ..dynamo.graphs import name_of
@@ -30,8 +29,8 @@ def without_generator(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 @torch.compiler.assume_constant_result
 def count_draws() -> int:
-    output = InstructionTranslator.current_tx().output
-    graphs = [member(output, "current_tracer").graph]
+    output = current_output()
+    graphs = [current_graph(output)]
     graphs += [m.graph for m in output.nn_modules.values() if isinstance(m, torch.fx.GraphModule)]
     return sum(bool(_DRAWS.fullmatch(name_of(node))) for graph in graphs for node in graph.nodes)
 

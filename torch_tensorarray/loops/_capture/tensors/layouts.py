@@ -11,16 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-    guarded_attribute,
-)
+from ...._torch.dynamo import Frame, VariableTracker, fake_of, guarded_attribute
 from ...._torch.names import member
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 from ..._errors import CANNOT_ROLL
 from ..._step.graphs import descendants
 from ..dynamo.graphs import calls_in, example, name_of, storage_of, storages_of
@@ -42,34 +36,30 @@ def has_contiguous_rows(stacked: Tensor) -> bool:
     return stacked.is_contiguous() or stacked.shape[0] == 0 or stacked[0].is_contiguous()
 
 
-def note_rows(context: ComptimeContext) -> None:
-    """For `comptime` in `one_step`. Only the outermost loop's `xs` have their real strides."""
-    output, request = dynamo_frame(context).output, dynamo_variable(context, "request")
-    entered, xs = (dynamo_variable(context, name).items for name in ("entered", "xs"))
-    if (
-        not hasattr(output, "tensorarray_rows")
-        or member(output, "current_tracer").parent.parent is None
-    ):
-        rows = [row.as_proxy().node for row in entered[len(entered) - len(xs) :]]
-        output.tensorarray_rows = request, rows, [example(x.as_proxy().node) for x in xs]
+def note_rows(
+    frame: Frame, request: VariableTracker, rows: VariableTracker, xs: VariableTracker
+) -> None:
+    """Only the outermost loop's `xs` have their real strides."""
+    is_outermost = member(frame.output, "current_tracer").parent.parent is None
+    if is_outermost or not hasattr(frame.output, "tensorarray_rows"):
+        nodes = [row.as_proxy().node for row in rows.items]
+        frame.output.tensorarray_rows = request, nodes, list(map(fake_of, xs.items))
 
 
-def _look_up_row(context: ComptimeContext) -> None:
-    frame, node = dynamo_frame(context), dynamo_variable(context, "tensor").as_proxy().node
+def _is_a_contiguous_row(frame: Frame, tensor: VariableTracker) -> bool | None:
     request, rows, xs = getattr(frame.output, "tensorarray_rows", (None, [], []))
-    if node in rows:
-        truths, place = guarded_attribute(frame, request, "contiguous_rows"), rows.index(node)
-        truth = has_contiguous_rows(xs[place]) if truths is None else truths[place]
-        frame.symbolic_locals["truth"] = VariableTracker.build(frame, truth)
+    if (node := tensor.as_proxy().node) not in rows:
+        return None
+    truths, place = guarded_attribute(frame, request, "contiguous_rows"), rows.index(node)
+    return has_contiguous_rows(xs[place]) if truths is None else truths[place]
 
 
 def answer(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """For the step's function mode, where `is_a_question`."""
-    truth = None
+    # Many a library asks that before it calls contiguous().
     if function.__name__ == "is_contiguous" and not args and not kwargs:
-        comptime(_look_up_row)  # Many a library asks that before it calls contiguous().
-    if truth is not None:
-        return truth
+        if (truth := for_real(_is_a_contiguous_row, tensor)) is not None:
+            return truth
     _looks_at(tensor, function.__name__)
     return function(tensor, *args, **kwargs)
 

@@ -4,15 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-)
+from ...._torch.dynamo import Frame, VariableTracker, fake_of
 from ...._torch.sizes import free_unbacked_symbols
+from ...._tracing.tracer import for_real
 from ..._step.array_markers import length_marker
 
 
@@ -23,18 +19,14 @@ def stretch(tensor: Tensor, dim: int, start: Tensor, count: Tensor) -> Tensor:
     return tensor.index_select(dim, start + torch.arange(blank.shape[0], device=start.device))
 
 
-def _look_at_sizes(context: ComptimeContext) -> None:
-    frame, node = dynamo_frame(context), dynamo_variable(context, "value").as_proxy().node
-    varies = bool(free_unbacked_symbols(tuple(node.meta["example_value"].shape)))
-    frame.symbolic_locals["varies"] = VariableTracker.build(frame, varies)
+def _has_a_steps_size(_: Frame, tensor: VariableTracker) -> bool:
+    return bool(free_unbacked_symbols(tuple(fake_of(tensor).shape)))
 
 
 def has_a_steps_size(value: object) -> bool:
-    varies = False
-    if isinstance(value, Tensor):
-        comptime(_look_at_sizes)
-    del value  # Dynamo forgets a variable that no later line names.
-    return varies
+    return (
+        isinstance(value, Tensor) and is_dynamo_compiling() and for_real(_has_a_steps_size, value)
+    )
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

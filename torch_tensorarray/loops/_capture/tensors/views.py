@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ...._torch.dispatch import get_data_attr
-from ...._torch.dynamo import ComptimeContext, OutputGraph, dynamo_frame
+from ...._torch.dynamo import OutputGraph, current_graph
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
 from ...._tracing import tracer
@@ -191,10 +191,9 @@ def _regions(output: OutputGraph, graph: torch.fx.Graph) -> Iterator[GraphModule
             yield from (part for part in module.modules() if isinstance(part, GraphModule))
 
 
-def link_edited_rows(context: ComptimeContext) -> None:
-    """For `comptime`, after the step."""
-    output = dynamo_frame(context).output
-    graph = member(output, "current_tracer").graph
+def link_edited_rows(output: OutputGraph) -> None:
+    """After the step."""
+    graph = current_graph(output)
     _link_edited_rows(graph)
     for region in _regions(output, graph):
         _link_edited_rows(region.graph)

@@ -13,15 +13,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Node
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    InstructionTranslator,
-    VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-)
+from ...._torch.dynamo import Frame, VariableTracker
 from ...._torch.names import member
+from ...._tracing.tracer import for_real
 
 VARYING = 0  # In place of a length.
 
@@ -71,20 +65,14 @@ def _tensor_behind(bound: VariableTracker) -> Node | None:
     return node.args[0] if node is not None and node.target == "item" else None
 
 
-def _note_length(context: ComptimeContext) -> None:
-    output, bounds = dynamo_frame(context).output, dynamo_variable(context, "part").items[:2]
-    nodes = list(map(_tensor_behind, bounds))
-    output.window_length = VARYING if any(nodes) else None
-    if all(nodes):
-        start, stop = map(_as_sum, nodes)
-        difference = {key: stop.get(key, 0) - start.get(key, 0) for key in start | stop}
-        length = difference.pop(None, 0)
-        output.window_length = length if length > 0 and not any(difference.values()) else VARYING
-
-
-@torch.compiler.assume_constant_result
-def _noted_length() -> int | None:
-    return InstructionTranslator.current_tx().output.window_length
+def _length_of(_: Frame, part: VariableTracker) -> int | None:
+    nodes = list(map(_tensor_behind, part.items[:2]))
+    if not all(nodes):
+        return VARYING if any(nodes) else None
+    start, stop = map(_as_sum, nodes)
+    difference = {key: stop.get(key, 0) - start.get(key, 0) for key in start | stop}
+    length = difference.pop(None, 0)
+    return length if length > 0 and not any(difference.values()) else VARYING
 
 
 def window_length(part: object) -> int | None:
@@ -93,8 +81,7 @@ def window_length(part: object) -> int | None:
         return None
     if isinstance(part.start, NoneType) and isinstance(part.stop, NoneType):
         return None
-    comptime(_note_length)
-    return _noted_length()
+    return for_real(_length_of, part)
 
 
 @torch.compiler.allow_in_graph

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...._torch.dynamo import InstructionTranslatorBase, comptime
+from ...._torch.dynamo import Frame
 from ...._torch.patches import (
     attributes_in_the_current_graph,
     forget_fakes_that_gain_history,
@@ -16,6 +16,7 @@ from ...._torch.patches import (
     lengths_as_returned,
 )
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 from ....tensor_array import TensorArray
 from ..._carry import cannot_roll
 from ..._isolation import room_for_a_loop
@@ -28,7 +29,7 @@ from ..gradients.functions import marking_functions
 from ..gradients.questions import answering
 from ..python.assignments import undone_assignments
 from ..python.interception import intercepting
-from ..python.iterators import note_iterators
+from ..python.iterators import reach_an_iterator
 from ..tensors.distributions import tracing_checks
 from .mode import StepMode, call_in_mode
 
@@ -45,7 +46,7 @@ def _check_hooks(hooked: list[Tensor], carry: Tree, result: Tree) -> None:
 
 
 @contextlib.contextmanager
-def _tracing_a_step(frame: InstructionTranslatorBase) -> Iterator[None]:
+def _tracing_a_step(frame: Frame) -> Iterator[None]:
     forget_fakes_that_gain_history(frame.output)
     with (
         room_for_a_loop(),
@@ -63,22 +64,20 @@ def _tracing_a_step(frame: InstructionTranslatorBase) -> Iterator[None]:
         yield
 
 
-def _in_a_step(frame: InstructionTranslatorBase) -> AbstractContextManager[object]:
+def _in_a_step(frame: Frame) -> AbstractContextManager[object]:
     return _tracing_a_step(frame)
 
 
 def call_step(step: ScanStep, carry: Tree, *inputs: Any, has_numbers: bool = False) -> Tree:
     mode = StepMode(has_numbers)
     draws, hooks = tracer.python_draws(), tracer.hooks_on_inputs()
-    reaches_an_iterator = False
-    comptime(note_iterators)
-    if reaches_an_iterator:
+    if for_real(reach_an_iterator, step):
         cannot_roll(
             "the step has a side effect: it can advance an iterator from outside, which would "
             "happen once and not at every step; pass its items in xs"
         )
     result = call_within(_in_a_step, call_in_mode, mode, step, carry, *inputs)
-    comptime(guard_all_that_was_read)
+    for_real(guard_all_that_was_read)
     if tracer.python_draws() != draws:
         cannot_roll(
             "the step uses Python's random module, which would draw once for all steps; use "

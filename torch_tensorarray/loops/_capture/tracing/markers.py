@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._torch.dynamo import comptime
 from ...._torch.functorch import outside_transforms
 from ...._tracing import carried, tracer
 from ...._tracing.carried import Description
+from ...._tracing.tracer import for_real
 from ....tensor_array import TensorArray
 from ... import _carry, _plain
 from ..._compiler.ir.interface import Block
@@ -125,10 +125,9 @@ def one_step(
 
     None stands for the last two if the step has changed the type of its carry, or its note says so.
     """
-    entered, operands = enter(carries, xs), [*carries, *xs]
-    comptime(questions.note_entered)
-    comptime(layouts.note_rows)
-    del operands  # Dynamo forgets a variable that no later line names.
+    entered = enter(carries, xs)
+    for_real(questions.note_entered, request, [*carries, *xs], entered)
+    for_real(layouts.note_rows, request, entered[len(carries) :], xs)
     carries, xs = entered[: len(carries)], entered[len(carries) :]
     users = entered[3:] if request.stops else entered
     step_arrays, arrays = _Arrays(request, [*users, control][0].device), []
@@ -168,8 +167,7 @@ def one_step(
             new_carries, new_arrays = request.carry_layout.take_apart(new_carry)
             new_carries = numbers.in_their_dtypes(carries, new_carries, request.numbers)
             change = _carry.change_in(carries, new_carries)
-            comptime(questions.note_new_carries)
-            if change is None and not questions.answers_last():
+            if change is None and not for_real(questions.answers_last, request, new_carries):
                 change = questions.CHANGES_THE_ANSWER
         if change is not None and request.may_change_carry:
             return leave([], [], [], [], [], control, None, ()), None

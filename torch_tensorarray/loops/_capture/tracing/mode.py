@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...._torch.control_flow import cond_op
-from ...._torch.dynamo import ComptimeContext, comptime, dynamo_frame, dynamo_variable
+from ...._torch.dynamo import Frame, VariableTracker
 from ...._torch.names import member
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 from ..python.numbers import call_on_numpy, call_with_numbers, is_numpys, numpy_operand
 from ..tensors import dropout, layouts
 from ..tensors.distributions import as_a_check, is_a_check
@@ -72,7 +74,7 @@ class StepMode(TorchFunctionMode):
                 return call_on_numpy(function, args)
             if len(args) == 2:
                 args = numpy_operand(args[0], args[1]), numpy_operand(args[1], args[0])
-        if not kwargs and (self.has_numbers or tracer.recall("has_numbers")):
+        if not kwargs and (self.has_numbers or tracer.remembers("has_numbers")):
             return call_with_numbers(function, args)
         return function(*args, **(kwargs or {}))
 
@@ -115,32 +117,28 @@ class StepMode(TorchFunctionMode):
         return self._call(function, args, kwargs)
 
 
-def _mode_stack(context: ComptimeContext) -> Any:
-    return member(dynamo_frame(context), "symbolic_torch_function_state").mode_stack
+def _mode_stack(frame: Frame) -> deque[VariableTracker]:
+    return member(frame, "symbolic_torch_function_state").mode_stack
 
 
-def note_callers_modes(context: ComptimeContext) -> None:
-    """For `comptime`. Each mode steps aside as it passes the loop on, but must act in its step."""
-    dynamo_frame(context).output.modes_of_the_loops_caller = list(_mode_stack(context))
+def note_callers_modes(frame: Frame) -> None:
+    """Each mode steps aside as it passes the loop on, but must act in its step."""
+    frame.output.modes_of_the_loops_caller = list(_mode_stack(frame))
 
 
-def _enter_modes(context: ComptimeContext) -> None:
-    frame, stack = dynamo_frame(context), _mode_stack(context)
-    frame.modes_outside_the_step = list(stack)
-    modes = vars(frame.output).pop("modes_of_the_loops_caller", list(stack))
+def _call_in_mode(
+    frame: Frame, mode: VariableTracker, function: VariableTracker, *arguments: VariableTracker
+) -> VariableTracker:
+    stack, outside = _mode_stack(frame), list(_mode_stack(frame))
     stack.clear()
-    stack.extend([*modes, dynamo_variable(context, "mode")])
-
-
-def _leave_modes(context: ComptimeContext) -> None:
-    _mode_stack(context).clear()
-    _mode_stack(context).extend(dynamo_frame(context).modes_outside_the_step)
-
-
-def call_in_mode(mode: StepMode, function: Callable[..., Any], *arguments: Any) -> Any:
-    # Dynamo would refuse a `with` block here as a side effect.
-    comptime(_enter_modes)
-    result = function(*arguments)
-    comptime(_leave_modes)
-    comptime(link_edited_rows)
+    stack.extend([*vars(frame.output).pop("modes_of_the_loops_caller", outside), mode])
+    result = function.call_function(frame, list(arguments), {})
+    stack.clear()
+    stack.extend(outside)
+    link_edited_rows(frame.output)
     return result
+
+
+def call_in_mode(mode: StepMode, function: Callable[..., object], *arguments: object) -> Any:
+    # Dynamo would refuse a `with` block here as a side effect.
+    return for_real(_call_in_mode, mode, function, *arguments)

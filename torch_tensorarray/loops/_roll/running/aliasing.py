@@ -1,20 +1,14 @@
 """Which of a step's tensors would share memory in the plain loop, and which are edited."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    InstructionTranslator,
-    VariableTracker,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-)
+from ...._torch.dynamo import Frame, VariableTracker, current_graph, current_output
 from ...._torch.names import member
+from ...._tracing.tracer import for_real
 from ..._capture.dynamo.graphs import (
+    Storage,
     edited_storages,
     example,
     name_of,
@@ -25,34 +19,21 @@ from ..._capture.dynamo.graphs import (
 )
 
 
-def _node(context: ComptimeContext) -> Any:
-    return dynamo_variable(context, "tensor").as_proxy().node
-
-
-def _answer(context: ComptimeContext, value: object) -> None:
-    frame = dynamo_frame(context)
-    frame.symbolic_locals["answer"] = VariableTracker.build(frame, value)
-
-
-def _edits_of(node: Any) -> dict[Any, int]:
+def _edits_of(node: Node) -> dict[Storage, int]:
     """How often each of the storages that it may have has been edited."""
-    origins, counts = origins_of(node), dict[Any, int]()
+    origins, counts = origins_of(node), dict[Storage, int]()
     for other in node.graph.nodes:
-        if isinstance(fake := example(other), Tensor) and fake.layout == torch.strided:
-            if (storage := torch.func.debug_unwrap(fake).untyped_storage()) in origins:
-                counts[storage] = member(fake, "_version")
+        if (storage := storage_of(example(other))) in origins:
+            counts[storage] = member(example(other), "_version")
     return counts
 
 
-def _look_at_version(context: ComptimeContext) -> None:
-    _answer(context, sum(_edits_of(_node(context)).values()))
+def _version_of(_: Frame, tensor: VariableTracker) -> int:
+    return sum(_edits_of(tensor.as_proxy().node).values())
 
 
 def version_of(tensor: Tensor) -> int:
-    answer = 0
-    comptime(_look_at_version)
-    del tensor  # Dynamo forgets a variable that no later line names.
-    return answer
+    return for_real(_version_of, tensor)
 
 
 class Sharing:
@@ -62,55 +43,44 @@ class Sharing:
         self.place = place  # Which of the others it is.
 
 
-def _nodes(context: ComptimeContext, name: str) -> list[Any]:
-    return [variable.as_proxy().node for variable in dynamo_variable(context, name).items]
+def _nodes(tensors: VariableTracker) -> list[Node]:
+    return [variable.as_proxy().node for variable in tensors.items]
 
 
-def _from_outside(context: ComptimeContext, node: Any) -> set[Any]:
-    graph = member(dynamo_frame(context).output, "current_tracer").graph
+def _from_outside(frame: Frame, node: Node) -> set[Storage]:
+    is_the_steps = node.graph is current_graph(frame.output)
     return (
-        origins_of(node) & storages_from_outside(graph) if node.graph is graph else origins_of(node)
+        origins_of(node) & storages_from_outside(node.graph) if is_the_steps else origins_of(node)
     )
 
 
-def _look_at_sharing(context: ComptimeContext) -> None:
-    node, others = _node(context), _nodes(context, "others")
-    edits, outside = _edits_of(node), _from_outside(context, node)
-    is_shared = bool(outside) or any(edits.keys() & origins_of(other) for other in others)
-    place = next((n for n, other in enumerate(others) if example(other) is example(node)), None)
-    _answer(context, (is_shared, any(edits.get(storage) for storage in outside), place))
+def _sharing_of(
+    frame: Frame, tensor: VariableTracker, others: VariableTracker
+) -> tuple[bool, bool, int | None]:
+    node, nodes = tensor.as_proxy().node, _nodes(others)
+    edits, outside = _edits_of(node), _from_outside(frame, node)
+    is_shared = bool(outside) or any(edits.keys() & origins_of(other) for other in nodes)
+    place = next((n for n, other in enumerate(nodes) if example(other) is example(node)), None)
+    return is_shared, any(edits.get(storage) for storage in outside), place
 
 
 def sharing_of(tensor: Tensor, others: list[Tensor]) -> Sharing:
-    answer: Any = None
-    comptime(_look_at_sharing)
-    del tensor, others
-    return Sharing(*answer)
+    return Sharing(*for_real(_sharing_of, tensor, others))
 
 
-def _look_for_an_alias(context: ComptimeContext) -> None:
-    node = _node(context)
-    (enter,) = (
-        n
-        for n in member(dynamo_frame(context).output, "current_tracer").graph.nodes
-        if name_of(n) == "enter"
-    )
+def hides_an_alias(
+    frame: Frame, tensor: VariableTracker, own: VariableTracker, others: VariableTracker
+) -> bool:
+    """Whether it is a copy that stands for one of the others, or for an input besides `own`."""
+    node = tensor.as_proxy().node
+    (enter,) = (call for call in current_graph(frame.output).nodes if name_of(call) == "enter")
     rows = set(map(storage_of, example(enter)[len(enter.args[0]) :]))
     hidden = (origins_of(node) - storages_of(node)) | (origins_of(node) & rows)
-    own = set().union(*map(storages_of, _nodes(context, "own")))
-    shared = (_from_outside(context, node) - own).union(*map(origins_of, _nodes(context, "others")))
-    _answer(context, bool(hidden & shared))
-
-
-def hides_an_alias(tensor: Tensor, own: list[Tensor], others: list[Tensor]) -> bool:
-    """Whether it is a copy that stands for one of the others, or for an input besides `own`."""
-    answer = False
-    comptime(_look_for_an_alias)
-    del tensor, own, others
-    return answer
+    outside = _from_outside(frame, node).difference(*map(storages_of, _nodes(own)))
+    return bool(hidden & outside.union(*map(origins_of, _nodes(others))))
 
 
 @torch.compiler.assume_constant_result
 def edits_an_input() -> bool:
-    graph = member(InstructionTranslator.current_tx().output, "current_tracer").graph
+    graph = current_graph(current_output())
     return bool(edited_storages(graph) & storages_from_outside(graph))

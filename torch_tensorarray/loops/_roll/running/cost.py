@@ -8,16 +8,9 @@ import torch
 from torch import Tensor
 
 from ...._torch.control_flow import dynamo_bypassing_wrapper
-from ...._torch.dynamo import (
-    InstructionTranslator,
-)
-from ...._torch.names import member
+from ...._torch.dynamo import current_graph, current_output
 from ..._capture.branches.liveness import predicates_in
-from ..._capture.dynamo.graphs import (
-    example,
-    is_a_view,
-    name_of,
-)
+from ..._capture.dynamo.graphs import example, is_a_view, name_of
 from ..._capture.tensors.generators import count_draws
 
 _CALLS_IN_AN_INNER_LOOP = 100  # At a guess.
@@ -42,7 +35,7 @@ def _present(size: Any) -> int:
 @torch.compiler.assume_constant_result
 def cost_of_the_step() -> tuple[int, int, int, int, bool]:
     """As the fields of `Cost`."""
-    graph = member(InstructionTranslator.current_tx().output, "current_tracer").graph
+    graph = current_graph(current_output())
     calls = [
         node
         for node in graph.nodes

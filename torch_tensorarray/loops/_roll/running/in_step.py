@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...._tracing.spec import same_shape
+from ...._tracing.tracer import for_real
 from ....tensor_array import TensorArray
 from ..._capture.branches.present import own_predicate
 from ..._capture.python.numbers import tensor_for
@@ -70,7 +71,7 @@ class ListInStep:
                 array.append(tensor)
                 self.log.versions.append((tensor, aliasing.version_of(tensor)))
         self.log.entries.append(Entry(form, tensors, is_block=False))
-        self.log.has_an_older_container |= traced.note_element(value)
+        self.log.has_an_older_container |= for_real(traced.note_element, value)
         if self.newest:
             self.newest = (*self.newest[1:], value)
         if self.counts:

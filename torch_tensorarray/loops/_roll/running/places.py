@@ -8,48 +8,36 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...._torch.dynamo import (
-    ComptimeContext,
-    ObservedException,
-    Unsupported,
-    call_traced,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
-)
+from ...._torch.dynamo import Frame, ObservedException, Unsupported, VariableTracker, call_traced
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 
 VARIABLE, ATTRIBUTE, ITEM = "variable", "attribute", "item"
-Place = tuple[
-    Any, Any, str
-]  # An owner, a key, and one of those kinds. A variable's is its accessor.
+# An owner, a key, and one of those kinds. A variable's owner is its accessor.
+Place = tuple[Any, Any, str]
 UNBOUND: Any = ...
 Path = tuple[tuple[Any, str], ...]  # Keys and kinds, from the loop's variables on.
 
 _MOST_OBJECTS = 20_000
 
 
-def _read_if_bound(context: ComptimeContext) -> None:
-    frame = dynamo_frame(context)
+def _read_if_bound(frame: Frame, names: VariableTracker, key: VariableTracker) -> VariableTracker:
     try:
-        value = call_traced(frame, *(dynamo_variable(context, name) for name in ("owner", "key")))
+        value = call_traced(frame, names, key)
     except ObservedException:
         frame.exn_vt_stack.clear_current_exception()
+        return UNBOUND
     except Unsupported:  # That is how Dynamo reports an empty cell.
-        pass
-    else:
-        if type(value).__name__ != "DeletedVariable":
-            frame.symbolic_locals["value"] = value
+        return UNBOUND
+    return UNBOUND if type(value).__name__ == "DeletedVariable" else value
 
 
 def read(place: Place) -> Any:
-    (owner, key, kind), value = place, UNBOUND
+    owner, key, kind = place
     if kind != VARIABLE:
         return owner[key] if kind == ITEM else getattr(owner, key, UNBOUND)
     if is_dynamo_compiling():
-        comptime(_read_if_bound)
-        del owner, key  # Dynamo forgets a variable that no later line names.
-        return value
+        return for_real(_read_if_bound, owner, key)
     try:
         return owner(key)
     except (NameError, AttributeError):

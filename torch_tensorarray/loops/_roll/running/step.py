@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...._tracing import tracer
+from ...._tracing.tracer import for_real
 from ..._capture.branches.markers import perhaps, select
 from ..._capture.dynamo.within import call_within
 from ..._capture.gradients.questions import requires_grad
@@ -131,7 +132,7 @@ class Step:
         for name, value in zip(self.watched, watched):
             self.names(name, value)
         logs = [filling.list.log for filling in self.fillings]
-        found += traced.changes_since_last_mark()
+        found += for_real(traced.changes_since_last_mark)
         traced.restore_first_mark()
         causes = [cause for cause in found if isinstance(cause, str)]
         places = tuple([place for place in found if not isinstance(place, str)])
@@ -145,7 +146,7 @@ class Step:
         edits = aliasing.edits_an_input()
         if edits and self.hides_edits:
             causes.append("it edits a tensor in place, which may be in a list that it goes through")
-        cause = traced.as_text(causes[0]) if causes else None
+        cause = for_real(traced.as_text, causes[0]) if causes else None
         kept = tuple(
             [aliasing.sharing_of(new, [old]).place == 0 for old, new in zip(carry, new_carry)]
         )
@@ -219,8 +220,8 @@ class Step:
         places = [carried.place for carried in self.carried for _ in range(carried.size)]
         for n, (_, key, kind) in enumerate(places):
             own = [carry[n]] if kind == VARIABLE and key in fresh else []
-            if not is_number(new[n]) and aliasing.hides_an_alias(
-                new[n], own, [*new[:n], *new[n + 1 :]]
+            if not is_number(new[n]) and for_real(
+                aliasing.hides_an_alias, new[n], own, [*new[:n], *new[n + 1 :]]
             ):
                 causes.append(
                     f"`{key}` may be another name for a tensor that is later edited in place"

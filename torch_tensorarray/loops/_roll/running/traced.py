@@ -6,18 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...._torch.dynamo import (
-    ComptimeContext,
-    InstructionTranslator,
-    InstructionTranslatorBase,
+    Frame,
     UserDefinedObjectVariable,
-    as_variable,
+    VariableTracker,
     call_traced,
-    comptime,
-    dynamo_frame,
-    dynamo_variable,
+    current_output,
 )
 from ...._torch.patches import assignable_namespaces, inlining_in_place_of, with_substitute
 from ...._tracing.tracer import present_value
@@ -29,27 +24,22 @@ from .places import ATTRIBUTE, ITEM
 
 
 @contextlib.contextmanager
-def following_python(frame: InstructionTranslatorBase) -> Iterator[None]:
+def following_python(frame: Frame) -> Iterator[None]:
     """Within it, Dynamo follows branches on data, and rolls the loops of what the step calls."""
     frame.output.tensorarray_paths = Paths(frame.output)
     with inlining_in_place_of(with_rolled_loops), assignable_namespaces(frame.output):
         yield
 
 
-def _substitute(context: ComptimeContext) -> None:
-    function, options = (dynamo_variable(context, name) for name in ("function", "options"))
+def helper_in_a_graph(
+    _: Frame, function: VariableTracker, options: VariableTracker
+) -> VariableTracker:
     choose = functools.partial(helper, options=Options(*options.as_python_constant()))
-    dynamo_frame(context).symbolic_locals["function"] = with_substitute(function, choose)
-
-
-def helper_in_a_graph(function: Any, options: Any) -> Any:
-    comptime(_substitute)
-    del options  # Dynamo forgets a variable that no later line names.
-    return function
+    return with_substitute(function, choose)
 
 
 def _marks() -> tuple[Heap, list[Any]]:
-    heap = Heap.of(InstructionTranslator.current_tx().output)
+    heap = Heap.of(current_output())
     return heap, vars(heap).setdefault("marks", [])
 
 
@@ -67,7 +57,7 @@ def restore_first_mark() -> bool:
     return True
 
 
-def _place_or_cause(frame: InstructionTranslatorBase, change: Change) -> Any:
+def _place_or_cause(frame: Frame, change: Change) -> Any:
     owner, attribute, key = change
     if attribute == CELL:
         return "it assigns a variable of another function"
@@ -90,44 +80,19 @@ def _place(*parts: object) -> tuple[object, ...]:
     return parts
 
 
-def _find_changes(context: ComptimeContext) -> None:
-    (heap, marks), frame = _marks(), dynamo_frame(context)
-    changes = list(heap.changes(marks[-1], heap.snapshot()))
-    found = [_place_or_cause(frame, change) for change in changes]
-    frame.symbolic_locals["found"] = call_traced(frame, _place, *found)
-
-
-def changes_since_last_mark() -> tuple[Any, ...]:
+def changes_since_last_mark(frame: Frame) -> VariableTracker:
     """The place of each, or else why it can be none."""
-    found = ()
-    comptime(_find_changes)
-    return found
+    heap, marks = _marks()
+    changes = list(heap.changes(marks[-1], heap.snapshot()))
+    return call_traced(frame, _place, *[_place_or_cause(frame, change) for change in changes])
 
 
-def _note_element(context: ComptimeContext) -> None:
-    (heap, marks), frame = _marks(), dynamo_frame(context)
-    containers = heap.forbid_changes(dynamo_variable(context, "element"))
-    frame.symbolic_locals["is_older"] = as_variable(frame, any(map(marks[0].knows, containers)))
-
-
-def note_element(element: object) -> bool:
+def note_element(_: Frame, element: VariableTracker) -> bool:
     """The step must not change it from now on. Returns whether it has an older container."""
-    is_older = False
-    if isinstance(element, Tensor):
-        return False
-    comptime(_note_element)
-    del element  # Dynamo forgets a variable that no later line names.
-    return is_older
+    heap, marks = _marks()
+    return any(map(marks[0].knows, heap.forbid_changes(element)))
 
 
-def _fix_text(context: ComptimeContext) -> None:
-    frame = dynamo_frame(context)
-    frame.symbolic_locals["text"] = as_variable(
-        frame, present_value(dynamo_variable(context, "text"))
-    )
-
-
-def as_text(text: str) -> str:
+def as_text(_: Frame, text: VariableTracker) -> str:
     """With the present values of the sizes in it."""
-    comptime(_fix_text)
-    return text
+    return present_value(text)

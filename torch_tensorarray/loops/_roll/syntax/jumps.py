@@ -3,9 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from .scopes import (
-    LOOPS,
-)
+from .scopes import LOOPS
 
 
 def own_jumps(block: list[ast.stmt], is_nested: bool = False) -> Iterator[ast.stmt]:
