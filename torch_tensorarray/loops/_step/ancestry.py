@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .groups import Flags, Tensors
+from .lineage import operands_behind
 
 _BITS_IN_A_WORD = 63
 _CHOOSER, _GATES = "tensorarray_chooser", "tensorarray_gates"  # Notes on nodes of autograd.
@@ -80,17 +81,6 @@ class _Word:
                 )
 
 
-def _operands_behind(results: Tensors, inputs: Sequence[Any]) -> dict[Any, list[Any]]:
-    """For each of autograd's nodes between those of the inputs and the results."""
-    operands, ends, pending = {}, {None, *inputs}, [result.grad_fn for result in results]
-    while pending:
-        node: Any = pending.pop()
-        if node not in ends and node not in operands:
-            operands[node] = [operand for operand, _ in node.next_functions]
-            pending += operands[node]
-    return operands
-
-
 class Ancestry(NamedTuple):
     """The layout of the carry that has those sets. It is the last one of its plan.
 
@@ -121,7 +111,7 @@ class Ancestry(NamedTuple):
 
     def after_a_step(self, before: Tensor, inputs: Sequence[Any], results: Tensors) -> Tensor:
         """`inputs` has the `grad_fn` of each, from before the step could edit it."""
-        operands, rows = _operands_behind(results, inputs), []
+        operands, rows = operands_behind((result.grad_fn for result in results), {*inputs}), []
         for number in range(self._words):
             word, sets = _Word(before.device), dict[Any, _Parts]()
             for n, node in enumerate(inputs):

@@ -6,10 +6,16 @@ from typing import Generic, TypeVar
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from ..._torch.pytree import tree_leaves
+
 Tensors = Sequence[Tensor]
 Flags = tuple[bool, ...]
 _Item = TypeVar("_Item", covariant=True)
 _Other = TypeVar("_Other")
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def split(items: Sequence[_Other], counts: Sequence[int]) -> list[Sequence[_Other]]:

@@ -4,7 +4,7 @@ One compiled step serves all steps, so it has a gradient for whatever has one at
 plain loop has one only where it is due.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -78,21 +78,25 @@ def places(flags: Iterable[Any]) -> Places:
     return frozenset([n for n, flag in enumerate(flags) if flag])
 
 
+def operands_behind(nodes: Iterable[Any], ends: Container[object] = ()) -> dict[Any, list[Any]]:
+    """For those of autograd's nodes, and each that they follow from, up to the `ends`."""
+    operands, pending = {}, list(nodes)
+    while pending:
+        if (node := pending.pop()) is not None and node not in ends and node not in operands:
+            operands[node] = [operand for operand, _ in node.next_functions]
+            pending += operands[node]
+    return operands
+
+
 def gradient_sources(result: Tensor, known: dict[Any, Any]) -> frozenset[Any]:
     """What `known` has for the nodes or the leaves at which a gradient of `result` arrives."""
     if not result.requires_grad:
         return frozenset()
     if result.grad_fn is None:
         return frozenset([known.get(result, OWN_LEAF)])
-    found, seen, pending = set(), {None}, [result.grad_fn]
-    while pending:
-        node: Any = pending.pop()
-        if node in known or hasattr(node, "variable"):
-            found.add(known.get(getattr(node, "variable", node), OWN_LEAF))
-        elif node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return frozenset(found)
+    nodes = {result.grad_fn}.union(*operands_behind([result.grad_fn], known).values())
+    ends = (node for node in nodes if node in known or hasattr(node, "variable"))
+    return frozenset(known.get(getattr(node, "variable", node), OWN_LEAF) for node in ends)
 
 
 def of_gradients(count: int, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Lineage:

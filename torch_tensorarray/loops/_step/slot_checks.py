@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..._tracing import faults
 from ..._tracing.arguments import MAX_SLOTS, check_not_too_large
+from .library import define
 
 # What an index has to stay within. The last is only how many slots the loop has been given.
 LENGTH, SIZE, ROOM = "length", "size", "room"
@@ -35,10 +36,8 @@ def _check(
     return slots.clone()
 
 
-_library = torch.library.Library("_tensorarray_internal", "FRAGMENT")
-_library.define(
-    "checked(Tensor is_fine, Tensor slots, Tensor limit, str kind, str call, int array) -> Tensor"
+checked = define(  # Whatever follows uses its result.
+    "checked(Tensor is_fine, Tensor slots, Tensor limit, str kind, str call, int array) -> Tensor",
+    _check,
+    lambda _, slots, *rest: torch.empty_like(slots),
 )
-_library.impl("checked", _check, "CompositeExplicitAutograd")
-checked = torch.ops._tensorarray_internal.checked.default  # Whatever follows uses its result.
-torch.library.register_fake(checked, lambda _, slots, *rest: torch.empty_like(slots), lib=_library)

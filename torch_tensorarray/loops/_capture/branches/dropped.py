@@ -5,14 +5,16 @@ NaN from its operands' gradients. Under torch.func each level of a tensor has it
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...._torch.functorch import unwrapped, wrapped_in
-from ...._torch.pytree import tree_leaves, tree_map_only
+from ...._torch.pytree import tree_map_only
+from ..._step.groups import tensors_in
+from ..._step.lineage import operands_behind
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -40,16 +42,9 @@ class _Operand:
         return torch.where(is_wrong, 0, gradient)
 
 
-def _nodes_behind(tree: Any) -> dict[Any, None]:
+def _nodes_behind(tree: object) -> Collection[torch.autograd.graph.Node]:
     """Of autograd's graphs at all levels, in an order that is always the same."""
-    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-    found: dict[Any, None] = {}
-    pending = [layer.grad_fn for tensor in tensors for _, layer in _levels(tensor)]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found[node] = None
-            pending += [operand for operand, _ in node.next_functions]
-    return found
+    return operands_behind(layer.grad_fn for t in tensors_in(tree) for _, layer in _levels(t))
 
 
 def _cleaned(gradients: Gradients, given: Gradients) -> Gradients:
@@ -88,7 +83,7 @@ def without_nans_from_zeros(
             operand.are_zeros.setdefault(level, []).append(is_zero)
 
     results = call(*tree_map_only(Tensor, watched, (args, kwargs)))
-    for result in (leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)):
+    for result in tensors_in(results):
         for level, layer in _levels(result):
             layer.register_hook(functools.partial(judge, level))
     return results

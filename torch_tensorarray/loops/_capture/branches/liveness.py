@@ -4,15 +4,21 @@ Such a call has no backward in the plain loop. Here it gets a gradient of zeros,
 slope that is not finite would turn into NaN.
 """
 
-import inspect
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ...._torch.control_flow import dynamo_bypassing_wrapper
-from ...._torch.pytree import tree_leaves
-from ..dynamo.graphs import arguments_of, calls_in, example, name_of, step_of, storages_of
+from ..._step.groups import tensors_in
+from ..dynamo.graphs import (
+    arguments_of,
+    calls_in,
+    example,
+    name_of,
+    named_arguments,
+    step_of,
+    storages_of,
+)
 from .markers import choose, narrowed, perhaps, select, under
 
 Flag = Node | None  # A predicate. None always holds.
@@ -21,15 +27,9 @@ _AUGMENTED = "add sub mul truediv div floordiv mod pow matmul and or xor lshift 
 _ASSIGNMENTS = {"setitem", *(f"i{name}" for name in _AUGMENTED)}
 
 
-def _is_told_to_edit(node: Node) -> bool:
-    """A module such as `nn.ELU` passes `inplace` by position."""
-    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
-    return bool((dict(zip(names, node.args)) | node.kwargs).get("inplace"))
-
-
 def edits_its_first_operand(node: Node) -> bool:
     name = name_of(node)
-    if name.strip("_") in _ASSIGNMENTS or _is_told_to_edit(node):
+    if name.strip("_") in _ASSIGNMENTS or named_arguments(node, node.target).get("inplace"):
         return True
     return name.endswith("_") and name not in ("and_", "or_", "not_") and not name.startswith("__")
 
@@ -60,8 +60,7 @@ def _covers(flags: set[Flag], wanted: Flag) -> bool:
 
 
 def _has_a_gradient(node: Node) -> bool:
-    values = tree_leaves(example(node))
-    return any(isinstance(v, Tensor) and v.requires_grad for v in values)
+    return any(tensor.requires_grad for tensor in tensors_in(example(node)))
 
 
 def _has_branches(step: GraphModule) -> bool:

@@ -4,7 +4,6 @@ Its edits are masked, its indices are harmless, its checks pass, and its gradien
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,13 +14,14 @@ from torch.fx import GraphModule, Node
 from ...._torch.control_flow import dynamo_bypassing_wrapper
 from ...._torch.dispatch import OpOverload, OpOverloadPacket
 from ...._torch.names import member
-from ...._torch.pytree import tree_leaves, tree_map_only
+from ...._torch.pytree import tree_map_only
 from ...._torch.sizes import assert_async
 from ..._compiler.autodiff.functional import OWN_NAMESPACES, edits_a_list, quiet_edits
 from ..._compiler.autodiff.inner_gradients import note_choice
 from ..._errors import CANNOT_ROLL
 from ..._step import Purpose, array_markers, purpose
 from ..._step.checks import only_where
+from ..._step.groups import tensors_in
 from ..._step.slopes import is_inexact
 from ..dynamo.graphs import (
     STAND_FOR_VIEWS,
@@ -29,6 +29,7 @@ from ..dynamo.graphs import (
     is_a_view,
     kept_with,
     name_of,
+    named_arguments,
     stands_for,
     step_of,
     storages_of,
@@ -117,10 +118,6 @@ def _local_edits(graph: GraphModule) -> set[Node]:
     }
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
     return [(member(tensor, "_version"), quiet_edits(tensor)) for tensor in tensors]
 
@@ -130,7 +127,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _check_is_never_none(node: Node) -> None:
-    options = dict(zip(inspect.signature(torch.autograd.grad).parameters, node.args)) | node.kwargs
+    options = named_arguments(node, torch.autograd.grad)
     if options.get("allow_unused") and not options.get("materialize_grads"):
         if name_of(node) != _GRADIENT_IN_A_TRANSFORM:
             _refuse(
@@ -252,27 +249,27 @@ class Predication:
     def _predicated(self, node: Node, args: Any, kwargs: Any, call: Call) -> Any:
         if kwargs.get("out") is not None:
             return self._masked(kwargs["out"], lambda out: call(args, {**kwargs, "out": out}))
-        if edits_its_first_operand(node) and _tensors_in(args[:1]):
+        if edits_its_first_operand(node) and tensors_in(args[:1]):
             rest, kwargs = tree_map_only(Tensor, self._gate, (args[1:], kwargs))
             if node in self.local_edits:
                 return call((args[0], *rest), kwargs)
             return self._masked_edit(node, args[0], rest, kwargs, call)
         if node.target is dynamo_bypassing_wrapper:  # Its own step has the predicate.
             return call(args, kwargs)
-        given = _tensors_in((args, kwargs))
+        given = tensors_in((args, kwargs))
         if computes := _computes(node) and node.target is not choose:
             args, kwargs = tree_map_only(Tensor, self._gate, (args, kwargs))
-        given += _tensors_in((args, kwargs))
+        given += tensors_in((args, kwargs))
         versions = _versions(given)
         results = call(args, kwargs)
         if versions != _versions(given):
             _refuse(f"edits a tensor in place by {name_of(node)}")
         if computes:
-            self.gated.update(_tensors_in(results))
+            self.gated.update(tensors_in(results))
         return results
 
     def _masked_edit(self, node: Node, edited: Any, rest: Any, kwargs: Any, call: Call) -> Any:
-        is_one_place = all(_is_integer(i) and i.numel() == 1 for i in _tensors_in(rest[:1]))
+        is_one_place = all(_is_integer(i) and i.numel() == 1 for i in tensors_in(rest[:1]))
         if name_of(node).strip("_") == "setitem" and is_one_place:  # It costs only those rows.
             key, value = rest
             place, within = at_counters(edited, key)
@@ -284,7 +281,7 @@ class Predication:
 
     def _masked(self, edited: Any, edit: Callable[[Any], Any]) -> Any:
         """`edit` gets copies of those tensors, which then replace them if the predicate holds."""
-        twins = {tensor: self._gate(tensor).clone() for tensor in _tensors_in(edited)}
+        twins = {tensor: self._gate(tensor).clone() for tensor in tensors_in(edited)}
         results = edit(tree_map_only(Tensor, twins.__getitem__, edited))
         originals = {twin: t.copy_(self._where(twin, t)) for t, twin in twins.items()}
         return tree_map_only(Tensor, lambda result: originals.get(result, result), results)

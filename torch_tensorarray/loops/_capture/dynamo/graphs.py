@@ -1,5 +1,6 @@
 """Reads Dynamo's graph of a step."""
 
+import inspect
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -36,6 +37,12 @@ def name_of(node: Node) -> str:
 def arguments_of(node: Node) -> Sequence[Any]:
     """For a call whose signature is known."""
     return node.args
+
+
+def named_arguments(node: Node, function: object) -> dict[str, Any]:
+    """Those by position count only if that function is written in Python."""
+    names = inspect.signature(function).parameters if inspect.isfunction(function) else ()
+    return dict(zip(names, node.args)) | node.kwargs
 
 
 def step_of(graph: GraphModule, loop: Node) -> GraphModule:
