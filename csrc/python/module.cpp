@@ -89,6 +89,10 @@ void allow_deeper_calls(int frames) {
 #else
   PyThreadState_Get()->recursion_depth -= frames;
 #endif
+  // The first releases of 3.12 have a low limit of their own for calls by way of C, at 3 for each.
+#if defined(C_RECURSION_LIMIT) && C_RECURSION_LIMIT == 1500
+  PyThreadState_Get()->c_recursion_remaining += 3 * frames;
+#endif
 }
 
 }  // namespace
