@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -46,7 +47,11 @@ with contextlib.suppress(RuntimeError):  # Importing the package needs nothing p
 
 def _is_record(leaf: object) -> bool:
     """Whether it is a dataclass that its fields make again, with no code of its own."""
-    if leaf is None or isinstance(leaf, (Tensor, type)) or not dataclasses.is_dataclass(leaf):
+    if (
+        leaf is None
+        or isinstance(leaf, (Tensor, type, FunctionType))
+        or not dataclasses.is_dataclass(leaf)
+    ):
         return False
     return not hasattr(leaf, "__post_init__") and all(f.init for f in dataclasses.fields(leaf))
 

@@ -261,6 +261,9 @@ def test_batch_norm_in_training(loop, strict):
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 @pytest.mark.rotated(8)
 def test_a_recurrent_module_for_one_step(kind, strict):
+    if kind is nn.LSTM and not strict and torch.__version__ < "2.13":
+        pytest.skip("this export gives an LSTM's state a dimension too many, also without a loop")
+
     def run(m, xs):
         return scan(lambda state, x: m.layer(x[None], state)[::-1], None, xs, compile=m.rolls)
 

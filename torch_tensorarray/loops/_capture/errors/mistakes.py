@@ -46,7 +46,7 @@ def failed_assertion(errors: list[Any]) -> AssertionError:
 def mistake_in_python(errors: list[Any]) -> Exception | None:
     """The kinds at which Dynamo gives up, where it should have seen an exception."""
     for scope in _scopes(errors):
-        variable: Any = scope.get("self")
+        variable, given = scope.get("self"), scope.get("args")
         # For a lazy stand-in, `isinstance` would need the trace, which has ended.
         if not issubclass(type(variable), VariableTracker):
             continue
@@ -54,9 +54,11 @@ def mistake_in_python(errors: list[Any]) -> Exception | None:
         if isinstance(kind, type) and issubclass(kind, Exception) and "kwargs" in scope:
             named = {name: present_value(value) for name, value in scope["kwargs"].items()}
             return kind(*map(present_value, scope["args"]), **named)  # Its `__init__` was at fault.
-        if type(variable) is GetAttrVariable and variable.obj.is_tensor():
-            if not hasattr(Tensor, variable.name) and variable.obj.source is None:
-                return AttributeError(f"'Tensor' object has no attribute '{variable.name}'")
+        # Torch 2.11 finds that an attribute is missing only when that is an operand.
+        for own in [variable, *given] if isinstance(given, list) else [variable]:
+            if type(own) is GetAttrVariable and own.obj.is_tensor():
+                if not hasattr(Tensor, own.name) and own.obj.source is None:
+                    return AttributeError(f"'Tensor' object has no attribute '{own.name}'")
     return None
 
 
