@@ -308,7 +308,9 @@ def test_a_step_costs_its_rows(edit, axis, random, programs):
 )
 def test_each_kind_of_loop(loop, edit, random, programs):
     assert_like_plain(rolled, loop(edit), *arguments(random, EDITS[edit]))
-    assert_costs_rows(programs)
+    # There it edits nothing, and each step drops a whole new tensor, as in the plain loop.
+    if (loop, edit) != (in_the_closure, functional):
+        assert_costs_rows(programs)
 
 
 @each_edit
