@@ -24,7 +24,7 @@ class Compiled(NamedTuple):
     log: str
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(name: str, *arguments: object) -> Any:
     try:
         status, *results = getattr(importlib.import_module(_BINDINGS), name)(*arguments)
     except Exception as error:  # The bindings load libnvrtc here. Each version has its own errors.

@@ -20,7 +20,7 @@ def replaced_in_this_thread(owner: object, name: str, method: Any) -> Iterator[N
     """Under the compile lock. Other threads may use that class without the lock."""
     usual, thread = member(owner, name), threading.get_ident()
 
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> Any:
         return (method if threading.get_ident() == thread else usual)(*args, **kwargs)
 
     with mock.patch.object(owner, name, either):
@@ -37,7 +37,7 @@ def watching_fixed_sizes(note: Callable[[Any], None]) -> contextlib.AbstractCont
     """`note` gets Dynamo's stack of traced frames whenever a symbol becomes a number."""
     usual = member(find("ShapeEnv"), "_set_replacement")
 
-    def replace(env: Any, symbol: Any, value: Any, *rest: Any, **more: Any) -> Any:
+    def replace(env: Any, symbol: Any, value: Any, *rest: object, **more: object) -> Any:
         if value.is_Integer:
             note(find("TracingContext").extract_stack())
         return usual(env, symbol, value, *rest, **more)
@@ -76,7 +76,7 @@ def inlining_in_place_of(
     owner = find("InliningInstructionTranslator")
     usual = member(owner, "build_inline_tracer")
 
-    def inline(parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def inline(parent: Any, function: Any, *args: object, **kwargs: object) -> Any:
         return usual(parent, with_substitute(function, substitute), *args, **kwargs)
 
     return mock.patch.object(owner, "build_inline_tracer", staticmethod(inline))
@@ -137,7 +137,7 @@ def guards_for_any_function(libraries: tuple[str, ...]) -> contextlib.AbstractCo
     owner = find("UserFunctionVariable")
     usual = member(owner, "bind_args")
 
-    def bind_args(variable: Any, frame: Any, *arguments: Any) -> Any:
+    def bind_args(variable: Any, frame: Any, *arguments: object) -> Any:
         function = variable.fn
         if variable.get_source() is None and isinstance(function, FunctionType):
             has_values = function.__closure__ or function.__defaults__ or function.__kwdefaults__
@@ -202,7 +202,7 @@ def without_fx_patches() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def shown_to_function_modes(*wanted: Any) -> Iterator[None]:
+def shown_to_function_modes(*wanted: object) -> Iterator[None]:
     """Under the compile lock: Dynamo passes these functions to the modes, as eager mode does."""
     functions = find("get_overridable_functions")()
     added = set(wanted) - functions
@@ -219,7 +219,7 @@ def blanks_for_wrapped_tensors() -> Iterator[None]:
     owner = find("FakeTensorConverter")
     usual = member(owner, "from_real_tensor")
 
-    def convert(converter: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(converter: Any, mode: Any, tensor: Any, *args: object, **kwargs: object) -> Any:
         if find("is_functorch_wrapped_tensor")(tensor):
             with find("unset_fake_temporarily")():
                 like = {"dtype": tensor.dtype, "device": tensor.device}

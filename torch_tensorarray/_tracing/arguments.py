@@ -31,7 +31,7 @@ def _integer_tensor(call: str, what: str, tensor: Tensor, is_list: bool) -> Tens
     return tensor.to(torch.int64, copy=True)  # The caller may go on to step it in place.
 
 
-def integer(call: str, what: str, value: Any) -> Any:
+def integer(call: str, what: str, value: object) -> Any:
     """An int, or a 0-d int64 tensor."""
     if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
         return value

@@ -120,7 +120,7 @@ class Recorder:
             if not knows_length:
                 self.array.written_length = self.array.store.lengths.max()
 
-    def _run(self, operation: str, values: tuple[Any, ...]) -> Any:
+    def _run(self, operation: str, values: tuple[object, ...]) -> Any:
         if operation == "close":
             self.is_closed = True
             return None
@@ -137,7 +137,7 @@ class Recorder:
             return result
         return tree_map_only(Tensor, lambda tensor: tensor.detach(), result)
 
-    def _apply(self, call: str, operation: str, values: tuple[Any, ...]) -> Any:
+    def _apply(self, call: str, operation: str, values: tuple[object, ...]) -> object:
         method = getattr(self.array, operation)
         is_half = self.array.spec.dtype in (torch.float16, torch.bfloat16)
         if is_half and torch.is_autocast_enabled("cpu"):  # Its joins refuse the other half dtype.
@@ -153,14 +153,14 @@ class Recorder:
         self.unapplied = []
         return self.array
 
-    def _change(self, operation: str, *values: Any) -> None:
+    def _change(self, operation: str, *values: object) -> None:
         if self.live_core is None:
             self._run(operation, values)
         else:
             self.unapplied.append((operation, values))
         self.journal.append((operation, values))
 
-    def _query(self, operation: str, *values: Any) -> Any:
+    def _query(self, operation: str, *values: object) -> Any:
         self._up_to_date()
         result = self._run(operation, values)
         self.journal.append((operation, values))
@@ -194,7 +194,7 @@ class Recorder:
             call_prefix(operation, self.label), value, self.dtype(), self.device()
         )
 
-    def write(self, index: Any, value: Any) -> None:
+    def write(self, index: Index, value: object) -> None:
         self._change("write", self._index("write", index), self._value("write", value, True))
 
     def set(self, index: object, value: object) -> None:
@@ -346,7 +346,7 @@ class _WithoutTracerWarnings:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def _quietly(self, name: str, *values: Any) -> Any:
+    def _quietly(self, name: str, *values: object) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=__package__)
             return getattr(self._recorder, name)(*values)
@@ -361,7 +361,7 @@ def _attach(core: Any, live_core: Any) -> None:
     tracer.assign(core, "journal", journal)
 
 
-def new_core(options: tuple[Any, ...]) -> Any:
+def new_core(options: tuple[object, ...]) -> Any:
     if is_dynamo_compiling():
         core = binding.Core()
         _attach(core, None)

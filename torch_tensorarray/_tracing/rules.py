@@ -53,7 +53,7 @@ class TracedArray:
             not self.flags.is_live or (self.flags.contiguous and tracer.wants_one_graph())
         )
 
-    def fixed(self, call: str, number: Any) -> Any:
+    def fixed(self, call: str, number: int) -> Any:
         """`number` as the plain int that picks a slot while tracing."""
         if isinstance(number, Tensor) or has_static_value(number):
             return number
@@ -97,7 +97,9 @@ class TracedArray:
                 "a fixed size, or use Python's numbers"
             )
 
-    def store_elements(self, call: str, slots: Slots, elements: Any, spec: Spec) -> None:
+    def store_elements(
+        self, call: str, slots: Slots, elements: Tensor | list[Tensor], spec: Spec
+    ) -> None:
         """`elements` is a list of them, or one tensor of them stacked."""
         slots = self.located(call, slots, MAX_SLOTS if self.flags.grows else self.slot_count)
         if isinstance(elements, Tensor):
@@ -145,7 +147,7 @@ class TracedArray:
         return self.load(call, one_slot(index), clears, lambda elements: elements[0])
 
     def load_stacked(self, call: str, slots: Slots, clears: bool, dim: object = 0) -> Tensor:
-        def join(elements: Any) -> Tensor:
+        def join(elements: Tensor | list[Tensor]) -> Tensor:
             if isinstance(elements, Tensor):
                 return elements.movedim(0, wrap_dim(call, dim, elements.dim())).contiguous()
             for element in elements[1:]:
@@ -159,7 +161,7 @@ class TracedArray:
         return self.load(call, slots, clears, join)
 
     def load_concatenated(self, call: str, stop: int, clears: bool) -> tuple[Tensor, list[int]]:
-        def join(elements: Any) -> tuple[Tensor, list[int]]:
+        def join(elements: Tensor | list[Tensor]) -> tuple[Tensor, list[int]]:
             check_concatenable(call, elements[0].shape)
             if isinstance(elements, Tensor):
                 return elements.flatten(0, 1), [elements.shape[1]] * elements.shape[0]
@@ -187,7 +189,7 @@ class TracedArray:
             return torch.where(index < 0, index + self.current_length(), index)
         return index + self.current_length() if index < 0 else index
 
-    def write(self, call: str, index: Any, value: Tensor) -> None:
+    def write(self, call: str, index: Index, value: Tensor) -> None:
         self.store_elements(call, one_slot(index), [value], self.spec.with_type_of(call, value))
 
     def write_if(self, call: str, index: Index, value: Tensor, mask: bool | Tensor) -> None:

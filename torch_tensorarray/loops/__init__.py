@@ -98,7 +98,7 @@ def while_loop(
     )
 
 
-def _count(call: str, what: str, value: Any) -> Any:
+def _count(call: str, what: str, value: object) -> Any:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{call}: invalid argument: {what} must be an integer, got {value!r}")
     if not isinstance(value, (int, torch.SymInt)):

@@ -34,7 +34,7 @@ class _NoSteps(torch.autograd.Function):
         return _NoSteps.apply(type, *sources), None
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return None, *map(torch.zeros_like, ctx.sources)
 
 

@@ -40,7 +40,7 @@ def output_leaves(y: Tree) -> tuple[list[Any], TreeSpec]:
     return leaves, structure
 
 
-def as_row(y: Any, like: Tensor | None = None) -> Any:
+def as_row(y: Any, like: Tensor | None = None) -> Tensor:
     """A number takes the type of the other steps' tensors, as it would in arithmetic with them."""
     if type(y) not in NUMBER_DTYPES:
         return y

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._native import binding
 from .._torch.functorch import peek_interpreter_stack
 from .._tracing import carried
 from .._tracing.arguments import MAX_SLOTS
@@ -81,12 +82,12 @@ def in_a_graph(
     return flat, Positions(found[0]), note
 
 
-def _leading(core: Any, slots: int) -> Block:
+def _leading(core: binding.Core, slots: int) -> Block:
     values, cells, lengths = core.leading_slots(slots)
     return Block(resized(values, slots), resized(cells, slots), lengths)
 
 
-def _first_block(core: Any, array: Description, request: Request, steps: int) -> Block:
+def _first_block(core: binding.Core, array: Description, request: Request, steps: int) -> Block:
     slots = array.size
     if request.takes_part_of(array):
         wanted = core.length() + (_FIRST_ROOM if request.stops else steps)

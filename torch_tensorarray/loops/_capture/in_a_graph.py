@@ -58,7 +58,7 @@ def _under_dynamo(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
     return flat, found, note
 
 
-def roll_in_graph(*arguments: Any) -> tuple[list[Tensor], Any, Any]:
+def roll_in_graph(*arguments: object) -> tuple[list[Tensor], Any, Any]:
     """Takes and returns what `one_step` does, and the step's note.
 
     An export that is not strict has no Dynamo yet.

@@ -57,7 +57,7 @@ def _backend(graph: torch.fx.GraphModule, _: object) -> Callable[..., object]:
     (node,) = graph.graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper)
     loop = TracedLoop.of(getattr(graph, node.args[1].target))
 
-    def note_operands(*operands: Any) -> list[None]:
+    def note_operands(*operands: object) -> list[None]:
         _this_thread.found = loop, operands
         return [None] * len(loop.result_order)
 
@@ -89,7 +89,7 @@ class _Trace(GuardedCall):
     last_use = 0
     ys: Positions | None = None
 
-    def use(self, arguments: Sequence[Any]) -> Captured:
+    def use(self, arguments: Sequence[object]) -> Captured:
         self.last_use = next(_clock)
         _, found, arrays, note, draws = self.run(*arguments)
         (loop, given), (positions, used) = vars(_this_thread).pop("found"), found or (None, [])
@@ -115,7 +115,7 @@ class _Family:
         self.frame_state: dict[str, Any] = {}
         self.traces: list[_Trace] = []  # Other threads read it, so it is replaced and not edited.
 
-    def find(self, arguments: Sequence[Any]) -> _Trace | None:
+    def find(self, arguments: Sequence[object]) -> _Trace | None:
         traces = self.traces
         if len(traces) > 1:
             traces = sorted(traces, key=lambda trace: -trace.last_use)
@@ -124,7 +124,7 @@ class _Family:
                 return trace
         return None
 
-    def trace(self, arguments: Sequence[Any]) -> _Trace:
+    def trace(self, arguments: Sequence[object]) -> _Trace:
         fixing = {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         settings = {**_SETTINGS, "specialize_float": self.fixed, **(fixing if self.fixed else {})}
         with (

@@ -13,7 +13,6 @@ A plan goes through the last two for each pass when that first runs.
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -67,7 +66,7 @@ class Plan:
         matters = self.signature.repeat is Repeat.COUNT and self.step.effects.mutated
         return self.traced.unread_carries() if matters else frozenset()
 
-    def backward_step(self, gradients: Sequence[Any] | None = None) -> BackwardStep:
+    def backward_step(self, gradients: Sequence[object] | None = None) -> BackwardStep:
         """For these gradients of the outputs, some of which may be None, or for all."""
         outputs = self.loop.outputs
         count = len(outputs.carries) + len(outputs.ys)

@@ -1,16 +1,17 @@
 """`freeze`. A whole function is a step that is taken once, and its loops are inner loops."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import import_whole
+from .._trees import Tree
 
 if TYPE_CHECKING:
     from .frozen import Frozen
 
 
 def freeze(
-    function: Callable[..., Any], args: tuple[Any, ...], dynamic_shapes: Any = None
+    function: Callable[..., object], args: tuple[object, ...], dynamic_shapes: Tree = None
 ) -> "Frozen":
     """Compiles a function or a module for inference, with copies of its weights.
 

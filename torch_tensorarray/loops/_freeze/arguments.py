@@ -12,6 +12,7 @@ from ..._torch.export import check_dynamic_shapes, tree_map_with_path
 from ..._torch.pytree import keystr, tree_flatten, tree_unflatten
 from .._compiler.ir.sizes import LARGEST_SIZE, Size, Symbol, as_text, constant_of, terms_of
 from .._compiler.ir.values import Type
+from .._trees import Tree
 
 Point = dict[Symbol, int]  # A value for each size that varies.
 _CONSTANTS = bool, int, float, str, torch.dtype, torch.device, type(None)
@@ -43,7 +44,7 @@ def _is_a_hint(wish: object) -> bool:
     return isinstance(wish, type(Dim.AUTO))
 
 
-def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
+def _by_name(function: Callable[..., object], args: tuple[object, ...]) -> dict[str, Any]:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
     except ValueError:  # It is written in C.
@@ -55,7 +56,7 @@ def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, A
 
 
 def _leaves(
-    function: Callable[..., Any], args: tuple[Any, ...], dynamic_shapes: Any
+    function: Callable[..., object], args: tuple[object, ...], dynamic_shapes: Tree
 ) -> list[tuple[str, Any, Any]]:
     """Each leaf of `args`, between its name and its part of `dynamic_shapes`."""
     named, found = _by_name(function, args), []
@@ -65,7 +66,7 @@ def _leaves(
     if isinstance(dynamic_shapes, (tuple, list)):
         dynamic_shapes = dict(zip(named, dynamic_shapes))
 
-    def note(path: Any, leaf: Any, wishes: Any = None) -> None:
+    def note(path: Any, leaf: object, wishes: Tree = None) -> None:
         found.append((f"{path[0].key}{keystr(path[1:])}", leaf, wishes))
 
     tree_map_with_path(note, named, *[dynamic_shapes] * bool(dynamic_shapes), tree_name="inputs")
@@ -76,7 +77,7 @@ class Arguments:
     """A size is an int, or else a multiple of one of `symbols` plus an int."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], dynamic_shapes: Any
+        self, function: Callable[..., object], args: tuple[object, ...], dynamic_shapes: Tree
     ) -> None:
         self.structure = tree_flatten(args)[1]
         self.symbols: list[Symbol] = []
@@ -90,7 +91,7 @@ class Arguments:
     def tensors(self) -> list[Any]:
         return [leaf for leaf in self.leaves if leaf.type is not None]
 
-    def _argument(self, name: str, value: Any, wishes: Any) -> Argument:
+    def _argument(self, name: str, value: object, wishes: Tree) -> Argument:
         if not isinstance(value, Tensor):
             if not isinstance(value, _CONSTANTS) or wishes not in (None, Dim.STATIC):
                 raise TypeError(
@@ -128,7 +129,7 @@ class Arguments:
                 shape = tuple(size if own == symbol.size else own for own in type.shape)
                 self.leaves[n] = Argument(name, type._replace(shape=shape))
 
-    def assembler(self) -> Callable[[Sequence[Tensor]], tuple[Any, ...]]:
+    def assembler(self) -> Callable[[Sequence[Tensor]], tuple[object, ...]]:
         """From a trace's tensors to the arguments. Dynamo traces it, so it has only plain data."""
         leaves, structure = [leaf.constant for leaf in self.leaves], self.structure
         places = [n for n, leaf in enumerate(self.leaves) if leaf.type]
@@ -146,7 +147,7 @@ class Arguments:
 
         return put_together
 
-    def take_apart(self, args: tuple[Any, ...]) -> tuple[list[Tensor], Point]:
+    def take_apart(self, args: tuple[object, ...]) -> tuple[list[Tensor], Point]:
         """Checks the arguments of a call."""
         try:
             values = self.structure.flatten_up_to(args)

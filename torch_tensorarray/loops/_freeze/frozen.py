@@ -12,7 +12,7 @@ from ..._native import binding
 from ..._torch.dynamo import never_compile_as_frame
 from ..._torch.pytree import tree_flatten
 from .._compiler import targets
-from .._trees import Positions
+from .._trees import Positions, Tree
 from .arguments import Arguments
 from .ranges import cover
 from .saving import save
@@ -25,7 +25,7 @@ class Frozen:
     """A function for inference. It has no state, so threads may share it."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], dynamic_shapes: Any
+        self, function: Callable[..., object], args: tuple[object, ...], dynamic_shapes: Tree
     ) -> None:
         self._arguments = Arguments(function, args, dynamic_shapes)
         with torch.inference_mode(False), torch.no_grad(), targets.standing_alone():
@@ -36,7 +36,7 @@ class Frozen:
             ]
         self._by_key: dict[bytes | None, tuple[Run, Positions]] = {}  # For calls that have passed.
 
-    def _checked(self, args: tuple[Any, ...], key: bytes | None) -> tuple[Any, list[Tensor]]:
+    def _checked(self, args: tuple[object, ...], key: bytes | None) -> tuple[Any, list[Tensor]]:
         tensors, point = self._arguments.take_apart(args)
         variant = next((own for own in self._variants if own.holds_at(point)), None)
         if variant is None:
@@ -49,7 +49,7 @@ class Frozen:
             self._by_key[key] = found
         return found, tensors
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         key, tensors, _ = binding.describe(args, None)
         if (found := self._by_key.get(key)) is None:
             found, tensors = self._checked(args, key)

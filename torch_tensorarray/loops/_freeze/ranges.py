@@ -6,7 +6,7 @@ apart as well. Those get traces of their own.
 
 import bisect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._capture.errors.refusals import was_found_by_tracing
 from .._compiler.ir.sizes import Symbol
@@ -101,7 +101,7 @@ def _settle_hints(trace: Trace, arguments: Arguments, point: Point) -> None:
                 arguments.replace(symbol, arguments.example[symbol])
 
 
-def cover(function: Callable[..., Any], arguments: Arguments) -> list[Covered]:
+def cover(function: Callable[..., object], arguments: Arguments) -> list[Covered]:
     """The first trace is the example's. Sizes at which the function raises are left out."""
     if arguments.hints:
         _settle_hints(

@@ -66,8 +66,8 @@ def _adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: Any = 
 
 class _KeepingSizes(TorchFunctionMode):
     def __torch_function__(
-        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if function is F.max_pool1d or function is torch.max_pool1d:
             function = _max_pool1d
         if function is F.interpolate:

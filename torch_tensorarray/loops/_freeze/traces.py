@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def _one_row(type: Type) -> Tensor:
 
 @contextlib.contextmanager
 def _noting_causes(causes: list[str]) -> Iterator[None]:
-    def note(stack: Any) -> None:
+    def note(stack: traceback.StackSummary) -> None:
         if lines := users_lines(stack):
             causes.append(with_the_last_line("This line needs the size itself:", lines))
 
@@ -76,12 +77,12 @@ class Trace:
     @isolated
     @spelled_out()
     @_refusing_in_our_words()
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, point: Point) -> None:
+    def __init__(self, function: Callable[..., object], arguments: Arguments, point: Point) -> None:
         self.causes: list[str] = []  # For which it may hold for no other sizes.
         with _noting_causes(self.causes):
             self._trace(function, arguments, point)
 
-    def _trace(self, function: Callable[..., Any], arguments: Arguments, point: Point) -> None:
+    def _trace(self, function: Callable[..., object], arguments: Arguments, point: Point) -> None:
         self.types = types = [leaf.type_in_a_trace() for leaf in arguments.tensors]
         rows = [_one_row(type.with_values(point)) for type in types]
         for row, type in zip(rows, types):

@@ -27,7 +27,9 @@ def new_noise(generators: Sequence[torch.device]) -> Tensor | None:
     return torch.rand(0, device=CPU) if generators else None
 
 
-def without_older_vmap(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+def without_older_vmap(
+    function: Callable[..., Any], tensors: Sequence[Tensor | None]
+) -> list[Tensor | None]:
     """`function(*tensors)`, with torch.func's vmap in place of that of `is_grads_batched`."""
     flags = [t is not None and is_legacy_batchedtensor(t) for t in tensors]
     if not any(flags):
@@ -62,7 +64,7 @@ class Following(torch.autograd.Function):
         return tensor.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: Tensors, output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
 
     @staticmethod

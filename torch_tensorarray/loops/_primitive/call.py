@@ -43,7 +43,7 @@ class Call(NamedTuple):
     ancestry: Ancestry | None
     is_as_given: bool  # Whether the plan takes just the step's own operands.
 
-    def items(self, closure: Sequence[Any], role: Role) -> list[Any]:
+    def items(self, closure: Sequence[object], role: Role) -> list[Any]:
         return [item for item, own in zip(closure, self.roles) if own is role]
 
     def tensors(self, given: Inputs) -> Inputs:
@@ -102,11 +102,11 @@ def sort_operands(
         sizes.setdefault(name, size)
         return name
 
-    def named(type: Type, names: Any, has_history: bool) -> Type:
+    def named(type: Type, names: SizeNames, has_history: bool) -> Type:
         shape = tuple(map(size_of, type.shape, names or [None] * len(type.shape)))
         return type._replace(shape=shape, needs_grad=type.needs_grad and has_history)
 
-    def role_of(position: int, item: object, name: Any) -> Role | str | float:
+    def role_of(position: int, item: object, name: SizeNames) -> Role | str | float:
         if isinstance(item, Tensor):
             return Role.MUTATED if len(given.carries) + position in mutated else Role.TENSOR
         value = present_value(item)

@@ -16,12 +16,14 @@ from ..._torch.functorch import unwrapped
 from .._compiler.autodiff.functional import copy_quietly
 from .._errors import CANNOT_ROLL
 
+_Span = tuple[object, int | torch.SymInt, int | torch.SymInt]
+
 _SIDE_EFFECT = (
     CANNOT_ROLL + "the step has a side effect: it changes in place {}, or use compile=False"
 )
 
 
-def _span(tensor: Tensor) -> tuple[Any, Any, Any]:
+def _span(tensor: Tensor) -> _Span:
     """Whose memory it has, and from which byte to which. Real storages may overlap, as NumPy's."""
     tensor = unwrapped(tensor)
     first = tensor.storage_offset()
@@ -32,7 +34,7 @@ def _span(tensor: Tensor) -> tuple[Any, Any, Any]:
     return owner, start + first * tensor.itemsize, start + (last + 1) * tensor.itemsize
 
 
-def _may_overlap(a: tuple[Any, Any, Any], b: tuple[Any, Any, Any]) -> bool:
+def _may_overlap(a: _Span, b: _Span) -> bool:
     return a[0] == b[0] and bool(a[1] < b[2] and b[1] < a[2])
 
 

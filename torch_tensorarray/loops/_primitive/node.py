@@ -190,8 +190,8 @@ def _is_a_while(plan: Plan) -> bool:
 
 
 def _run_again(
-    ctx: Any, flat: Gradients, residuals: Gradients, gradients: Sequence[Any]
-) -> tuple[Any, Any]:
+    ctx: Any, flat: Gradients, residuals: Gradients, gradients: Sequence[Tensor | None]
+) -> tuple[Gradients, Gradients]:
     """Returns the inputs, and what the backward pass needs of the forward one."""
     plan: Plan = ctx.plan
     if ctx.again.recall_blocks is not None:
@@ -227,7 +227,7 @@ def _drop(gradients: list[Tensor | None], places: list[int]) -> None:
 
 def _by_the_plan(
     ctx: Any, inputs: Gradients, residuals: Gradients, given: Sequence[Tensor | None]
-) -> list[Any]:
+) -> list[Tensor | None]:
     plan: Plan = ctx.plan
     step = plan.backward_step(given)
     gradients = [g.to_dense() if g is not None and g.layout != torch.strided else g for g in given]
@@ -248,7 +248,7 @@ def _saw_an_edit(ctx: Any) -> bool:
     return any(watch.saw_an_edit() for watch in ctx.watches)
 
 
-def _by_the_rule(ctx: Any, step: Step, inputs: Gradients, given: Gradients) -> list[Any]:
+def _by_the_rule(ctx: Any, step: Step, inputs: Gradients, given: Gradients) -> list[Tensor | None]:
     plan: Plan = ctx.plan
     if step.effects.obstacle:
         raise RuntimeError(only_first_derivatives(step.effects.obstacle))

@@ -51,10 +51,10 @@ class Opaque:
         self.function, self.devices, self.reach = function, devices, reach
         self.types = [type.specialized() for type in types]
 
-    def __call__(self, *tensors: Any) -> Results:
+    def __call__(self, *tensors: Tensor | None) -> Results:
         return self.apply(new_noise(self.devices), *tensors)[: len(self.types)]
 
-    def apply(self, noise: Tensor | None, *tensors: Any) -> Results:
+    def apply(self, noise: Tensor | None, *tensors: Tensor | None) -> Results:
         """The results, and then the states that the generators had before."""
         return _Call.apply(self, noise, *tensors) if self.types else ()
 
@@ -219,7 +219,7 @@ class _Call(torch.autograd.Function):
         return None, None, *without_older_vmap(lambda *given: _pull_back(ctx, *given), gradients)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Gradients:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Gradients:
         # Torch has turned forward mode off, which would lose the tangents of an outer transform.
         with set_fwd_grad_enabled(True):
             return tuple(

@@ -11,6 +11,7 @@ from .._compiler import Plan
 from .._compiler.ir.interface import Inputs, Outputs
 from .._runtime import passes
 from .._step import Step
+from .._step.groups import Tensors
 from .table import Gradients
 
 _LEAST_BYTES_TO_FREE, _MOST_SEGMENTS_TO_FREE = 2**19, 32
@@ -38,7 +39,7 @@ class _Narrowed(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: Tensors, output: Tensor) -> None:
         ctx.dtype = output.dtype
         ctx.set_materialize_grads(False)
 

@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 
-def helper(function: Any, options: Any) -> Any:
+def helper(function: object, options: Any) -> object:
     if not is_dynamo_compiling():
         return functions.helper(function, options)
     from ..._tracing.tracer import for_real
@@ -52,7 +52,7 @@ def released(value: Any) -> Any:
     return value
 
 
-def copied(value: Any) -> Any:
+def copied(value: object) -> Any:
     return value.kind(value.elements()) if isinstance(value, Rows) else value
 
 
@@ -63,11 +63,13 @@ def added(left: Any, right: Any) -> Any:
     return right.plus(left, is_at_the_front=True) if isinstance(right, Rows) else left + right
 
 
-def truth(value: Any) -> Any:
+def truth(value: object) -> Any:
     return value.length() if isinstance(value, Rows) else value
 
 
-def applied(function: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def applied(
+    function: Callable[..., object], value: object, /, *args: object, **kwargs: object
+) -> Any:
     # A function of the user's may have such a name, and keep the list.
     if isinstance(value, Rows) and (
         isinstance(function, BuiltinFunctionType) or function is pad_sequence
@@ -76,7 +78,9 @@ def applied(function: Callable[..., Any], value: Any, /, *args: Any, **kwargs: A
     return function(value.released() if isinstance(value, Rows) else value, *args, **kwargs)
 
 
-def consumed(function: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def consumed(
+    function: Callable[..., object], value: object, /, *args: object, **kwargs: object
+) -> Any:
     """The same, where that is the list's last use."""
     if isinstance(value, Rows) and value.in_step is None:
         if not value.earlier:

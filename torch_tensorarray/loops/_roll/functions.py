@@ -65,7 +65,7 @@ def _in_closure(function: FunctionType) -> Iterator[Any]:
             continue
 
 
-def _function_behind(value: Any) -> Any:
+def _function_behind(value: object) -> object:
     if isinstance(value, nn.Module):
         return type(value).forward
     return value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
@@ -83,7 +83,7 @@ def _named_by(function: FunctionType) -> list[Any]:
     return found + [vars(owner)[name] for owner in owners for name in names if name in vars(owner)]
 
 
-def reaches_a_loop(value: Any, wrappers: int = _MOST_WRAPPERS) -> bool:
+def reaches_a_loop(value: object, wrappers: int = _MOST_WRAPPERS) -> bool:
     """Whether that function has one, or may call a function that does."""
     if type(function := _function_behind(value)) is not FunctionType:
         return False
@@ -132,7 +132,7 @@ def rolled(function: FunctionType, options: Options) -> FunctionType:
     return functools.update_wrapper(twin, function)  # type: ignore[return-value]
 
 
-def helper(function: Any, options: Options) -> Any:
+def helper(function: object, options: Options) -> Any:
     """What rewritten code calls in place of that function."""
     if (
         isinstance(function, nn.Module)

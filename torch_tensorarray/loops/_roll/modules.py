@@ -2,6 +2,7 @@
 
 import dis
 import functools
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -31,7 +32,7 @@ def rolled_methods(namespace: Any, options: Options) -> dict[str, Any]:
 class _Rolled(nn.Module):
     """The first base of a rolled class, which is no new subclass to its original."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         if _ORIGINAL not in vars(cls):
             super().__init_subclass__(**options)
 
@@ -44,7 +45,9 @@ class _Rolled(nn.Module):
         return rolled_instance, (*options, *call), *rest
 
 
-def rolled_instance(strict: bool, checkpoint: int, make: Any, *arguments: Any) -> nn.Module:
+def rolled_instance(
+    strict: bool, checkpoint: int, make: Callable[..., Any], *arguments: object
+) -> nn.Module:
     """Stored pickles call this by its name."""
     module = make(*arguments)
     module.__class__ = _rolled_class(type(module), Options(strict, checkpoint))
@@ -72,7 +75,7 @@ def _rolled_class(kind: Any, options: Options) -> type:
 
 
 @functools.cache
-def _subclass(kind: Any, options: Options, *methods: tuple[str, Any]) -> type:
+def _subclass(kind: type, options: Options, *methods: tuple[str, Any]) -> type:
     if not (own := rolled_methods(dict(methods), options)):
         return kind
     for _, method in methods:

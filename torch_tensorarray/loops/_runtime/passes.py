@@ -11,13 +11,13 @@ from .._compiler.ir.values import Type
 from .loading import Executable
 
 
-def sizes_of(loop: LoweredLoop, inputs: Sequence[Any]) -> list[Any]:
+def sizes_of(loop: LoweredLoop, inputs: Sequence[Any]) -> list[int]:
     """The values of the loop's symbols, from its flat inputs."""
     # A branch's control is a flag.
     return [(inputs[position].shape or (0,))[0] for position in loop.symbols.values()]
 
 
-def sized(loop: LoweredLoop, types: Sequence[Type], inputs: Sequence[Any]) -> list[Type]:
+def sized(loop: LoweredLoop, types: Sequence[Type], inputs: Sequence[Tensor | None]) -> list[Type]:
     """Those types as they are for these flat inputs."""
     symbols = dict(zip(loop.symbols, sizes_of(loop, inputs)))
     return [type.with_values(symbols) for type in types]

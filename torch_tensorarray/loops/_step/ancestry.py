@@ -45,13 +45,13 @@ class _Word:
         self.tensors.append(bits)
         return frozenset([-len(self.tensors)])
 
-    def stacked(self, words: Sequence[Any]) -> Tensor:
+    def stacked(self, words: Sequence[Tensor | int]) -> Tensor:
         if all(isinstance(word, int) for word in words):
             return torch.tensor(words, device=self.device)
         filled = functools.partial(torch.full, (), device=self.device)
         return torch.stack([filled(word) if isinstance(word, int) else word for word in words])
 
-    def _joined(self, parts: _Parts) -> Any:
+    def _joined(self, parts: _Parts) -> Tensor | int:
         known = sum(1 << n for n in parts if n >= 0)
         tensors: list[Any] = [self.tensors[~n] for n in sorted(parts) if n < 0]
         return functools.reduce(operator.or_, [*tensors, known] if known else tensors or [0])
@@ -65,7 +65,7 @@ class _Word:
             return common | self.parts_of(torch.where(chooser, words[0], words[1]))
         return common | self.parts_of(self.stacked(words)[chooser % len(words)][0])
 
-    def follow(self, sets: dict[Any, _Parts], operands: dict[Any, list[Any]]) -> None:
+    def follow(self, sets: dict[object, _Parts], operands: dict[Any, list[Any]]) -> None:
         """Adds the set of each of autograd's nodes to those of the inputs."""
         for node in graphlib.TopologicalSorter(operands).static_order():
             if node in operands:
@@ -109,7 +109,7 @@ class Ancestry(NamedTuple):
         own, bit = divmod(result, _BITS_IN_A_WORD)
         return 1 << bit if result < self._carries and own == word else 0
 
-    def after_a_step(self, before: Tensor, inputs: Sequence[Any], results: Tensors) -> Tensor:
+    def after_a_step(self, before: Tensor, inputs: Sequence[object], results: Tensors) -> Tensor:
         """`inputs` has the `grad_fn` of each, from before the step could edit it."""
         operands, rows = operands_behind((result.grad_fn for result in results), {*inputs}), []
         for number in range(self._words):

@@ -94,7 +94,7 @@ def _check_power(base: Tensor | float, exponent: Tensor | float, are_integers: b
 
 @torch.fx.node.has_side_effect
 @torch.compiler.allow_in_graph
-def check_arithmetic(name: str, *operands: Any) -> None:
+def check_arithmetic(name: str, *operands: Tensor | float) -> None:
     """For one of Python's operators, on numbers of which some are kept in 0-d tensors."""
     given: list[Any] = [
         torch.zeros((), dtype=torch.int64, device="cpu") + n if isinstance(n, torch.SymInt) else n

@@ -74,7 +74,7 @@ class Lineage:
         return orbit.after(steps, least) & self.carries | self._behind(taken) - self.carries
 
 
-def places(flags: Iterable[Any]) -> Places:
+def places(flags: Iterable[object]) -> Places:
     return frozenset([n for n, flag in enumerate(flags) if flag])
 
 

@@ -39,7 +39,7 @@ def names_in(example: object) -> SizeNames:
     return names if any(names) else None
 
 
-def present_value(number: Any) -> Any:
+def present_value(number: object) -> Any:
     """Without making it a condition of the graph that is being traced around the loop."""
     if isinstance(number, Float):
         return present_value(number.value)

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from ...._torch.names import member
 from ...._torch.pytree import tree_leaves
 from ..._errors import CANNOT_ROLL
+from ..._trees import Tree
 from ..dynamo.graphs import (
     ALIASES,
     Storage,
@@ -66,7 +67,7 @@ class Aliases:
     def __init__(self) -> None:
         self.copies: list[_Copy] = []
 
-    def note(self, node: Node, args: Sequence[Any], result: Any) -> None:
+    def note(self, node: Node, args: Sequence[Any], result: Tree) -> None:
         if node.target in PICKS or not (copies := stands_for(node)):
             return
         operands = [(own, given) for own, given in zip(node.args, args) if isinstance(own, Node)]
@@ -90,7 +91,7 @@ class Aliases:
         }
         return names | twins
 
-    def check(self, operands: Any, are_results: bool) -> None:
+    def check(self, operands: Tree, are_results: bool) -> None:
         """Before a call. What the step returns also meets the edits of later steps."""
         used = set(map(storage_of, tree_leaves(operands)))
         for copy in self.copies:

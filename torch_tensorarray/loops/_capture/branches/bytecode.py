@@ -3,9 +3,8 @@
 import functools
 import math
 import re
-from typing import Any
 
-from ...._torch.dynamo import Frame, livevars_analysis
+from ...._torch.dynamo import Frame, Instruction, livevars_analysis
 
 _ON_TRUTH = re.compile(r"(POP_JUMP\w*|JUMP)_IF_(TRUE|FALSE)(_OR_POP)?")
 _ALWAYS = re.compile(r"JUMP(_FORWARD|_ABSOLUTE|_BACKWARD\w*)?")
@@ -13,7 +12,7 @@ RETURNS = "RETURN_VALUE", "RETURN_CONST"
 _RAISES = "RAISE_VARARGS", "RERAISE"
 
 
-def jumps_if(instruction: Any) -> bool | None:
+def jumps_if(instruction: Instruction) -> bool | None:
     """The truth at which it jumps, or None if it does not go by one."""
     match = _ON_TRUTH.fullmatch(instruction.opname)
     return match and match[2] == "TRUE"

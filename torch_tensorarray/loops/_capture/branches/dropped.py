@@ -55,7 +55,9 @@ def _cleaned(gradients: Gradients, given: Gradients) -> Gradients:
     return tuple(g if g is None else torch.where(is_dropped & g.isnan(), 0, g) for g in gradients)
 
 
-def with_hooks_on_its_nodes(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+def with_hooks_on_its_nodes(
+    call: Callable[[object, object], object], args: Any, kwargs: Any
+) -> Any:
     """For an edit in place, or a gradient that the step takes. Those need their very operands."""
     earlier, results = _nodes_behind((args, kwargs)), call(args, kwargs)
     for node in _nodes_behind(results):
@@ -65,7 +67,7 @@ def with_hooks_on_its_nodes(call: Callable[[Any, Any], Any], args: Any, kwargs: 
 
 
 def without_nans_from_zeros(
-    is_a_function: bool, call: Callable[[Any, Any], Any], args: Any, kwargs: Any
+    is_a_function: bool, call: Callable[[object, object], object], args: Any, kwargs: Any
 ) -> Any:
     operands: list[_Operand] = []
 

@@ -7,7 +7,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...._torch.dynamo import Frame, ObservedException, OutputGraph, VariableTracker, call_traced
+from ...._torch.dynamo import (
+    Frame,
+    Instruction,
+    ObservedException,
+    OutputGraph,
+    VariableTracker,
+    call_traced,
+)
 from ...._torch.names import member
 from ...._tracing.tracer import LIBRARIES
 from ..._step.checks import require
@@ -96,7 +103,7 @@ class Paths:
                 return self._resume(frame, forked)
         return self._give_way(frame, at)
 
-    def _check_is_alone(self, frame: Frame, instruction: Any, waiting: list[Path]) -> None:
+    def _check_is_alone(self, frame: Frame, instruction: Instruction, waiting: list[Path]) -> None:
         if instruction.opname == "YIELD_VALUE":
             self.refuse("a generator yields within a branch on data")
         if instruction.opname == "FOR_ITER":
@@ -125,7 +132,7 @@ class Paths:
             self.frames[frame].entry = entry
         return self.frames[frame]
 
-    def _fork(self, frame: Frame, at: int, instruction: Any) -> None:
+    def _fork(self, frame: Frame, at: int, instruction: Instruction) -> None:
         forked, parent = self._forked(frame, self.predicate), self.predicate
         frame.current_instruction, condition = instruction, frame.pop().realize()
         if instruction.starts_line:

@@ -23,6 +23,7 @@ from ..._step import Purpose, array_markers, purpose
 from ..._step.checks import only_where
 from ..._step.groups import tensors_in
 from ..._step.slopes import is_inexact
+from ..._trees import Tree
 from ..dynamo.graphs import (
     STAND_FOR_VIEWS,
     calls_in,
@@ -193,7 +194,7 @@ class Predication:
             return False
         return all(call.target is not under for call in calls_in(step_of(self.graph, node)))
 
-    def _check(self, node: Any, args: Any, kwargs: Any) -> None:
+    def _check(self, node: Node, args: Any, kwargs: Any) -> None:
         name = name_of(node)
         if isinstance(node.target, (OpOverload, OpOverloadPacket)):
             if str(node.target).partition(".")[0] not in OWN_NAMESPACES:
@@ -214,13 +215,13 @@ class Predication:
             if any(flag is True for flag in (*args, *kwargs.values())):
                 _refuse("updates the statistics of a norm")
 
-    def _where(self, tensor: Tensor, otherwise: Any) -> Tensor:
+    def _where(self, tensor: Tensor, otherwise: Tensor | int) -> Tensor:
         return where(self.predicate, tensor, otherwise)
 
     def _harmless(self, node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """With operands at which the call raises nothing where the predicate is false."""
 
-        def replaced(tree: Any, value: int) -> Any:
+        def replaced(tree: Tree, value: int) -> Any:
             return tree_map_only(
                 Tensor, lambda t: self._where(t, value) if _is_integer(t) else t, tree
             )
@@ -246,7 +247,7 @@ class Predication:
             return operand
         return operand if operand in self.gated else self._where(operand, operand.detach())
 
-    def _predicated(self, node: Node, args: Any, kwargs: Any, call: Call) -> Any:
+    def _predicated(self, node: Node, args: Any, kwargs: Any, call: Call) -> object:
         if kwargs.get("out") is not None:
             return self._masked(kwargs["out"], lambda out: call(args, {**kwargs, "out": out}))
         if edits_its_first_operand(node) and tensors_in(args[:1]):
@@ -268,7 +269,7 @@ class Predication:
             self.gated.update(tensors_in(results))
         return results
 
-    def _masked_edit(self, node: Node, edited: Any, rest: Any, kwargs: Any, call: Call) -> Any:
+    def _masked_edit(self, node: Node, edited: Tensor, rest: Any, kwargs: Any, call: Call) -> Any:
         is_one_place = all(_is_integer(i) and i.numel() == 1 for i in tensors_in(rest[:1]))
         if name_of(node).strip("_") == "setitem" and is_one_place:  # It costs only those rows.
             key, value = rest
@@ -279,7 +280,7 @@ class Predication:
             return assign(edited, key, self._where(new, old))
         return self._masked(edited, lambda twins: call((twins, *rest), kwargs))
 
-    def _masked(self, edited: Any, edit: Callable[[Any], Any]) -> Any:
+    def _masked(self, edited: Tree, edit: Callable[[object], object]) -> Tree:
         """`edit` gets copies of those tensors, which then replace them if the predicate holds."""
         twins = {tensor: self._gate(tensor).clone() for tensor in tensors_in(edited)}
         results = edit(tree_map_only(Tensor, twins.__getitem__, edited))

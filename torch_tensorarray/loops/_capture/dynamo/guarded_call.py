@@ -41,7 +41,7 @@ def _keeping_this_threads_state() -> Iterator[None]:
     """In place of Dynamo's own wrapper of a trace, which also restores what all threads share."""
     bare = member(convert_frame, "trace_frame").__wrapped__
 
-    def trace_frame(*args: Any, **kwargs: Any) -> Any:
+    def trace_frame(*args: object, **kwargs: object) -> Any:
         modes = list(torch_function_mode_stack_state_mgr.stack)
         with (
             PreserveDispatchKeyGuard(),
@@ -80,9 +80,9 @@ class GuardedCall:
     def __init__(
         self,
         function: types.FunctionType,
-        arguments: Sequence[Any],
+        arguments: Sequence[object],
         backend: Backend,
-        frame_state: dict[str, Any],
+        frame_state: dict[str, object],
     ) -> None:
         code = function.__code__
         self.names = code.co_varnames[: code.co_argcount]
@@ -114,10 +114,10 @@ class GuardedCall:
             self.known.append(weakref.ref(value, self.dead.append))
         return id(value)
 
-    def _locals(self, arguments: Sequence[Any]) -> dict[str, Any]:
+    def _locals(self, arguments: Sequence[object]) -> dict[str, Any]:
         return dict(zip(self.names, arguments))
 
-    def fits(self, arguments: Sequence[Any]) -> bool:
+    def fits(self, arguments: Sequence[object]) -> bool:
         given = dict(zip(self.names, arguments))
         _being_checked.append(self)
         try:
@@ -130,7 +130,7 @@ class GuardedCall:
         finally:
             _being_checked.remove(self)
 
-    def failed_guard(self, arguments: Sequence[Any]) -> str:
+    def failed_guard(self, arguments: Sequence[object]) -> str:
         if self.dead:
             return "the objects that it was traced with are alive"
         return get_guard_fail_reason_helper(self.guards, self._locals(arguments), None, None)

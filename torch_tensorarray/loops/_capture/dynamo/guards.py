@@ -24,7 +24,10 @@ from ...._torch.dispatch import OpOverload, OpOverloadPacket, dispatch_dump, may
 from ...._torch.dynamo import (
     TRACING_MODULES,
     Frame,
+    Guard,
+    GuardBuilder,
     OutputGraph,
+    Source,
     get_closure_vars,
     install_guard,
     is_callable_allowed,
@@ -49,7 +52,7 @@ _MOST_ITEMS = 64
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
+def _methods(namespace: Mapping[str, object]) -> dict[str, Any]:
     """With properties and the like. Dynamo guards plain data itself."""
     return {
         name: value
@@ -58,12 +61,12 @@ def _methods(namespace: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _names(namespace: Mapping[str, Any]) -> set[str]:
+def _names(namespace: Mapping[str, object]) -> set[str]:
     """Those that may hide another. Python and torch leave notes under two underscores."""
     return {name for name in list(namespace) if not name.startswith("__")} | {*_methods(namespace)}
 
 
-def _keeps_its_methods(owner: Any, inherited: set[str]) -> Check:
+def _keeps_its_methods(owner: type, inherited: set[str]) -> Check:
     """And its data with those names."""
     namespace = vars(owner)
     methods, names, size = _methods(namespace), _names(namespace), len(namespace)
@@ -104,7 +107,7 @@ def _is_class_method(value: object) -> bool:
     return isinstance(value, types.MethodType) and isinstance(value.__self__, type)
 
 
-def _method_owners(value: Any) -> list[Any]:
+def _method_owners(value: Any) -> list[type]:
     """The classes in which the step may have looked up a method of `value`."""
     if isinstance(value, Tensor):
         return [Tensor]
@@ -181,7 +184,7 @@ def _keeps_its_data(owner: type) -> Check:
     return lambda _: _class_data(owner) == data
 
 
-def _data_read_by(function: Callable[..., Any]) -> object:
+def _data_read_by(function: Callable[..., object]) -> object:
     """For a function that the planner traces, but whose inside Dynamo does not see."""
     if not isinstance(function, types.FunctionType) or _is_library_code(function):
         return None
@@ -195,7 +198,7 @@ def _is_library_code(function: types.FunctionType) -> bool:
     return str(function.__module__).partition(".")[0] in (OWN_PACKAGE, "torch")
 
 
-def _operator_definition(op: Any) -> object:
+def _operator_definition(op: OpOverload | OpOverloadPacket) -> object:
     """Its kernels as the dispatcher lists them, and its formulas if `custom_op` has made it."""
     packet = getattr(op, "overloadpacket", op)
     name = member(packet, "_qualified_op_name")
@@ -271,7 +274,7 @@ class _Checks(dict[str, list[Check | _Is]]):
             self[name].append(_same(_global_hook_ids, value))
 
 
-def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
+def _add_guard(checks: _Checks, builder: GuardBuilder, guard: Guard) -> None:
     """Dynamo calls this for each object, as it builds the guards of the frame."""
     if "SUPPORTED_NODES" in guard.name:  # Pytree's registry, which flattening reads all keys of.
         return
@@ -293,7 +296,7 @@ def _add_guard(checks: Any, builder: Any, guard: Any) -> None:
             builder.get_guard_manager(guard).add_lambda_guard(weakref.proxy(check), reasons, None)
 
 
-def _add_guard_of_difference(others: list[Any], builder: Any, guard: Any) -> None:
+def _add_guard_of_difference(others: list[Source], builder: GuardBuilder, guard: Guard) -> None:
     names = ", ".join(f"id({source.name})" for source in others)
     reasons = [f"{guard.name} is none of the other objects that the step reads"]
     condition = f"id({guard.name}) not in ({names},)"

@@ -28,25 +28,25 @@ def raised_by_python(frame: Frame, innermost: Exception) -> Exception:
     return raised.exc_type.__new__(raised.exc_type, *map(present_value, raised.args))
 
 
-def _frames(errors: list[Any]) -> list[FrameType]:
+def _frames(errors: list[Exception]) -> list[FrameType]:
     return [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def _scopes(errors: list[Any]) -> list[dict[str, Any]]:
+def _scopes(errors: list[Exception]) -> list[dict[str, Any]]:
     return [frame.f_locals for frame in _frames(errors)]
 
 
-def failed_assertion(errors: list[Any]) -> AssertionError:
+def failed_assertion(errors: list[Exception]) -> AssertionError:
     """For an `assert` that Dynamo knows to be false."""
     found = next((scope for scope in _scopes(errors)[::-1] if "error_msg" in scope), None)
     message = found and present_value(found["error_msg"])
     return AssertionError() if message in (None, "assertion error") else AssertionError(message)
 
 
-def mistake_in_python(errors: list[Any]) -> Exception | None:
+def mistake_in_python(errors: list[Exception]) -> Exception | None:
     """The kinds at which Dynamo gives up, where it should have seen an exception."""
     for scope in _scopes(errors):
-        variable, given = scope.get("self"), scope.get("args")
+        variable, given = scope.get("self", object()), scope.get("args")
         # For a lazy stand-in, `isinstance` would need the trace, which has ended.
         if not issubclass(type(variable), VariableTracker):
             continue
@@ -93,7 +93,7 @@ def _error_on_zeros(node: Node, arguments: Tree) -> Exception | None:
     return None
 
 
-def mistake_in_a_call(errors: list[Any]) -> Exception | None:
+def mistake_in_a_call(errors: list[Exception]) -> Exception | None:
     """If the errors come from a call on fake tensors: what that call raises on real ones."""
     call = next((f.f_locals for f in _frames(errors) if f.f_code is run_node.__code__), None)
     if call is None:

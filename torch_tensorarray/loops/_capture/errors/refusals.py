@@ -101,7 +101,7 @@ def _explanation(error: Exception) -> str:
     return rest.partition("Explanation: ")[2].partition("\n")[0] or headline
 
 
-def _diagnosis(errors: list[Any], frame: Frame) -> str | Exception:
+def _diagnosis(errors: list[Exception], frame: Frame) -> str | Exception:
     for error in reversed(errors):
         if (text := str(error)).startswith(CANNOT_ROLL) or isinstance(error, UnsupportedTorch):
             return text.removeprefix(CANNOT_ROLL).partition("\n")[0]

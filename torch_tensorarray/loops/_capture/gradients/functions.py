@@ -21,6 +21,7 @@ from ...._torch.functorch import is_batchedtensor, peek_interpreter_stack, wrapp
 from ...._torch.names import member
 from ...._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from ..._errors import CANNOT_ROLL
+from ..._step.groups import Tensors
 from .questions import in_a_function
 
 FUNCTION = "autograd_function_apply"  # The name of its call in Dynamo's graph.
@@ -72,7 +73,7 @@ def check_arguments(
         )
 
 
-def applied(forward: GraphModule, backward: GraphModule, *arguments: Any, **options: Any) -> Any:
+def applied(forward: GraphModule, backward: GraphModule, *arguments: object, **options: Any) -> Any:
     """As Dynamo's `autograd_function_apply`, which has no vmap."""
     structure: Any = None
     saved: list[Any] = []  # Its tensors are extra results, since vmap has to see them.
@@ -81,21 +82,21 @@ def applied(forward: GraphModule, backward: GraphModule, *arguments: Any, **opti
         generate_vmap_rule = True
 
         @staticmethod
-        def forward(*arguments: Any) -> Any:
+        def forward(*arguments: Tensor) -> Any:
             nonlocal structure
             output, saved[:] = forward(*arguments)
             results, structure = tree_flatten(output)
             return *results, *(value.detach() for value in saved if isinstance(value, Tensor))
 
         @staticmethod
-        def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+        def setup_context(ctx: Any, inputs: Tensors, outputs: Tensors) -> None:
             extra = outputs[structure.num_leaves :]
             marked = (outputs[n] for n in options["non_differentiable_idx"])
             ctx.mark_non_differentiable(*marked, *extra)
             ctx.save_for_backward(*extra)
 
         @staticmethod
-        def backward(ctx: Any, *gradients: Any) -> Any:
+        def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
             supply = iter(ctx.saved_tensors)
             values = tree_map_only(Tensor, lambda _: next(supply), saved)
             return backward(*gradients[: structure.num_leaves], *values)

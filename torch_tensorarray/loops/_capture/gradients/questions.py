@@ -52,7 +52,7 @@ class _Trace:
         self.is_in_a_function = False
 
     @staticmethod
-    def of(output: Any) -> "_Trace":
+    def of(output: OutputGraph) -> "_Trace":
         return vars(output).setdefault("tensorarray_questions", _Trace())
 
     def sources(self, fake: Tensor) -> frozenset[Any]:
@@ -129,10 +129,10 @@ def requires_grad(tensor: Tensor) -> bool:
 def answering() -> Iterator[None]:
     """A context for Dynamo's trace of a step, under the compile lock."""
 
-    def answered(name: str, if_constant: Any) -> Any:
+    def answered(name: str, if_constant: bool | None) -> AbstractContextManager[object]:
         usual = getattr(TensorVariable, f"method_attr_{name}", lambda *_: None)
 
-        def attribute(variable: VariableTracker, frame: Frame) -> Any:
+        def attribute(variable: VariableTracker, frame: Frame) -> VariableTracker:
             if variable.source is not None or not _is_asked_by_the_user(variable, frame):
                 return usual(variable, frame)
             if not _requires_grad(frame, variable):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._torch.dispatch import TorchDispatchMode, schema_of
+from ...._torch.dispatch import OpOverload, TorchDispatchMode, schema_of
 from ...._torch.functorch import peek_interpreter_stack
 from ...._torch.names import member
 from ...._torch.pytree import tree_map_only
@@ -28,7 +28,9 @@ class _Draws(TorchDispatchMode):  # type: ignore[misc]
         self.edited: set[Any] = set()  # The storages that any operator has written to.
         self.earlier = None if earlier is None else iter(earlier)
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         edited = edited_tensors(op, args, kwargs)
         self.edited.update(tensor.untyped_storage() for tensor in edited)
@@ -68,12 +70,12 @@ def _needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _replaced(values: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+def _replaced(values: Sequence[object], tensors: Sequence[Tensor]) -> list[Any]:
     supply = iter(tensors)
     return [next(supply) if _needs_grad(value) else value for value in values]
 
 
-def recomputed(region: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
+def recomputed(region: Callable[..., Sequence[Any]], operands: Sequence[object]) -> Sequence[Any]:
     """A region that edits its inputs cannot run twice, so what it needs is saved as usual."""
     if peek_interpreter_stack() is not None or not torch.is_grad_enabled():
         return region(*operands)

@@ -54,8 +54,8 @@ def _dtype_for(name: str, args: Any, kwargs: Any, result: Tensor) -> torch.dtype
 
 
 def call_with_floats(
-    call: Callable[..., Any], target: object, args: Any, kwargs: Any, example: object
-) -> Any:
+    call: Callable[..., object], target: object, args: Any, kwargs: Any, example: object
+) -> object:
     """`call(args, kwargs)` runs `target` on plain values, and `example` is its result in Dynamo."""
     name = _name(target)
     if isinstance(example, torch.SymFloat) and name in _ARITHMETIC:
@@ -65,7 +65,7 @@ def call_with_floats(
         ]
     floats = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Float)]
 
-    def with_floats_as(convert: Callable[[Float], Any]) -> Any:
+    def with_floats_as(convert: Callable[[Float], object]) -> Any:
         return tree_map_only(Float, convert, (args, kwargs))
 
     if not floats:

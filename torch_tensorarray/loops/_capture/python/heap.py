@@ -114,13 +114,17 @@ class Heap:
             vars(self.record).update(self.outer)
             heaps.pop()
 
-    def _track_mutable(self, item: object, variable: VariableTracker, *args: Any, **kw: Any) -> Any:
+    def _track_mutable(
+        self, item: object, variable: VariableTracker, *args: object, **kw: object
+    ) -> VariableTracker:
         result = self.outer["track_mutable"](item, variable, *args, **kw)
         if _contents(variable) is not None:
             self.first[id(variable)] = _saved(variable)
         return result
 
-    def _allow(self, method: str, name: str | None, item: Any, *args: Any, **kwargs: Any) -> None:
+    def _allow(
+        self, method: str, name: str | None, item: VariableTracker, *args: object, **kwargs: object
+    ) -> None:
         if id(item) in vars(self.output).get("tensorarray_elements", ()):
             cause = f"it changes a {item.python_type_name()} that is an element of a list"
             refuse_at(self.output.current_tx, f"{cause}; add it once it is complete")
@@ -146,7 +150,9 @@ class Heap:
             for check in checks:
                 delattr(self.record, check)
 
-    def _store_attr(self, item: VariableTracker, name: str, *args: Any, **kwargs: Any) -> None:
+    def _store_attr(
+        self, item: VariableTracker, name: str, *args: object, **kwargs: object
+    ) -> None:
         self._allow("store_attr", name, item, name, *args, **kwargs)
 
     def _mutation(self, container: VariableTracker) -> None:
@@ -236,7 +242,7 @@ class Heap:
                 yield from (Change(owner, None, at) for at in _changed_keys(before, after))
 
 
-def _changed_keys(before: Any, after: Any) -> list[Hashable]:
+def _changed_keys(before: Contents, after: Contents) -> list[Hashable]:
     if isinstance(before, dict):
         keys, has_same_keys = list(before), list(before) == list(after)
     else:

@@ -107,7 +107,14 @@ def _stand_in(frame: Frame, function: VariableTracker, args: Any, kwargs: Any) -
     return None
 
 
-def _for_torch(frame: Frame, function: Any, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
+def _for_torch(
+    frame: Frame,
+    function: VariableTracker,
+    owner: VariableTracker | None,
+    name: str,
+    args: Any,
+    kwargs: Any,
+) -> Any:
     """As `_stand_in`, for one of torch's functions or methods that is given numbers."""
     numbered = [key for key, arg in (*enumerate(args), *kwargs.items()) if has_a_number(arg)]
     operands, kind = args if owner is None else [owner, *args], name.rstrip("_")

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from ...._torch.dynamo import Frame, OutputGraph, VariableTracker, call_traced, fake_of
+from ...._torch.dynamo import Frame, Instruction, OutputGraph, VariableTracker, call_traced, fake_of
 from ...._torch.names import member
 from ..branches.paths import Paths
 from ..dynamo.graphs import origins_of, storages_from_outside, storages_of
@@ -44,7 +44,7 @@ def _is_a_sequence(variable: VariableTracker) -> bool:
     )
 
 
-def _assign_part(value: Any, tensor: torch.Tensor, name: str) -> None:
+def _assign_part(value: object, tensor: torch.Tensor, name: str) -> None:
     getattr(tensor, name)[...] = value
 
 
@@ -62,7 +62,7 @@ def _constant(left: object, right: object, answer: bool) -> bool:
     return answer
 
 
-def _replacement(frame: Frame, instruction: Any, is_rolled: bool) -> tuple[Any, ...] | None:
+def _replacement(frame: Frame, instruction: Instruction, is_rolled: bool) -> tuple[Any, ...] | None:
     """How many values it takes from the stack, the function for those, and its other arguments."""
     name, stack = instruction.opname, frame.stack
     if name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argval == "[]"):
@@ -94,7 +94,7 @@ def _may_be_one_tensor(*pair: VariableTracker) -> bool:
     return is_selected or (are_given and not are_fixed)
 
 
-def _is_refused(frame: Frame, instruction: Any) -> bool:
+def _is_refused(frame: Frame, instruction: Instruction) -> bool:
     name, stack = instruction.opname, frame.stack
     if name in ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR") and has_a_number(stack[-1]):
         return issubclass(stack[-2].python_type(), (*items.CONTAINERS, dict, str))

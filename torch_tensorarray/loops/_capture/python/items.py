@@ -1,6 +1,7 @@
 """A Python list of like things, at an index that varies from step to step."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def _settings(part: nn.Module) -> list[Any]:
     return [type(part), names, [getattr(part, name) for name in names]]
 
 
-def _like_modules(modules: list[nn.Module], index: Tensor) -> Callable[..., Any]:
+def _like_modules(modules: list[nn.Module], index: Tensor) -> Callable[..., object]:
     """Calls the first one with the tensors of the chosen one."""
     states = [{**dict(m.named_parameters()), **dict(m.named_buffers())} for m in modules]
     for module, state in zip(modules[1:], states[1:]):
@@ -52,7 +53,7 @@ def _like_modules(modules: list[nn.Module], index: Tensor) -> Callable[..., Any]
     return lambda *args, **kwargs: call_within(_changing_nothing, call, args, kwargs)
 
 
-def _changing_nothing(frame: Any) -> Any:
+def _changing_nothing(frame: Frame) -> AbstractContextManager[object]:
     return undone_assignments(frame)
 
 
@@ -74,7 +75,7 @@ def _chosen(items: list[Any], index: Tensor) -> Any:
     return choose(index, *items)
 
 
-def item_at(container: Sequence[Any], index: Tensor) -> Any:
+def item_at(container: Sequence[object], index: Tensor) -> Any:
     items, position = list(container), index.reshape(()).long()
     if not items:
         raise IndexError("list index out of range")

@@ -15,6 +15,7 @@ from ...._torch.pytree import tree_leaves, tree_map
 from ...._tracing import tracer
 from ..._carry import cannot_roll
 from ..._step.checks import require
+from ..._trees import Tree
 from .numbers import as_number, is_number, like_a_number, tensor_for
 
 _MATH = {
@@ -68,7 +69,7 @@ def _rounded(name: str, value: Tensor) -> Tensor:
     return as_number(value.to(torch.int64, copy=True))
 
 
-def _math(name: str, *numbers: Any) -> Tensor:
+def _math(name: str, *numbers: Tensor | float) -> Tensor:
     device = next(number.device for number in numbers if isinstance(number, Tensor))
     given = [_plain(tensor_for(number, device)).double() for number in numbers]
     if name == "log" and len(given) == 2:
@@ -81,7 +82,7 @@ def _math(name: str, *numbers: Any) -> Tensor:
     return as_number(result)
 
 
-def _extreme(is_better: Callable[[Any, Any], Any], *values: Any) -> Any:
+def _extreme(is_better: Callable[[object, object], object], *values: Any) -> Any:
     """It has no loop, so that one path may return an int and another a float."""
     best, *others = values if len(values) > 1 else values[0]
     if not others:
@@ -90,23 +91,25 @@ def _extreme(is_better: Callable[[Any, Any], Any], *values: Any) -> Any:
     return _extreme(is_better, [best, *others[1:]])
 
 
-def _as_examples(tree: Any) -> Any:
+def _as_examples(tree: Tree) -> Tree:
     return tree_map(lambda leaf: like_a_number(leaf) if is_number(leaf) else leaf, tree)
 
 
-def by_type(function: Callable[..., Any], *args: Any) -> Any:
+def by_type(function: Callable[..., object], *args: object) -> Any:
     """For a question that any number of that type answers alike."""
     return function(*_as_examples(args))
 
 
-def filled(function: Callable[..., Any], place: int, *args: Any, **kwargs: Any) -> Tensor:
+def filled(function: Callable[..., Any], place: int, *args: object, **kwargs: object) -> Tensor:
     """For a function that makes a tensor of the numbers in its argument at that place."""
     blank = function(*_as_examples(args), **kwargs)
     leaves = [_plain(tensor_for(leaf, blank.device)).to(blank) for leaf in tree_leaves(args[place])]
     return blank.copy_(leaves[0] if len(leaves) == 1 else torch.stack(leaves).view(blank.shape))
 
 
-def weakly(function: Callable[..., Any], owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def weakly(
+    function: Callable[..., object], owner: object, name: str, *args: object, **kwargs: object
+) -> Any:
     """For a function that takes a tensor for a number, though that counts more for the dtype."""
     given = [
         v for v in (owner, *args, *kwargs.values()) if isinstance(v, Tensor) and not is_number(v)
@@ -123,7 +126,7 @@ def weakly(function: Callable[..., Any], owner: Any, name: str, *args: Any, **kw
     return function(*map(converted, args), **{key: converted(v) for key, v in kwargs.items()})
 
 
-def scaled(function: Callable[..., Any], option: str, *args: Any, **kwargs: Any) -> Any:
+def scaled(function: Callable[..., object], option: str, *args: Any, **kwargs: object) -> Any:
     """For `alpha` in `add`, and `value` in `addcmul`, which multiply one operand."""
     place = len(args) - (1 if option == "alpha" else 2)
     others = {name: value for name, value in kwargs.items() if name != option}

@@ -107,7 +107,7 @@ def numpy_operand(scalar: Any, other: object) -> Any:
     return scalar
 
 
-def is_numpys(function: Callable[..., Any], args: Any) -> bool:
+def is_numpys(function: Callable[..., object], args: Any) -> bool:
     """Dynamo shows a mode NumPy's operators too, as methods of tensors."""
     has_a_tensor = any(isinstance(argument, Tensor) for argument in args)
     return not has_a_tensor and _operator_of(function.__name__) is not None
@@ -118,7 +118,7 @@ def _is_in_place(name: str) -> bool:
     return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
-def call_on_numpy(function: Callable[..., Any], args: Any) -> Any:
+def call_on_numpy(function: Callable[..., object], args: Any) -> Any:
     name, is_reversed = _operator_of(function.__name__)  # type: ignore[misc]
     if _is_in_place(function.__name__) and isinstance(args[0], np.ndarray) and args[0].ndim > 0:
         cannot_roll("the step edits a NumPy array in place")
@@ -134,7 +134,7 @@ def _widened(name: str, numbers: list[Any]) -> list[Any]:
     return [n.long() if isinstance(n, Tensor) and n.dtype == torch.bool else n for n in numbers]
 
 
-def call_with_numbers(function: Callable[..., Any], args: Any) -> Any:
+def call_with_numbers(function: Callable[..., object], args: Any) -> Any:
     """A number is never edited in place: `t += 1` leaves the old `t` as it was."""
     found = _operator_of(function.__name__) if any(is_number(a) for a in args) else None
     if found is None or len(args) > 2:

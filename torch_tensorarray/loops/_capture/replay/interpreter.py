@@ -49,7 +49,7 @@ _LEVEL_AT = {
 }
 
 
-def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
+def _checked_gradients(gradients: Sequence[Tensor | None], node: Node) -> Sequence[Tensor | None]:
     """The step may have asked which of them are None, and been answered by Dynamo's examples."""
     if [g is None for g in gradients] != [g is None for g in example(node)]:
         raise RuntimeError(
@@ -59,14 +59,14 @@ def _checked_gradients(gradients: Sequence[Any], node: Node) -> Sequence[Any]:
     return gradients
 
 
-def _checked_dual(parts: Sequence[Any], node: Node) -> Sequence[Any]:
+def _checked_dual(parts: Sequence[Tensor | None], node: Node) -> Sequence[Tensor | None]:
     """Dynamo has traced with forward mode off, and so told the step that there is no tangent."""
     if parts[1] is not None and example(node)[1] is None:
         raise RuntimeError(f"{CANNOT_ROLL}the step unpacks a dual tensor; use torch.func.jvp")
     return parts
 
 
-def _in_turn_if_shared(call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+def _in_turn_if_shared(call: Callable[[object, object], object], args: Any, kwargs: Any) -> Any:
     """A `_foreach_` operator edits one tensor after another, and its trace all at once."""
     lists = [given for given in (*args, *kwargs.values()) if isinstance(given, (list, tuple))]
     edited = list(map(storage_of, args[0]))
@@ -102,7 +102,7 @@ def _only_reshapes(view: Node) -> bool:
     )
 
 
-def _register_hook(tensor: Tensor, hook: Callable[..., Any], *closure: Any) -> Tensor:
+def _register_hook(tensor: Tensor, hook: Callable[..., Any], *closure: object) -> Tensor:
     if tensor.requires_grad:  # Dynamo has told the step that every carry does.
         tensor.register_hook(lambda given: tied(hook(given, *closure), [given]))
     return tensor
@@ -111,7 +111,9 @@ def _register_hook(tensor: Tensor, hook: Callable[..., Any], *closure: Any) -> T
 def _branch_as_step(branch: GraphModule, sizes: Groups[SizeNames]) -> Step:
     """What keeps a transform from it also keeps that from the step around it."""
 
-    def function(carries: Tensors, xs: Tensors, closure: Sequence[Any]) -> tuple[Tensors, Tensors]:
+    def function(
+        carries: Tensors, xs: Tensors, closure: Sequence[object]
+    ) -> tuple[Tensors, Tensors]:
         return list(Replay(branch).run(*closure)), []
 
     whole = effects_of(branch)
@@ -131,7 +133,7 @@ class Replay(Unwinding):
         has_branches = Predication.is_needed_for(graph)
         self.predication = Predication(graph, self.is_transformed) if has_branches else None
 
-    def _call_region(self, region: GraphModule, *operands: Any) -> Any:
+    def _call_region(self, region: GraphModule, *operands: object) -> Any:
         replay = Replay(region)
         replay.is_transformed = self.is_transformed
         return replay.run(*operands)
@@ -177,7 +179,7 @@ class Replay(Unwinding):
         note_lines(lines)
         return result
 
-    def _call_for_export(self, node: Node, args: Any, kwargs: Any) -> Any:
+    def _call_for_export(self, node: Node, args: Any, kwargs: Any) -> object:
         """It keeps no derivative but torch's own, and fails on some blocks without gradients."""
         if name_of(node) == "_set_grad_enabled":
             self.detaches = torch.is_grad_enabled() and not args[0]

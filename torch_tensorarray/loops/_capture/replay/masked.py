@@ -47,7 +47,7 @@ class _Key(NamedTuple):
     rank: int
 
 
-def _mask_in(tensor: object, key: Any) -> _Key | None:
+def _mask_in(tensor: object, key: object) -> _Key | None:
     key = key[0] if isinstance(key, tuple) and len(key) == 1 else key
     if not (isinstance(tensor, Tensor) and isinstance(key, Tensor) and key.dtype == torch.bool):
         return None
@@ -56,14 +56,14 @@ def _mask_in(tensor: object, key: Any) -> _Key | None:
     return _Key(key.reshape(*key.shape, *[1] * (tensor.dim() - key.dim())).clone(), key.dim())
 
 
-def _require_same(a: Any, b: Any) -> None:
+def _require_same(a: _Key | _Selection, b: _Key | _Selection) -> None:
     if a.rank != b.rank or a.mask.shape != b.mask.shape:
         raise RuntimeError(_OTHER_MASK)
     if a.mask is not b.mask:
         require(a.mask == b.mask, "RuntimeError", _OTHER_MASK)
 
 
-def _elementwise(node: Node, args: Any, kwargs: Any, call: Call) -> Any:
+def _elementwise(node: Node, args: Any, kwargs: Any, call: Call) -> _Selection | None:
     """None if it is no such call."""
     name, leaves = name_of(node).strip("_"), tree_leaves((args, kwargs))
     first, *others = [leaf for leaf in leaves if isinstance(leaf, _Selection)]
@@ -76,7 +76,7 @@ def _elementwise(node: Node, args: Any, kwargs: Any, call: Call) -> Any:
     for other in others:
         _require_same(first, other)
 
-    def spread(leaf: Any) -> Any:
+    def spread(leaf: object) -> Any:
         if isinstance(leaf, Tensor) and leaf.requires_grad:
             wide = leaf.expand(torch.broadcast_shapes(leaf.shape, first.whole.shape))
             kept = wide if leaf.dim() else wide.to(torch.result_type(first.whole, leaf))

@@ -189,7 +189,7 @@ class TracedLoop:
         check_export(self.step, inputs, options)
         return []
 
-    def run_as_graph(self, *given: Any) -> tuple[Tensor, ...]:
+    def run_as_graph(self, *given: object) -> tuple[Tensor, ...]:
         if self.stops is None:
             return ()
         results = self.run(*self._call_in_a_graph(given), given)

@@ -1,7 +1,6 @@
 """Dynamo writes a `with` block as two calls, so an error between them leaves the block open."""
 
 import re
-from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
@@ -19,7 +18,7 @@ class Unwinding(Interpreter):
         super().__init__(graph)
         self.extra_traceback = False
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         try:
             binding.run_held_handlers()
             return self.evaluate(node)
@@ -27,7 +26,7 @@ class Unwinding(Interpreter):
             self._unwind(node)
             raise
 
-    def evaluate(self, node: Node) -> Any:
+    def evaluate(self, node: Node) -> object:
         return super().run_node(node)
 
     def _unwind(self, failed: Node) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...._tracing import arguments, rules, tracer
-from ...._tracing.arguments import Index
+from ...._tracing.arguments import Index, Slots
 from ...._tracing.carried import Description
 from ...._tracing.recorder import call_prefix, public_name
 from ...._tracing.spec import Spec
@@ -97,7 +97,7 @@ class CarriedArray:
     def _refuse(self, operation: str, cause: str) -> NoReturn:
         tracer.refuse(f"{CANNOT_ROLL}{self._call(operation)}{cause}")
 
-    def _slots(self, slots: Any) -> Tensor:
+    def _slots(self, slots: Slots) -> Tensor:
         return rules.as_tensor(slots, self.spec.device).to(self.spec.device)
 
     def _require(
@@ -165,7 +165,9 @@ class CarriedArray:
                 self.flow, index, rows, mask, self.number, overwrites, *self._names(operation)
             )
 
-    def _write_one(self, operation: str, slot: Tensor, value: Tensor, mask: Any = None) -> None:
+    def _write_one(
+        self, operation: str, slot: Tensor, value: Tensor, mask: Tensor | None = None
+    ) -> None:
         if not (torch.is_grad_enabled() or self.keeps_history):
             value = value.detach()
         with torch.enable_grad():
@@ -206,7 +208,7 @@ class CarriedArray:
         rules.check_is_contiguous(self._call(operation), self.description.contiguous)
         rules.check_one_per_row(self._call(operation), self.spec, *per_row)
 
-    def write(self, index: Any, value: Any, operation: str = "write") -> None:
+    def write(self, index: Any, value: object, operation: str = "write") -> None:
         value = self._admit(operation, value)
         self._write_one(operation, self._one_slot(operation, index, operation == "set"), value)
 

@@ -13,6 +13,7 @@ from torch.distributions.utils import lazy_property
 
 from ...._torch.dynamo import (
     Frame,
+    Source,
     UserDefinedObjectVariable,
     VariableTracker,
     current_output,
@@ -38,10 +39,10 @@ def _taking_lazy_properties_as_they_are() -> AbstractContextManager[object]:
     def build(
         frame: Frame,
         value: object,
-        source: Any = None,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
+        source: Source | None = None,
+        *rest: object,
+        **options: object,
+    ) -> VariableTracker:
         if type(value) is lazy_property and hasattr(source, "member"):
             return UserDefinedObjectVariable(value)
         return usual(frame, value, source, *rest, **options)
@@ -69,7 +70,7 @@ def _is_called_by_a_check() -> bool:
     return frame.parent.f_code.co_filename in _CHECKING_FILES
 
 
-def is_a_check(function: Callable[..., Any], args: Any) -> bool:
+def is_a_check(function: Callable[..., object], args: Any) -> bool:
     """For the step's function mode."""
     if function is Tensor.all and len(args) == 1:
         return _is_called_by_a_check()

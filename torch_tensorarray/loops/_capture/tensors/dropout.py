@@ -16,7 +16,7 @@ def _default_of(name: str) -> bool | None:
     return NAMES.get(name)
 
 
-def input_if_idle(function: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+def input_if_idle(function: Callable[..., object], args: Any, kwargs: Any) -> Tensor | None:
     if (default := _default_of(getattr(function, "__name__", ""))) is None:
         return None
     options = {**dict(zip(("input", "p", "training"), args)), **(kwargs or {})}

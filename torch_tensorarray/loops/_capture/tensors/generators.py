@@ -18,7 +18,7 @@ _DRAWS = re.compile(
 )
 
 
-def without_generator(kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_generator(kwargs: dict[str, object]) -> dict[str, Any]:
     """For the step's function mode."""
     known, count = tracer.recall("generator") or (kwargs["generator"], 0)
     if known is not kwargs["generator"]:

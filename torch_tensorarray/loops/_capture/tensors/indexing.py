@@ -96,7 +96,7 @@ def bincount(values: Tensor, weights: Tensor | None = None, minlength: int = 0) 
     return added.new_zeros(minlength).index_add(0, values.long().clamp(0, minlength - 1), added)
 
 
-def assign(tensor: Any, key: Any, value: Any) -> None:
+def assign(tensor: Tensor, key: Any, value: Any) -> None:
     """`tensor[key] = value`. Torch would turn a 0-d tensor in the key into a Python int."""
     place, rest = at_counters(tensor, key) if isinstance(tensor, Tensor) else ([], ())
     if not place:

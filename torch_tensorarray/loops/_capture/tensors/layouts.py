@@ -54,7 +54,7 @@ def _is_a_contiguous_row(frame: Frame, tensor: VariableTracker) -> bool | None:
     return has_contiguous_rows(xs[place]) if truths is None else truths[place]
 
 
-def answer(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def answer(function: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object) -> Any:
     """For the step's function mode, where `is_a_question`."""
     # Many a library asks that before it calls contiguous().
     if function.__name__ == "is_contiguous" and not args and not kwargs:
@@ -64,7 +64,7 @@ def answer(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: A
     return function(tensor, *args, **kwargs)
 
 
-def is_a_question(function: Callable[..., Any]) -> bool:
+def is_a_question(function: Callable[..., object]) -> bool:
     return getattr(function, "__name__", "") in QUESTIONS and not tracer.is_exporting()
 
 
@@ -114,7 +114,7 @@ class Layouts:
     """What a step needs of each of its operands: the carries, the inputs, and the closure."""
 
     def __init__(
-        self, graph: GraphModule, operands: list[Any], new_carries: list[Node], count: int
+        self, graph: GraphModule, operands: list[object], new_carries: list[Node], count: int
     ) -> None:
         """`operands` are examples, of which the closure's start at `count`."""
         self.count, self.carry_count = count, len(new_carries)
@@ -154,7 +154,7 @@ class Layouts:
         self.at_the_start |= dict.fromkeys(direct if at_its_offset else (), name)
 
     def check(
-        self, carries: Sequence[Tensor], xs: Sequence[Tensor], closure: Sequence[Any]
+        self, carries: Sequence[Tensor], xs: Sequence[Tensor], closure: Sequence[object]
     ) -> None:
         rows = [x[0] if x.shape[0] != 0 else None for x in xs]
         for place, tensor in enumerate([*carries[: self.carry_count], *rows, *closure]):

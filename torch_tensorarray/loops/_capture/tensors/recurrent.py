@@ -19,7 +19,12 @@ from ..._step.step import Function
 
 def _rnn_cell(activation: Callable[..., Any]) -> Callable[..., Tensor]:
     def cell(
-        x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+        x: Tensor,
+        h: Tensor,
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b_ih: Tensor | None = None,
+        b_hh: Tensor | None = None,
     ) -> Tensor:
         return activation(F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh))
 
@@ -88,7 +93,7 @@ def _layers(
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.stack, zip(*last_states))
 
 
-def is_recurrent(function: Callable[..., Any]) -> bool:
+def is_recurrent(function: Callable[..., object]) -> bool:
     return (
         function is torch.lstm
         or function is torch.gru
@@ -97,7 +102,7 @@ def is_recurrent(function: Callable[..., Any]) -> bool:
     )
 
 
-def as_cells(function: Callable[..., Any], *args: Any) -> Any:
+def as_cells(function: Callable[..., object], *args: Any) -> Any:
     """A packed sequence stays ATen's, and so does all under autocast, which casts it as a whole."""
     if args[0].dim() != 3 or torch.is_autocast_enabled(args[0].device.type):
         return function(*args)

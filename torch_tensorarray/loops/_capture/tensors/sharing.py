@@ -85,7 +85,7 @@ def _is_a_new_leaf(node: Node) -> bool:
     )
 
 
-def _origin(node: Node, given: dict[Any, _Origin], results: list[Node], place: int) -> _Origin:
+def _origin(node: Node, given: dict[int, _Origin], results: list[Node], place: int) -> _Origin:
     views: tuple[Node, ...] = ()
     while not _is_special(node):
         fake = example(node)
@@ -100,7 +100,7 @@ def _origin(node: Node, given: dict[Any, _Origin], results: list[Node], place: i
     return _Origin(_From.NOWHERE, place)
 
 
-def _viewed(tensor: Any, views: Sequence[Node], inputs: Inputs) -> Tensor:
+def _viewed(tensor: Tensor, views: Sequence[Node], inputs: Inputs) -> Tensor:
     inputs = list(inputs) if views else []
     for view in views:
         others: Any = view.args[1:], view.kwargs
@@ -118,7 +118,7 @@ class Sharing:
     """For one step. `carries`, `xs` and `closure` are the examples of what it is given."""
 
     def __init__(
-        self, carries: Tensors, xs: Tensors, closure: Sequence[Any], results: list[Node]
+        self, carries: Tensors, xs: Tensors, closure: Sequence[object], results: list[Node]
     ) -> None:
         groups = {_From.CARRY: carries, _From.INPUT: xs, _From.CLOSURE: closure}
         given = {id(t): _Origin(kind, n) for kind in groups for n, t in enumerate(groups[kind])}

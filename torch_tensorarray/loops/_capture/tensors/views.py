@@ -26,7 +26,7 @@ from .layouts import COPY_OR_VIEW
 Place = list[tuple[int, Tensor, int | None]]
 
 
-def _key(place: Place) -> tuple[Any, ...]:
+def _key(place: Place) -> tuple[Tensor | slice, ...]:
     key: list[Any] = []
     for position, (dim, start, length) in enumerate(place, 1):
         if length is None:  # Autograd saves the index, and the step may go on to edit its counter.
@@ -143,7 +143,7 @@ def data_with_a_version(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def _call_after(node: Node, function: Callable[..., Any], *arguments: Any) -> None:
+def _call_after(node: Node, function: Callable[..., object], *arguments: Any) -> None:
     with node.graph.inserting_after(node):
         node.graph.call_function(function, arguments).meta["example_value"] = None
 
@@ -158,7 +158,7 @@ def _link_edited_rows(graph: torch.fx.Graph) -> None:
     linked = _examples([*picks, *(node.args[0] for node in picks)])
     storages = {tensor.untyped_storage() for tensor in linked}
 
-    def is_linked(nodes: Any) -> bool:
+    def is_linked(nodes: list[Node]) -> bool:
         return any(storages_of(node) & storages for node in nodes)
 
     # The links go by version counters, which these two kinds of edit leave alone.

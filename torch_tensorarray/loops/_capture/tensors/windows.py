@@ -85,7 +85,7 @@ def window_length(part: object) -> int | None:
 
 
 @torch.compiler.allow_in_graph
-def as_counter(start: Any) -> Tensor:
+def as_counter(start: Tensor | int) -> Tensor:
     """Undoes `item`. When a step is planned, it is given the tensor itself."""
     if isinstance(start, Tensor):
         return start.reshape(()).long()

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import Tensor
 
@@ -68,7 +67,7 @@ def _in_a_step(frame: Frame) -> AbstractContextManager[object]:
     return _tracing_a_step(frame)
 
 
-def call_step(step: ScanStep, carry: Tree, *inputs: Any, has_numbers: bool = False) -> Tree:
+def call_step(step: ScanStep, carry: Tree, *inputs: object, has_numbers: bool = False) -> Tree:
     mode = StepMode(has_numbers)
     draws, hooks = tracer.python_draws(), tracer.hooks_on_inputs()
     if for_real(reach_an_iterator, step):

@@ -60,14 +60,14 @@ class StepMode(TorchFunctionMode):
         self.hooked: list[Tensor] = []
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if kwargs and kwargs.get("generator") is not None:
             kwargs = without_generator(kwargs)
         is_special = _is_special(getattr(function, "__name__", ""))
         return (self._call_special if is_special else self._call)(function, args, kwargs)
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call(self, function: Callable[..., object], args: Any, kwargs: Any) -> Any:
         # Dynamo traces this for each call of the step, so the usual case comes first.
         if args and (isinstance(args[0], np.ndarray) or isinstance(args[-1], np.ndarray)):
             if is_numpys(function, args):
@@ -78,7 +78,7 @@ class StepMode(TorchFunctionMode):
             return call_with_numbers(function, args)
         return function(*args, **(kwargs or {}))
 
-    def _call_special(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call_special(self, function: Callable[..., object], args: Any, kwargs: Any) -> Any:
         # Strict export passes the operator in place of the method.
         if function is Tensor.__getitem__ or function is operator.getitem:
             if isinstance(args[0], Tensor) and (found := get(*args)) is not None:

@@ -92,7 +92,7 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any =
     return _padded(input, pad, mode) if is_plain and has_widths and input.numel() else result
 
 
-def _check_autocast(op: OpOverload, arguments: list[Any]) -> None:
+def _check_autocast(op: OpOverload, arguments: list[object]) -> None:
     """In the plain loop, autocast reaches into a custom operator that has no rule for it."""
     name = member(getattr(op, "overloadpacket", op), "_qualified_op_name")
     devices = {t.device.type for t in arguments if isinstance(t, Tensor)}
@@ -113,7 +113,7 @@ class SpelledOut(TorchFunctionMode):
 
     def __torch_function__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if function is F.embedding and (kwargs or {}).get("sparse") and args[1].requires_grad:
             raise RuntimeError(f"{CANNOT_ROLL}the step has a sparse gradient; use a dense one")
         if isinstance(function, (OpOverload, OpOverloadPacket)):

@@ -34,7 +34,7 @@ def take_quiet_edit(tensor: Tensor) -> bool:
     return vars(tensor.untyped_storage()).pop("quiet_edits", 0) > 0
 
 
-def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, object]) -> dict[str, Any]:
     return dict(zip((p.name for p in schema_of(op).arguments), args)) | kwargs
 
 
@@ -55,7 +55,7 @@ def edits_a_list(name: str) -> bool:
     return name.startswith("_foreach_") and name.endswith("_")
 
 
-def edited_tensors(op: object, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def edited_tensors(op: object, args: Any, kwargs: dict[str, object]) -> list[Tensor]:
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return []
     written = list(map(named_arguments(op, args, kwargs).get, written_parameters(op)))
@@ -89,7 +89,7 @@ class _EditsByCopy(Interpreter):
         note_lines(node.meta.get("users_lines", ()))
         return result
 
-    def call_function(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call_function(self, op: Any, args: Any, kwargs: dict[str, object]) -> Any:
         if any(map(_is_expanded, edited_tensors(op, args, kwargs))):
             raise RuntimeError(f"{CANNOT_ROLL}the step edits an expanded tensor; edit the original")
         twins = {

@@ -1,7 +1,7 @@
 """Traces a step and its derivative, on fake tensors, into one functional graph."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,7 +140,7 @@ def refusal_for(error: RuntimeError) -> str | None:
 class _Fakes(FakeTensorMode):  # type: ignore[misc]
     """Anomaly detection is on for all threads or none. It asks whether a gradient has any NaN."""
 
-    def dispatch(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if op is member(aten, "_is_any_true").default:
             with disable_current_modes():
                 no = torch.tensor(False, device="cpu")
@@ -232,7 +232,10 @@ def _under_no_grad(
 
 
 def trace(
-    step: Function, signature: Signature, sizes: RunTimeSizes, decompositions: dict[Any, Any]
+    step: Function,
+    signature: Signature,
+    sizes: RunTimeSizes,
+    decompositions: dict[OpOverload, Callable[..., object]],
 ) -> Joint:
     count = len(signature.carries)
     carry_types, x_types, closure_types, elements = (

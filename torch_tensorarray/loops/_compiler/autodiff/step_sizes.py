@@ -69,7 +69,7 @@ def for_long_slices(env: ShapeEnv) -> Iterator[None]:
     """
     usual = env.evaluate_expr
 
-    def evaluate(expression: sympy.Expr, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(expression: sympy.Expr, *args: object, **kwargs: object) -> object:
         try:
             return usual(expression, *args, **kwargs)
         except GuardOnDataDependentSymNode:

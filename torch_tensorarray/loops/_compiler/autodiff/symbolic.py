@@ -238,7 +238,7 @@ class RunTimeSizes:
         return condition_on(list(self.given.values()), self.env)
 
 
-def condition_on(sizes: Sequence[Any], env: Any = None) -> Condition:
+def condition_on(sizes: Sequence[Any], env: ShapeEnv | None = None) -> Condition:
     """All that the tracer of those sizes has taken for granted of them."""
     env = env or next((size.node.shape_env for size in sizes if isinstance(size, SymInt)), None)
     if env is None:
@@ -249,11 +249,11 @@ def condition_on(sizes: Sequence[Any], env: Any = None) -> Condition:
     return lambda values: bool(env.evaluate_guards_expression(code, values))
 
 
-def new_size(env: Any, number: int, example: int) -> SymInt:
+def new_size(env: ShapeEnv, number: int, example: int) -> SymInt:
     source = ConstantSource(f"size{number}")
     symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
     return env.create_symintnode(symbol, hint=example, source=source)
 
 
-def _distinct(numbers: Iterable[Any]) -> list[SymInt]:
+def _distinct(numbers: Iterable[object]) -> list[SymInt]:
     return list({n.node.expr: n for n in numbers if isinstance(n, SymInt)}.values())

@@ -176,7 +176,7 @@ class Linalg(Instruction):
         return replace(self, results=results, operands=operands)
 
 
-def views_in(tree: Any) -> list[View]:
+def views_in(tree: object) -> list[View]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, View)]
 
 

@@ -45,12 +45,12 @@ class Block(NamedTuple):
         return self.lengths.max() if self.lengths.shape[0] else self.lengths.sum()
 
     @staticmethod
-    def all_in(flat: Sequence[Any]) -> list["Block"]:
+    def all_in(flat: Sequence[object]) -> list["Block"]:
         count = len(Block._fields)
         return [Block(*flat[at : at + count]) for at in range(0, len(flat), count)]
 
 
-def flatten_blocks(blocks: Sequence[Sequence[Any]]) -> list[Any]:
+def flatten_blocks(blocks: Sequence[Sequence[object]]) -> list[Any]:
     return [part for block in blocks for part in block]
 
 
@@ -82,7 +82,7 @@ class Inputs(NamedTuple):
         )
 
     @staticmethod
-    def of(signature: Signature, flat: Sequence[Any]) -> "Inputs":
+    def of(signature: Signature, flat: Sequence[object]) -> "Inputs":
         counts = len(signature.carries), len(signature.xs), len(signature.closure)
         carries, xs, closure, blocks = split(flat[1:], counts)
         return Inputs(flat[0], carries, xs, closure, Block.all_in(blocks))
@@ -97,7 +97,7 @@ class Outputs(NamedTuple):
     def flat(self) -> list[Any]:
         return [*self.carries, *self.ys, *flatten_blocks(self.blocks), *self.residuals]
 
-    def like(self, flat: Sequence[Any]) -> "Outputs":
+    def like(self, flat: Sequence[object]) -> "Outputs":
         """`flat`, in groups of the same lengths."""
         counts = len(self.carries), len(self.ys), len(self.blocks) * len(Block._fields)
         carries, ys, blocks, residuals = split(flat, counts)

@@ -174,7 +174,7 @@ class View:
             extent += (size - 1) * stride
         return True
 
-    def expand(self, shape: Iterable[Any]) -> "View":
+    def expand(self, shape: Iterable[Size]) -> "View":
         shape = tuple(shape)
         padding = len(shape) - len(self.shape)
         kept = zip(self.shape, self.strides, shape[padding:])

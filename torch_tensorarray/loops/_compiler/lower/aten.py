@@ -73,7 +73,7 @@ def with_a_generator(op: OpOverload) -> OpOverload | None:
     return None
 
 
-def as_really_returned(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> Any:
+def as_really_returned(op: OpOverload, args: Any, kwargs: dict[str, object], out: Any) -> Any:
     """`out` has the results of its fake implementation, which is known to be wrong for these."""
     if op.name() not in _WITH_SEEDS_ON_THE_HOST:
         return out
@@ -84,7 +84,7 @@ def as_really_returned(op: OpOverload, args: Any, kwargs: dict[str, Any], out: A
     return [*out[:2], *seeds, *out[4:]]
 
 
-def aten_call(op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> AtenCall:
+def aten_call(op: OpOverload, args: Any, kwargs: dict[str, object], out: Any) -> AtenCall:
     """Has it write into `out` if that is safe, and otherwise copies there what it returns."""
     if (drawing := with_a_generator(op)) not in (None, op):
         op, kwargs = drawing, {**kwargs, "generator": None}

@@ -36,7 +36,7 @@ COMPLEX_RULES: dict[object, Callable[..., Any]] = {
 def _rule(*operators: object, promotes: bool = False) -> Callable[[Any], Any]:
     """The function is given no builder."""
 
-    def register(function: Callable[..., Any]) -> Any:
+    def register(function: Callable[..., object]) -> Any:
         plain = promoting(function) if promotes else lambda _, *args: function(*args)
         COMPLEX_RULES.update(dict.fromkeys(operators, plain))
         return function
@@ -148,11 +148,11 @@ def _power(z: Term, exponent: complex) -> Term:
     return integer_power(z, whole) if whole >= 0 else _divide(1, integer_power(z, -whole))
 
 
-def _norm(builder: Builder, z: Term, order: float = 2, *args: Any, **kwargs: Any) -> Term:
+def _norm(builder: Builder, z: Term, order: float = 2, *args: object, **kwargs: object) -> Term:
     return RULES[aten.linalg_vector_norm.default](builder, _magnitude(z), order, *args, **kwargs)
 
 
-def _mean(builder: Builder, z: Term, *args: Any, **kwargs: Any) -> Term:
+def _mean(builder: Builder, z: Term, *args: object, **kwargs: object) -> Term:
     total = RULES[aten.sum.dim_IntList](builder, z, *args, **kwargs)
     count = quotient(z.view.numel, total.view.numel)
     return _pair(*(part / count for part in _parts(total)))

@@ -60,7 +60,7 @@ def _stack(builder: Builder, parts: list[Term], dim: int = 0) -> Term:
 
 
 def _among_zeros(view_rule: Any) -> Any:
-    def place(builder: Builder, part: Term, sizes: Shape, *where: Any) -> Term:
+    def place(builder: Builder, part: Term, sizes: Shape, *where: Size) -> Term:
         result = _filled(builder, 0)
         if 0 not in part.shape:
             builder.assign(view_rule(result.view, part.view, *where), part)
@@ -144,7 +144,7 @@ rule(aten.eye.default, aten.eye.m)(lambda builder, *_, **__: _above_diagonal(bui
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def _arange(builder: Builder, *bounds: Any, **options: object) -> Term:
+def _arange(builder: Builder, *bounds: Size, **options: object) -> Term:
     require(all(isinstance(bound, Size) for bound in bounds))
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     return builder.positions(builder.result.shape) * step + start

@@ -108,7 +108,7 @@ SCATTERS: dict[OpOverload, Callable[..., None]] = {}
 
 def _scatter_rule(*operators: OpOverload) -> Callable[[Any], Any]:
     def register(edit: Callable[..., None]) -> Any:
-        def on_a_copy(builder: Builder, x: Term, *args: Any, **kwargs: Any) -> Term:
+        def on_a_copy(builder: Builder, x: Term, *args: object, **kwargs: object) -> Term:
             result = x.copy()
             edit(result.view, *args, **kwargs)
             return result
@@ -125,12 +125,12 @@ def _value(index: Term, value: Operand, dtype: torch.dtype) -> Term:
 
 
 @_scatter_rule(aten.index_put.default)
-def _index_put(x: View, indices: list[Any], values: Term, accumulate: bool = False) -> None:
+def _index_put(x: View, indices: list[Term | None], values: Term, accumulate: bool = False) -> None:
     _advanced(x, indices).write(values, accumulate)
 
 
 @_scatter_rule(aten.index_add.default)
-def _index_add(x: View, dim: int, index: Term, source: Term, alpha: Any = 1) -> None:
+def _index_add(x: View, dim: int, index: Term, source: Term, alpha: float = 1) -> None:
     require(len(source.shape) == len(x.shape))
     _along(x, dim, index).write(scaled(source, alpha), adds=True)
 

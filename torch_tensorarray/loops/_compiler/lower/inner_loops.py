@@ -12,7 +12,7 @@ from ..registry import find_plan
 _OPERATORS = ("loop", "random_loop", "loop_backward")
 
 
-def is_inner_loop(op: Any) -> bool:
+def is_inner_loop(op: OpOverload) -> bool:
     is_ours = isinstance(op, OpOverload) and op.namespace == "_tensorarray_internal"
     return is_ours and op.name().endswith(_OPERATORS)
 

@@ -213,7 +213,7 @@ def _is_read_by(readers: set[Node], node: Node) -> bool:
     )
 
 
-def _with_gradients(types: Sequence[Type], gradients: Sequence[Any]) -> list[Type]:
+def _with_gradients(types: Sequence[Type], gradients: Sequence[Node | None]) -> list[Type]:
     return [type._replace(needs_grad=node is not None) for type, node in zip(types, gradients)]
 
 

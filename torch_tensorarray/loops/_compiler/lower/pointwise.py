@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...._torch.dispatch import OpOverload
 from ..ir.operators import REGISTER_DTYPES, Op
@@ -34,7 +35,7 @@ tanh, sigmoid, erf, floor = map(function_of, (Op.TANH, Op.SIGMOID, Op.ERF, Op.FL
 
 
 def _promoted(
-    builder: Builder, argument: Any, dtype: torch.dtype, keeps_bools: bool = False
+    builder: Builder, argument: object, dtype: torch.dtype, keeps_bools: bool = False
 ) -> Any:
     """An argument as an operator sees it that computes a result of that dtype."""
     require(dtype in REGISTER_DTYPES)
@@ -50,11 +51,11 @@ def _promoted(
     return argument.to(torch.int32) if dtype is torch.bool and not keeps_bools else argument
 
 
-def promoting(function: Callable[..., Any], mask: int | None = None, bools: bool = False) -> Any:
+def promoting(function: Callable[..., object], mask: int | None = None, bools: bool = False) -> Any:
     """A rule whose tensors take the result's dtype, except the `mask`. It is given no builder."""
 
-    def call(builder: Builder, *args: Any, **kwargs: Any) -> Any:
-        def promoted(argument: Any) -> Any:
+    def call(builder: Builder, *args: object, **kwargs: object) -> Any:
+        def promoted(argument: object) -> object:
             return _promoted(builder, argument, builder.result.dtype, bools)
 
         given = [a if n == mask else promoted(a) for n, a in enumerate(args)]
@@ -64,7 +65,7 @@ def promoting(function: Callable[..., Any], mask: int | None = None, bools: bool
 
 
 def pointwise(*operators: OpOverload, mask: int | None = None, bools: bool = False) -> Any:
-    def register(function: Callable[..., Any]) -> Any:
+    def register(function: Callable[..., object]) -> Any:
         RULES.update(dict.fromkeys(operators, promoting(function, mask, bools)))
         return function
 
@@ -82,7 +83,7 @@ def _is_float(x: Term) -> bool:
     return x.dtype.is_floating_point
 
 
-def scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Term | complex, factor: complex) -> Any:
     return x if factor == 1 else x * factor
 
 
@@ -256,7 +257,7 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None) -> Term:
 # Comparisons, logic and bits.
 
 
-def _for_promotion(x: Operand) -> Any:
+def _for_promotion(x: Operand) -> Tensor | complex:
     if isinstance(x, Term):
         return torch.empty([0] * len(x.shape), dtype=x.view.dtype, device="meta")
     return 0 if isinstance(x, Polynomial) else x

@@ -29,7 +29,7 @@ DRAWS: dict[object, Callable[..., tuple[int, Any, Any]]] = {
 }
 
 
-def draw(op: object, args: Any, kwargs: dict[str, Any], out: View) -> AtenCall:
+def draw(op: object, args: Any, kwargs: dict[str, object], out: View) -> AtenCall:
     """For one step. A GPU's numbers would depend on how many are drawn at once."""
     require(out.device.type == "cpu" and kwargs.get("generator") is None)
     kind, *numbers = DRAWS[op](*args)

@@ -111,7 +111,11 @@ _add_extremum_rules(Op.MINIMUM, "min", "all")
 
 @rule(aten.var_mean.correction)
 def _var_mean(
-    builder: Builder, x: Term, dims: Dims = None, correction: Any = None, keepdim: bool = False
+    builder: Builder,
+    x: Term,
+    dims: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> tuple[Term, Term]:
     x = x.to(torch.float64)  # As ATen does, lest the mean's rounding swamp a small variance.
     mean = x.mean(_dims(x, dims))

@@ -99,7 +99,9 @@ def _requirement(start: View, size: Size, least: int, is_zero: bool | None) -> t
         return start, Task([call], [], has_effect=True)
 
 
-def with_length(facts: Slice, start: Any, count: View, most: Size) -> tuple[Any, list[Task]]:
+def with_length(
+    facts: Slice, start: View | None, count: View, most: Size
+) -> tuple[Any, list[Task]]:
     """Has each step read a slice's symbol from `count`. It returns `start` anew."""
     facts.symbol.source, facts.symbol.bound = count, most
     tasks = []

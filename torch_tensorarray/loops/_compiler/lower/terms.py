@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Union
 
 import torch
+from torch import Tensor
 
 from ...._torch.dispatch import OpOverload
 from ...._torch.pytree import tree_map_only
 from .. import targets
 from ..ir.instructions import AtenCall, Body, Fault, Instruction, Map
 from ..ir.operators import FOR_COMPLEX, REGISTER_DTYPES, Op, result_dtype
-from ..ir.sizes import Polynomial, Symbol, evaluate, least, most, quotient
+from ..ir.sizes import Polynomial, Size, Symbol, evaluate, least, most, quotient
 from ..ir.values import CPU, POSITIONS, Buffer, Shape, Type, View, dense_strides
 
 
@@ -83,7 +84,7 @@ class Builder:
         require(self.target.takes(instruction))
         self.instructions.append(instruction)
 
-    def new(self, shape: Iterable[Any], dtype: torch.dtype) -> "Term":
+    def new(self, shape: Iterable[Size], dtype: torch.dtype) -> "Term":
         view = View.new(Type(tuple(shape), dtype, self.device))
         self.made.append(view.buffer)
         return Term(view, self)
@@ -121,7 +122,7 @@ class Builder:
             if call.step_symbols():  # Their values are gone, so there can be no such tensor.
                 raise (IndexError if "index" in text else RuntimeError)(f"{text}: {value}")
 
-            def stand_in(given: View | Polynomial) -> Any:
+            def stand_in(given: View | Polynomial) -> Tensor:
                 if isinstance(given, Polynomial):
                     return evaluate(given, symbols)
                 tensor = given.type._replace(device=CPU).with_values(symbols).empty().zero_()
@@ -145,7 +146,7 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
     return result
 
 
-def _binary(op: Op, swapped: bool = False) -> Callable[["Term", Any], "Term"]:
+def _binary(op: Op, swapped: bool = False) -> Callable[["Term", object], "Term"]:
     return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
 
 
@@ -172,7 +173,7 @@ class Term:
         """With the values of that dtype. Loading a narrow type widens it anyway."""
         return self if dtype in (self.view.dtype, self.dtype) else self.copy(dtype)
 
-    def reshape(self, shape: Sequence[Any]) -> "Term":
+    def reshape(self, shape: Sequence[Size]) -> "Term":
         view = self.view.reshape(shape) or self.copy().view.reshape(shape)
         assert view is not None
         return self.viewed(view)

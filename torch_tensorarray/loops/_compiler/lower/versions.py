@@ -81,7 +81,7 @@ class Versions:
                 path = _path_to(new, {old})
                 self.path |= {old, *path} if any(map(_writes_a_part, path)) else set()
 
-    def place_of(self, node: Node) -> Any:
+    def place_of(self, node: Node) -> View:
         view = self.lowering.view_of(node)
         return self.places.get(self.lowering.twins.get(node, node), view)
 
@@ -120,7 +120,7 @@ class Versions:
                 return self.lowering.view(node, given)
         return self._for_readers(place)
 
-    def _for_readers(self, place: Any) -> Any:
+    def _for_readers(self, place: View) -> View:
         """A copy of a small part spares the whole version from being kept or saved for backward."""
         if not isinstance(place, View) or 0 in place.shape:
             return place

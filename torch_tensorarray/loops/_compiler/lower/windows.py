@@ -240,7 +240,7 @@ class _Average:
         counts: Shape,
         sizes: Sequence[int],
         strides: Sequence[int] = (),
-        padding: Any = 0,
+        padding: int | Sequence[int] = 0,
         ceil_mode: bool = False,
         counts_padding: bool = True,
         divisor: int | None = None,
@@ -281,8 +281,8 @@ def _max_pool(
     x: Term,
     sizes: Sequence[int],
     strides: Sequence[int] = (),
-    padding: Any = 0,
-    dilations: Any = 1,
+    padding: int | Sequence[int] = 0,
+    dilations: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> tuple[Term, Term]:
     """Of equal elements the first wins, and of NaNs the last."""

@@ -32,7 +32,7 @@ def _state(carry: Carry, tasks: list[Task], result: View) -> View:
 
 
 def _locations(
-    values: Sequence[Any], views: Sequence[Any], has_rows: bool = False
+    values: Sequence[Buffer | None], views: Sequence[View | None], has_rows: bool = False
 ) -> dict[Buffer, Location]:
     return {
         value: Location.at(view, has_rows) for value, view in zip(values, views) if value and view

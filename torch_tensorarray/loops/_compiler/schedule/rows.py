@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     number: Size
     pitch: int  # How many elements of a row lie side by side.
 
-    def _parts(self, distance: Size) -> tuple[Any, int]:
+    def _parts(self, distance: Size) -> tuple[Size, int]:
         """How many whole sets of rows it passes, or None, and how many elements besides."""
         block = self.number * self.pitch
         rest = constant_of(distance) % block if isinstance(block, int) else constant_of(distance)

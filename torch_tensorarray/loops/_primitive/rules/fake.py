@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -11,13 +10,14 @@ from ..._compiler import Plan, find_plan
 from ..._compiler.ir.steps import BackwardStep
 from ..._runtime import generators, passes
 from ..._step import Purpose, purpose, split
+from ..._step.groups import Tensors
 from ..._step.library import define
 from .. import outer_graphs
 from ..outer_graphs import LOOP_SCHEMA
 from ..table import RULES, Gradients
 
 
-def _fake_results(plan: Plan, step: BackwardStep | None, inputs: Sequence[Any]) -> list[Tensor]:
+def _fake_results(plan: Plan, step: BackwardStep | None, inputs: Gradients) -> list[Tensor]:
     types = passes.sized(plan.loop, plan.loop.result_types(step), inputs)
     return outer_graphs.keep_with_graph(plan, [type.empty() for type in types])
 
@@ -38,14 +38,14 @@ def _fake_forward(key: str, inputs: Sequence[Tensor], unique: Tensor) -> list[Te
 
 
 def _backward(
-    key: str, inputs: Sequence[Any], residuals: Sequence[Any], gradients: Gradients
+    key: str, inputs: Gradients, residuals: Tensors, gradients: Gradients
 ) -> list[Tensor]:
     plan = find_plan(key)
     return RULES.impl(plan, plan.backward_step(gradients), [*inputs, *residuals, *gradients], True)
 
 
 def _fake_backward(
-    key: str, inputs: Sequence[Any], residuals: Gradients, gradients: Gradients
+    key: str, inputs: Gradients, residuals: Gradients, gradients: Gradients
 ) -> list[Tensor]:
     plan = find_plan(key)
     return _fake_results(plan, plan.backward_step(gradients), inputs)

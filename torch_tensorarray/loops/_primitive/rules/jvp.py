@@ -29,7 +29,7 @@ class _OrdinaryZeros(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         is_special = op.name() == "aten::_efficientzerotensor"
         return (torch.ops.aten.zeros.default if is_special else op)(*args, **(kwargs or {}))
 

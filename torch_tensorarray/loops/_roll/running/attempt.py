@@ -145,7 +145,7 @@ class Attempt:
         self.step.device = device = [*tensors, *self.xs, self.step][0].device
         return [as_tensor(leaf, device) for leaf in leaves]
 
-    def run(self, flag: Any, listener: Any) -> Obstacle | tuple[Place, ...] | None:
+    def run(self, flag: Tensor | bool, listener: Any) -> Obstacle | tuple[Place, ...] | None:
         """Returns further places, if the step has assigned any."""
         users, own = self._places()
         if isinstance(carry := self._first_carry([*users, *own]), Obstacle):
@@ -174,7 +174,7 @@ class Attempt:
         self._store(last, list(results[1] or ()), note.added, len(users), before)
         return None
 
-    def _loop(self, carry: list[Tensor], flag: Any, listener: Any) -> Any:
+    def _loop(self, carry: list[Tensor], flag: Tensor | bool, listener: Any) -> Any:
         step, is_inner = self.step, is_dynamo_compiling() and is_in_a_step()
         checkpoint = 0 if is_inner else Options(*self.site.options).checkpoint
         if step.exit is None:
@@ -190,7 +190,7 @@ class Attempt:
         return None if found is None else (found[-1], None)
 
     def _store(
-        self, carry: list[Tensor], ys: Any, added: Any, count: int, before: list[int]
+        self, carry: list[Tensor], ys: list[Tensor], added: Any, count: int, before: list[int]
     ) -> None:
         start = 0
         for place, form, size, constants in self.step.carried[:count]:
@@ -226,7 +226,7 @@ def _goes_on(carry: list[Tensor]) -> Tensor:
     return carry[0] == 0
 
 
-def _holds_parts_of_a_model(value: Any) -> bool:
+def _holds_parts_of_a_model(value: object) -> bool:
     """Such as layers, or a state for each."""
     if isinstance(value, (nn.Module, str)):
         return True

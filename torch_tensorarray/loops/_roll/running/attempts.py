@@ -38,7 +38,7 @@ def _is_inner() -> bool:
     return is_dynamo_compiling() and is_in_a_step()
 
 
-def is_worth_a_node(length: Any) -> bool:
+def is_worth_a_node(length: int) -> bool:
     """For a loop in a graph, or under any other tracer."""
     if not (is_dynamo_compiling() or _rolled.is_exporting()):
         return False
@@ -46,7 +46,7 @@ def is_worth_a_node(length: Any) -> bool:
     return isinstance(length, Tensor) or not statically_known_true(length < fewest)
 
 
-def _is_plain_data(value: Any, depth: int = 2) -> bool:
+def _is_plain_data(value: object, depth: int = 2) -> bool:
     if isinstance(value, ModuleType):
         return not value.__name__.startswith("torch")
     if isinstance(value, Rows):
@@ -104,8 +104,13 @@ def _memory_of(tensors: list[Tensor]) -> set[int]:
 
 
 def _attempts(
-    loop: Any, site: Site, lanes: Any, flag: Any, extra: list[Place], listener: Listener
-) -> Any:
+    loop: Any,
+    site: Site,
+    lanes: Lanes | None,
+    flag: Tensor | bool,
+    extra: list[Place],
+    listener: Listener,
+) -> Obstacle | None:
     """`extra` gains the places that the step turns out to assign."""
     if not (listener.memory and listener.memory.has_rolled) and _has_no_tensors(loop, site, lanes):
         return Obstacle(NOT_STEPS, may_settle=False, is_silent=True)
@@ -119,7 +124,7 @@ def _attempts(
         extra += outcome
 
 
-def in_a_graph(loop: Any, lanes: Lanes | None, flag: Any) -> Obstacle | None:
+def in_a_graph(loop: Any, lanes: Lanes | None, flag: Tensor | bool) -> Obstacle | None:
     site = Site(*loop.literal)
     if not (is_dynamo_compiling() or _rolled.is_exporting()):
         return Obstacle("it is being traced", may_settle=False, is_silent=True)
@@ -192,7 +197,7 @@ def _state_of(loop: Any, known: Memory) -> Any:
     return loop.tries, torch.is_grad_enabled(), *kinds
 
 
-def eagerly(loop: Any, lanes: Lanes | None, flag: Any) -> Obstacle | None:
+def eagerly(loop: Any, lanes: Lanes | None, flag: Tensor | bool) -> Obstacle | None:
     known: Memory = loop.memory
     site = known.site
     if loop.unsettled is not None:  # The plain step has not raised, so that was no mistake.

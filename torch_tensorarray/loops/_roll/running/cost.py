@@ -2,10 +2,10 @@
 
 import math
 import re
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ...._torch.control_flow import dynamo_bypassing_wrapper
 from ...._torch.dynamo import current_graph, current_output
@@ -18,7 +18,7 @@ _PRODUCTS = re.compile("mm|matmul|linear|conv|einsum|cell|attention")
 _TERMS_FOR_AN_ELEMENT = 16  # A product takes about as long for these as another call for one.
 
 
-def _work(node: Any) -> int:
+def _work(node: Node) -> int:
     """The elements of its result, and for a product about how many terms each has."""
     result, operands = example(node), [example(other) for other in node.all_input_nodes]
     sizes = [_present(t.numel()) for t in operands if isinstance(t, Tensor)]
@@ -28,7 +28,7 @@ def _work(node: Any) -> int:
     return elements
 
 
-def _present(size: Any) -> int:
+def _present(size: int) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 

@@ -57,7 +57,7 @@ class ListInStep:
     def refuse(self, what: str) -> None:
         cannot_roll(f"it {what}, `{self.name}`")
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         form, leaves, constants = take_apart(value)
         if constants or not leaves:
             self.refuse(

@@ -49,7 +49,7 @@ class Deferred:
         self.function, self.args, self.kwargs, self.lanes = function, args, kwargs, lanes
 
 
-def plain(items: Any) -> Any:
+def plain(items: object) -> Any:
     """What the loop's header would have given."""
     if not isinstance(items, Deferred):
         return items
@@ -82,13 +82,13 @@ def length_of(lanes: Lanes) -> Any:
     return first
 
 
-def item_at(lanes: Lanes, number: int) -> Any:
+def item_at(lanes: Lanes, number: int) -> object:
     return (
         lanes.at(number) if isinstance(lanes, Lane) else tuple([item_at(p, number) for p in lanes])
     )
 
 
-def _counting(start: Any, stop: Any = None, step: int = 1) -> Lane:
+def _counting(start: int, stop: Any = None, step: int = 1) -> Lane:
     start, stop = (0, start) if stop is None else (start, stop)
     length = stop - start if step == 1 else -((start - stop) // step)
     if not isinstance(length, Tensor):  # Neither of these makes a condition of a symbol's value.
@@ -151,7 +151,7 @@ def _lanes_of_call(function: Any, args: Any, kwargs: Any) -> Lanes | None:
     return None
 
 
-def header(owner: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def header(owner: object, function: Any, /, *args: Any, **kwargs: object) -> Any:
     """`function(...)`, or else the call of the method of `owner` that has the name `function`."""
     if function is range and not kwargs and not is_dynamo_compiling():
         if not binding.is_tracing():

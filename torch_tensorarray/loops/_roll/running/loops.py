@@ -47,7 +47,14 @@ def _is_in_a_graph() -> bool:
 class Loop:
     holds_users_state = True
 
-    def __init__(self, site: Any, step: Any, names: Any, test: Any, memory: Memory | None) -> None:
+    def __init__(
+        self,
+        site: Any,
+        step: Callable[..., Any],
+        names: Callable[..., Any],
+        test: Callable[..., Any] | None,
+        memory: Memory | None,
+    ) -> None:
         self.literal, self.memory = site, memory
         self.step, self.names, self.test = step, names, test
         self.is_plain = False  # Whether that is decided.
@@ -61,7 +68,7 @@ class Loop:
             if memory.last_steps < fewest and not memory.is_strict:
                 self.patience = _PATIENCE * fewest
 
-    def rolls(self, lanes: Lanes | None, flag: Any) -> bool:
+    def rolls(self, lanes: Lanes | None, flag: Tensor | bool) -> bool:
         """Whether it has taken all the steps that were left."""
         if is_dynamo_compiling():
             from . import attempts
@@ -88,7 +95,13 @@ class Loop:
 
 class For(Loop):
     def __init__(
-        self, site: Any, step: Any, names: Any, memory: Any, items: Any, lanes: Lanes
+        self,
+        site: Any,
+        step: Callable[..., Any],
+        names: Callable[..., Any],
+        memory: Memory | None,
+        items: object,
+        lanes: Lanes,
     ) -> None:
         super().__init__(site, step, names, None, memory)
         self.items, self.lanes = items, lanes
@@ -105,7 +118,7 @@ class For(Loop):
             self.is_plain |= isinstance(lane.source, list) and len(lane.source) != lane.length
         return self.taken == 0 or self.taken < headers.length_of(self.lanes)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         has_items = self.is_plain or self._has_items()
         if has_items and not self.is_plain and self.taken >= self.patience:
             if self.rolls(self.lanes, True):
@@ -124,7 +137,9 @@ class For(Loop):
             raise
 
 
-def steps(site: Any, step: Callable[..., None], names: Callable[..., Any], items: Any) -> Any:
+def steps(
+    site: Any, step: Callable[..., None], names: Callable[..., object], items: object
+) -> object:
     """What a `for` loop goes through in place of `items`: those of its steps that run plain."""
     if _is_in_a_graph():
         from . import attempts
@@ -146,7 +161,13 @@ def steps(site: Any, step: Callable[..., None], names: Callable[..., Any], items
 
 
 class While(Loop):
-    def __init__(self, site: Any, step: Any, names: Any, test: Any) -> None:
+    def __init__(
+        self,
+        site: Any,
+        step: Callable[..., Any],
+        names: Callable[..., Any],
+        test: Callable[..., Any],
+    ) -> None:
         memory = None if _is_in_a_graph() else _memory_of(site)
         super().__init__(site, step, names, test, memory)
         if memory is not None and memory.fewest[torch.is_grad_enabled()] == math.inf:

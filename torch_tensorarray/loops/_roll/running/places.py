@@ -1,7 +1,7 @@
 """Where a loop keeps its state: in variables, attributes, and the items of containers."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -57,7 +57,7 @@ def write(place: Place, value: object) -> None:
         object.__setattr__(owner, key, value)
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, str]]:
+def _parts(value: object) -> Iterator[tuple[Any, str]]:
     if isinstance(value, (dict, list, tuple, collections.deque)):
         keys = value if isinstance(value, dict) else range(len(value))
         yield from ((key, ITEM) for key in keys if isinstance(key, (int, str)))
@@ -69,7 +69,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, str]]:
         yield from ((name, ATTRIBUTE) for name in getattr(value, "__dict__", ()))
 
 
-def follow(names: Any, path: Path) -> Place | None:
+def follow(names: Callable[..., Any], path: Path) -> Place | None:
     """The place at its end, in this call."""
     owner = names
     try:
@@ -80,7 +80,7 @@ def follow(names: Any, path: Path) -> Place | None:
         return None
 
 
-def path_to(names: Any, variables: tuple[str, ...], place: Place) -> Path | None:
+def path_to(names: Callable[..., Any], variables: tuple[str, ...], place: Place) -> Path | None:
     """So that a later call finds its own such place, with no trace."""
     if place[2] == VARIABLE:
         return (place[1:],)

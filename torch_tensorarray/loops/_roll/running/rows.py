@@ -18,7 +18,7 @@ class Rows:
     is_spent = False  # Whether a join may have its memory.
 
     def __init__(
-        self, items: list[Any] | tuple[()] | None = None, earlier: tuple[Any, ...] = ()
+        self, items: list[object] | tuple[()] | None = None, earlier: tuple[object, ...] = ()
     ) -> None:
         self.earlier, self.items = earlier, items if isinstance(items, list) else []
         self.kind: Any = tuple if isinstance(items, tuple) else list  # What it stands for.
@@ -61,7 +61,7 @@ class Rows:
         else:
             self.in_step.add(value)
 
-    def extend(self, values: Iterable[Any]) -> None:
+    def extend(self, values: Iterable[object]) -> None:
         if self.in_step is None:
             self.items.extend(values)
         else:
@@ -79,7 +79,7 @@ class Rows:
         total.extend(() if is_at_the_front else more)
         return total
 
-    def __iadd__(self, values: Iterable[Any]) -> Any:
+    def __iadd__(self, values: Iterable[object]) -> Any:
         if self.kind is tuple:
             return self.plus(values, is_at_the_front=False)
         self.extend(values)
@@ -88,7 +88,7 @@ class Rows:
     def __imul__(self, count: int) -> Any:
         return operator.imul(self.released(), count)
 
-    def insert(self, index: int, value: Any) -> None:
+    def insert(self, index: int, value: object) -> None:
         """Rewritten code calls it only for the front."""
         if self.in_step is not None:
             self.in_step.add(value)
@@ -170,7 +170,7 @@ class Rows:
         bound = bound if isinstance(bound, (int, torch.SymInt)) else operator.index(bound)
         return bound + self.length() if bound < 0 else bound
 
-    def applied(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def applied(self, function: Callable[..., object], *args: object, **kwargs: object) -> Any:
         """`function(self, ...)`, for one that keeps none of the elements."""
         if function is builtins.len:
             return self.length()
@@ -181,7 +181,7 @@ class Rows:
         is_as_it_is = not self.earlier and (function is torch.stack or function is torch.cat)
         return function(self.items if is_as_it_is else self.elements(), *args, **kwargs)
 
-    def _joined(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _joined(self, function: Callable[..., object], args: Any, kwargs: Any) -> Any:
         """None where the elements one by one give another result, or the right error."""
         parts, options = self.parts(), [*args, *kwargs.values()]
         blocks = [part.only_tensor() for part in parts if not isinstance(part, list)]

@@ -24,7 +24,7 @@ class Source(NamedTuple):
     table: Block | None  # What the position is an index of, if anything.
 
 
-def _holds(condition: Any) -> bool:
+def _holds(condition: bool) -> bool:
     return condition is True or (condition is not False and statically_known_true(condition))
 
 
@@ -52,7 +52,7 @@ class Sources:
     """
 
     def __init__(
-        self, taken: int, count: Any, can_stop: bool, changed: list[Any], is_eager: bool
+        self, taken: int, count: Any, can_stop: bool, changed: list[object], is_eager: bool
     ) -> None:
         self.is_eager = is_eager
         self.taken, self.count, self.can_stop, self.changed = taken, count, can_stop, changed
@@ -63,7 +63,7 @@ class Sources:
         self.item: Any = None  # Its shape: the number of a source, or a tuple of shapes.
         self.rows: dict[int, int] = {}  # The source for each `RowUse` that has one.
 
-    def _rows_for(self, tensor: Tensor, first: Any, stride: int) -> Tensor:
+    def _rows_for(self, tensor: Tensor, first: int, stride: int) -> Tensor:
         """A slice's backward costs all of the tensor, so none is taken without need."""
         count, distance = self.count, abs(stride)
         if not (distance == 1 and _holds(count == tensor.shape[0])):

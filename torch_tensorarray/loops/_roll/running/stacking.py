@@ -9,13 +9,14 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._capture.python.numbers import tensor_for
 from ..._plain import NUMBER_DTYPES
+from ..._step.groups import Tensors
 from .forms import TENSOR, Block, are_same_forms, kind_of
 from .rows import Rows
 
 _TYPE = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
-def _are_alike(tensors: Any, skipped: int = 0) -> bool:
+def _are_alike(tensors: Tensors, skipped: int = 0) -> bool:
     first = tensors[0]
     if not (skipped or is_dynamo_compiling()):  # With no Python for each.
         return len(set(map(_TYPE, tensors))) == 1
@@ -55,7 +56,7 @@ def _of_elements(elements: Any) -> Block | None:
     return None
 
 
-def block_of(source: Any) -> Block | None:
+def block_of(source: object) -> Block | None:
     """For a tensor, a list, a tuple or a `Rows`. None if it is empty."""
     if isinstance(source, Tensor):
         return Block(TENSOR, [source])

@@ -1,10 +1,13 @@
 """The step that `scan` or `while_loop` gets: it puts the carry in its places, and runs the body."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...._torch.dynamo import Frame
 from ...._tracing import tracer
 from ...._tracing.tracer import for_real
 from ..._capture.branches.markers import perhaps, select
@@ -68,21 +71,21 @@ class Filling(NamedTuple):
     is_eager: bool
 
 
-def _following_python(frame: Any) -> Any:
+def _following_python(frame: Frame) -> AbstractContextManager[object]:
     return traced.following_python(frame)
 
 
-def _with_numbers(function: Any, *arguments: Any) -> Any:
+def _with_numbers(function: Callable[..., Any], *arguments: object) -> Any:
     tracer.remember("has_numbers", True)
     return function(*arguments)
 
 
-def call_like_a_body(function: Any, *arguments: Any) -> Any:
+def call_like_a_body(function: Callable[..., Any], *arguments: object) -> Any:
     """Under Dynamo: its branches on data are followed, and its loops are rolled."""
     return call_within(_following_python, _with_numbers, function, *arguments)
 
 
-def _shaped(shape: Any, leaves: list[Any]) -> Any:
+def _shaped(shape: Any, leaves: list[object]) -> Any:
     """`shape` has the number of a leaf, or a tuple of shapes."""
     return leaves[shape] if isinstance(shape, int) else tuple([_shaped(s, leaves) for s in shape])
 
@@ -92,7 +95,13 @@ class Step:
 
     holds_users_state = True
 
-    def __init__(self, body: Any, names: Any, test: Any, exit: Place | None) -> None:
+    def __init__(
+        self,
+        body: Callable[..., Any],
+        names: Callable[..., Any],
+        test: Callable[..., Any] | None,
+        exit: Place | None,
+    ) -> None:
         self.body, self.names, self.test, self.exit = body, names, test, exit
         self.cursor = Cursor()
         self.sources: list[Source] = []
@@ -110,10 +119,12 @@ class Step:
         self.hides_edits = False  # Whether it is in a graph, and has copies among its sources.
         self.device = torch.device("cpu")
 
-    def __call__(self, carry: list[Tensor], x: Any = None) -> tuple[list[Tensor], Any]:
+    def __call__(
+        self, carry: list[Tensor], x: list[Tensor] | None = None
+    ) -> tuple[list[Tensor], Any]:
         return call_like_a_body(Step._take, self, carry, x)
 
-    def _take(self, carry: list[Tensor], x: Any) -> tuple[list[Tensor], Any]:
+    def _take(self, carry: list[Tensor], x: list[Tensor] | None) -> tuple[list[Tensor], Any]:
         if self.guesses is not None:
             tracer.remember("guesses", self.guesses)
         traced.mark_heap()
@@ -170,7 +181,7 @@ class Step:
             filling.list.log = Log()
         return given
 
-    def _run_body(self, x: Any) -> None:
+    def _run_body(self, x: list[Tensor] | None) -> None:
         positions: list[Any] = []
         cursor, leaves, rows = self.cursor, [], list(x or ())
         for stride, form, size, table in self.sources:
@@ -199,7 +210,7 @@ class Step:
             write(exit, FINISHED)
 
     def _new_carry(
-        self, carry: list[Tensor], given: list[Any], values: list[Any], causes: list[str]
+        self, carry: list[Tensor], given: list[object], values: list[object], causes: list[str]
     ) -> list[Tensor]:
         tensors: list[Tensor] = []
         for (place, form, count, constants), old, new in zip(self.carried, given, values):
@@ -214,7 +225,7 @@ class Step:
         return tensors
 
     def _check_names(
-        self, carry: list[Tensor], new: list[Tensor], fresh: Any, causes: list[str]
+        self, carry: list[Tensor], new: list[Tensor], fresh: tuple[str, ...], causes: list[str]
     ) -> None:
         """A carry that is a copy, where the plain loop's is another name, would miss an edit."""
         places = [carried.place for carried in self.carried for _ in range(carried.size)]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ from ...._torch.dynamo import (
 from ...._torch.patches import assignable_namespaces, inlining_in_place_of, with_substitute
 from ...._tracing.tracer import present_value
 from ..._capture.branches.paths import Paths
-from ..._capture.python.heap import CELL, Change, Heap, is_from_outside
+from ..._capture.python.heap import CELL, Change, Heap, Snapshot, is_from_outside
 from ..functions import helper, with_rolled_loops
 from ..site import Options
 from .places import ATTRIBUTE, ITEM
@@ -38,7 +37,7 @@ def helper_in_a_graph(
     return with_substitute(function, choose)
 
 
-def _marks() -> tuple[Heap, list[Any]]:
+def _marks() -> tuple[Heap, list[Snapshot]]:
     heap = Heap.of(current_output())
     return heap, vars(heap).setdefault("marks", [])
 
@@ -57,7 +56,7 @@ def restore_first_mark() -> bool:
     return True
 
 
-def _place_or_cause(frame: Frame, change: Change) -> Any:
+def _place_or_cause(frame: Frame, change: Change) -> VariableTracker:
     owner, attribute, key = change
     if attribute == CELL:
         return "it assigns a variable of another function"

@@ -147,7 +147,7 @@ class ListUses:
                     ):
                         self.displays.setdefault(name, []).extend(found)
 
-    def _is_in(self, node: ast.AST, kinds: Any) -> bool:
+    def _is_in(self, node: ast.AST, kinds: tuple[type, ...]) -> bool:
         while node := self.parents.get(node):  # type: ignore[assignment]
             if isinstance(node, kinds):
                 return True
@@ -174,7 +174,7 @@ class ListUses:
         place = 1 if last_name(parent.func) == "enumerate" else parent.args.index(node)
         return True, _part_of(target, place)
 
-    def _use(self, name: ast.Name) -> tuple[Any, Use]:
+    def _use(self, name: ast.Name) -> tuple[ast.AST, Use]:
         node: Any = name
         parent = self.parents[node]
         if self.depths[name.id] == 2:
@@ -226,7 +226,7 @@ class ListUses:
         is_its_own = is_its_own and self.roots[node.id] == {node.id}
         return is_assigned and is_a_display and is_its_own and not is_walked
 
-    def _use_of_a_container(self, name: ast.Name, parent: Any) -> Use:
+    def _use_of_a_container(self, name: ast.Name, parent: ast.AST) -> Use:
         if isinstance(parent, ast.Call) and last_name(parent.func) == "len":
             return Use.ALIAS
         if not isinstance(parent, ast.Attribute):
@@ -244,7 +244,7 @@ class ListUses:
     def _is_called(self, node: ast.AST) -> bool:
         return getattr(self.parents[node], "func", None) is node
 
-    def _use_of_a_list(self, node: Any, parent: Any) -> Use:
+    def _use_of_a_list(self, node: ast.AST, parent: Any) -> Use:
         if self._grows_by_operator(node):
             return Use.APPEND
         if self.is_replaced_by_a_sum(node):
@@ -274,7 +274,7 @@ class ListUses:
             return Use.TRUTH
         return Use.COPY if self._only_reaches_a_join(node) else Use.OTHER
 
-    def _chain(self, node: Any) -> Iterator[ast.AST]:
+    def _chain(self, node: ast.AST) -> Iterator[ast.AST]:
         """That expression, its subscripts and attributes, and the call or statement around them."""
         yield node
         parent = self.parents[node]

@@ -60,7 +60,7 @@ def _declarations(facts: Facts, loop: Loop) -> list[ast.stmt]:
     return statements("\n".join(lines or ["pass"]), loop)
 
 
-def _lazy(node: Any) -> Any:
+def _lazy(node: ast.expr) -> ast.expr:
     """So that `zip` and its kin do not take their tensors apart before anything has rolled."""
     if not (isinstance(node, ast.Call) and last_name(node.func) in _LAZY_HEADERS):
         return node
@@ -83,7 +83,7 @@ def _sees_the_frame(node: ast.AST) -> bool:
 
 class _Function:
     def __init__(
-        self, node: ast.FunctionDef, file: str, options: Options, scope: dict[str, Any]
+        self, node: ast.FunctionDef, file: str, options: Options, scope: dict[str, object]
     ) -> None:
         self.node, self.file, self.options, self.scope = node, file, options, scope
         self.first_parameter = next(
@@ -143,7 +143,7 @@ class _Function:
         return before
 
 
-def _may_be_a_helper(function: ast.expr, scope: dict[str, Any], local_names: set[str]) -> bool:
+def _may_be_a_helper(function: ast.expr, scope: dict[str, object], local_names: set[str]) -> bool:
     """Methods of other objects than `self` are left alone: nearly all are those of tensors."""
     if isinstance(function, ast.Name):
         return (
@@ -161,7 +161,7 @@ def _may_be_a_helper(function: ast.expr, scope: dict[str, Any], local_names: set
     )
 
 
-def _follow_calls(function: ast.FunctionDef, scope: dict[str, Any], options: Options) -> bool:
+def _follow_calls(function: ast.FunctionDef, scope: dict[str, object], options: Options) -> bool:
     """So that the loops of helpers roll too. Within a step, Dynamo sees to that."""
     nodes = list(in_scope(function.body))
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
@@ -179,7 +179,7 @@ def _follow_calls(function: ast.FunctionDef, scope: dict[str, Any], options: Opt
     return bool(calls)
 
 
-def rewritten(code: CodeType, scope: dict[str, Any], options: Options) -> CodeType | None:
+def rewritten(code: CodeType, scope: dict[str, object], options: Options) -> CodeType | None:
     """None if there is nothing to change. `scope` has the function's globals."""
     source = Source(code, scope)
     function = source.function

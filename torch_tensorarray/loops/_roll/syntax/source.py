@@ -46,7 +46,7 @@ def _definitions(node: ast.AST) -> Iterator[Any]:
             yield from _definitions(child)
 
 
-def _surroundings(scope: Any, code: CodeType) -> ast.stmt | None:
+def _surroundings(scope: ast.AST, code: CodeType) -> ast.stmt | None:
     """The definition within its classes and functions, which decide how its names are resolved."""
     for node in _definitions(scope):
         if _is_the_definition(node, code):
@@ -95,7 +95,7 @@ _NAMES = "co_names", "co_varnames", "co_freevars"
 class Source:
     """`function` is a copy of that code's definition, which may be changed."""
 
-    def __init__(self, code: CodeType, scope: dict[str, Any]) -> None:
+    def __init__(self, code: CodeType, scope: dict[str, object]) -> None:
         if code.co_name == "<lambda>":
             raise NoSource("a lambda cannot be rewritten; roll the function that it calls")
         if not (lines := linecache.getlines(code.co_filename, scope)):

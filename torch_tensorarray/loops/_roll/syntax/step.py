@@ -17,7 +17,7 @@ class _ForTracing(ast.NodeTransformer):
         self.growing = {name for name, *_ in facts.site.growing}
         self.unwrapped: set[ast.Name] = set()
 
-    def visit(self, node: Any) -> Any:
+    def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.ClassDef) or (isinstance(node, FUNCTIONS) and not self.growing):
             return node
         return super().visit(node)
@@ -28,19 +28,19 @@ class _ForTracing(ast.NodeTransformer):
             return statements("pass", node)
         return self.visit(ast.copy_location(ast.Assign([node.target], node.value), node))
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call) -> ast.AST:
         if ast.unparse(node) == "super()" and self.first_parameter:
             return expression(f"super(__class__, {self.first_parameter})", node)
         return self.generic_visit(node)
 
-    def visit_Assign(self, node: Any) -> Any:
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
         for call, name, _ in growths(node):
             if name in self.growing:
                 call.args, call.keywords = [call.func, call.args[0].elts[1]], []
                 call.func = expression("GROWING.extended", call, GROWING=self._as_it_is(name, call))
         return self.generic_visit(node)
 
-    def visit_Compare(self, node: ast.Compare) -> Any:
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_about_none = is_compared_with_none(node) and isinstance(node.left, ast.Name)
         return node if is_about_none else self.generic_visit(node)
 
@@ -49,13 +49,13 @@ class _ForTracing(ast.NodeTransformer):
         self.unwrapped.add(node)
         return node
 
-    def visit_Name(self, node: ast.Name) -> Any:
+    def visit_Name(self, node: ast.Name) -> ast.AST:
         is_read = isinstance(node.ctx, ast.Load) and node not in self.unwrapped
         return (
             expression(f"{node.id}.whole()", node) if is_read and node.id in self.growing else node
         )
 
-    def visit_Subscript(self, node: Any) -> Any:
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if getattr(node.value, "id", None) in self.growing:
             node.slice = self.visit(node.slice)
             return node
@@ -107,7 +107,7 @@ def step_body(loop: Loop, facts: Facts, first_parameter: str | None) -> list[ast
     return for_tracing(ast.Module(body, []), facts, first_parameter).body
 
 
-def for_tracing(node: Any, facts: Facts, first_parameter: str | None) -> Any:
+def for_tracing(node: ast.AST, facts: Facts, first_parameter: str | None) -> Any:
     return _ForTracing(facts, first_parameter).visit(node)
 
 

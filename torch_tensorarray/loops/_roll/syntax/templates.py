@@ -6,18 +6,18 @@ from typing import Any
 
 
 class _Filling(ast.NodeTransformer):
-    def __init__(self, parts: dict[str, Any]) -> None:
+    def __init__(self, parts: dict[str, object]) -> None:
         self.parts = parts
 
     def visit_Name(self, node: ast.Name) -> Any:
         return self.parts.get(node.id, node)
 
-    def visit_Expr(self, node: ast.Expr) -> Any:
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         block = self.parts.get(getattr(node.value, "id", ""))
         return block if isinstance(block, list) else self.generic_visit(node)
 
 
-def statements(text: str, at: Any, **parts: Any) -> list[Any]:
+def statements(text: str, at: Any, **parts: object) -> list[Any]:
     """A traceback shows them as the first line of `at`."""
     tree = ast.parse(textwrap.dedent(text))
     for node in ast.walk(tree):
@@ -27,7 +27,7 @@ def statements(text: str, at: Any, **parts: Any) -> list[Any]:
     return _Filling(parts).visit(tree).body
 
 
-def expression(text: str, at: ast.AST, **parts: Any) -> Any:
+def expression(text: str, at: ast.AST, **parts: object) -> Any:
     return statements(text, at, **parts)[0].value
 
 

@@ -35,7 +35,7 @@ class AtenStep:
     """
 
     def __init__(
-        self, function: Function, carries: Tensors, xs: Tensors, constants: Sequence[Any]
+        self, function: Function, carries: Tensors, xs: Tensors, constants: Sequence[object]
     ) -> None:
         self.counts = len(carries), len(xs)
 
@@ -58,7 +58,7 @@ class AtenStep:
         for node in graph.find_nodes(op="call_function", target=_aten.lift_fresh_copy.default):
             node.target = _aten.clone.default
 
-    def __call__(self, *operands: Any) -> list[Tensor]:
+    def __call__(self, *operands: object) -> list[Tensor]:
         """From the carries, the rows and the constants to the new carries and the `ys`."""
         results = Interpreter(self.module).run(initial_env=dict(zip(self.inputs, operands)))
         return list(results)

@@ -47,7 +47,7 @@ def _apart(operands: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def while_loop(
-    step: Callable[..., Tensors], carries: Tensors, constants: Sequence[Any]
+    step: Callable[..., Tensors], carries: Tensors, constants: Sequence[object]
 ) -> list[Tensor]:
     """Goes on while the first carry is true."""
     starts, body = tuple(map(_first_carry, carries)), lambda *operands: tuple(step(*operands))
@@ -62,7 +62,7 @@ def branch(step: AtenStep, flag: Tensor, carries: Tensors) -> list[Tensor]:
     return list(cond_op(flag, lambda *given: tuple(step(*given)), leave_alone, operands))
 
 
-def refusing_backward(results: Tensors, operands: Sequence[Any]) -> list[Tensor]:
+def refusing_backward(results: Tensors, operands: Sequence[object]) -> list[Tensor]:
     """Adds a zero whose backward raises. The program may have only torch's own operators.
 
     The zero passes through a while_loop of no steps, whose step always fails. Torch takes that step
@@ -140,7 +140,7 @@ def scan(
     if _may_be_short(xs, skipped) or not (has_gradients or (has_ys and not is_training)):
         return list(_scan_by_while_loop(step, carries, xs, skipped))
 
-    def body(unused: Tensor, *operands: Any) -> list[Tensor]:
+    def body(unused: Tensor, *operands: object) -> list[Tensor]:
         return [unused.clone(), *step(*operands)]
 
     rows = [x[skipped:] if skipped else x for x in xs]
