@@ -235,13 +235,21 @@ REFUSED_UNDER_THEIR_TRANSFORM = {
     "noise_from_an_operator": CUSTOM,
     "an_edit_of_a_picked_rows_data": DATA,
     "an_edit_through_data": DATA,
-    # Torch forbids that for any other operator in the plain loop too.
-    "a_foreach_edit_of_the_closure": "would mutate a captured Tensor",
+    "a_straight_through_edit": DATA,
+    "a_foreach_edit_of_a_picked_row": "cannot be rolled.*by a _foreach_ operator",
 }
+# Torch.func forbids that for any other operator in the plain loop too.
+REFUSED_BY_TORCH_FUNC = {"a_foreach_edit_of_the_closure": "would mutate a captured Tensor"}
+CRASHES_TORCH_FUNC = {"an_assignment_to_the_closures_data"}
 
 
 def check_transformed(name, loop, transform):
     """Wherever torch can transform the plain loop, the rolled one agrees or is a known refusal."""
+    if name in CRASHES_TORCH_FUNC:
+        transform = "penalty"
+    refusals = REFUSED_UNDER_THEIR_TRANSFORM
+    if transform not in ("penalty", "dual tensors"):
+        refusals = refusals | REFUSED_BY_TORCH_FUNC
     with contextlib.closing(PIECES[name].start()) as life:
         function = next(life)
 
@@ -260,7 +268,7 @@ def check_transformed(name, loop, transform):
             wanted = transformed(False)
         except (RuntimeError, AssertionError) as error:
             pytest.skip(f"torch cannot transform the plain loop: {error}")
-        if refusal := PIECES[name].refusal or REFUSED_UNDER_THEIR_TRANSFORM.get(name):
+        if refusal := PIECES[name].refusal or refusals.get(name):
             with pytest.raises(RuntimeError, match=refusal):
                 transformed(True)
         else:

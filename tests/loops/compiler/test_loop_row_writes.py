@@ -308,8 +308,8 @@ def test_a_step_costs_its_rows(edit, axis, random, programs):
 )
 def test_each_kind_of_loop(loop, edit, random, programs):
     assert_like_plain(rolled, loop(edit), *arguments(random, EDITS[edit]))
-    # There it edits nothing, and each step drops a whole new tensor, as in the plain loop.
-    if (loop, edit) != (in_the_closure, functional):
+    # There these edit nothing, and each step drops a whole new tensor, as in the plain loop.
+    if loop is not in_the_closure or edit not in (functional, scatters_of_views):
         assert_costs_rows(programs)
 
 

@@ -19,7 +19,7 @@ from ..dynamo.graphs import calls_in, example, is_the_users, name_of
 from ..errors.refusals import NO_DERIVATIVES_IN_EXPORT, Account
 from ..gradients.functions import FUNCTION, function_marker
 from ..tensors.prefixes import stretch
-from ..tensors.views import data_with_a_version
+from ..tensors.views import count_edit, data_with_a_version
 from ..tracing.mode import gradient
 
 
@@ -39,6 +39,7 @@ _ONLY_FOR_BACKWARD = {
     stretch.__name__: "takes a slice whose length varies",
     "_get_data_attr": "uses .data",
     data_with_a_version.__name__: "uses .data",
+    count_edit.__name__: "edits a row at a counter by a _foreach_ operator",
 }
 
 

@@ -134,7 +134,7 @@ def _examples(nodes: Iterable[Node]) -> list[Tensor]:
 
 
 @torch.fx.node.has_side_effect
-def _count_edit(tensors: list[Tensor]) -> None:
+def count_edit(tensors: list[Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
@@ -168,7 +168,7 @@ def _link_edited_rows(graph: torch.fx.Graph) -> None:
         if node.target is get_data_attr and any(map(_version, _examples([node]))):
             node.target, is_edited = data_with_a_version, True
         elif edits_a_list(name):
-            _call_after(node, _count_edit, node.args[0])
+            _call_after(node, count_edit, node.args[0])
             is_edited = True
     if not is_edited:
         return
