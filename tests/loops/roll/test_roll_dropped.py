@@ -196,3 +196,50 @@ def test_a_loop_under_no_grad_has_a_history_only_where_it_keeps_a_tensor(device)
         if source is not None:
             gradients = torch.autograd.grad(got.sum(), leaves, allow_unused=True)
             assert gradients[source].tolist() == [2] * 4 and gradients[1 - source] is None
+
+
+def reset_at_times(first, x):
+    h = first
+    for row in x:
+        h = (h + row).tanh()
+        if row[0] > 5:
+            h = first
+    return h
+
+
+def stopped_at_times(first, x):
+    h, ys = first, []
+    for row in x:
+        if row[0] > 5:
+            break
+        ys.append(h := (h + row).tanh())
+    return h, torch.stack(ys)
+
+
+@pytest.mark.rotated(2)
+@pytest.mark.parametrize(
+    ("function", "is_compiled"),
+    [(reset_at_times, False), (reset_at_times, True), (stopped_at_times, False)],
+)
+def test_inference_from_a_learned_state_needs_no_gradient(function, is_compiled):
+    first, x, rolled = weights(4), torch.rand(9, 4), roll(function, strict=True)
+    x[6, 0] = 9
+    rolled = torch.compile(rolled, backend="aot_eager", fullgraph=True) if is_compiled else rolled
+    for mode in (torch.no_grad, torch.inference_mode, torch.no_grad):
+        with mode():
+            got, wanted = rolled(first, x), function(first, x)
+        assert_close(got, wanted)
+        assert not any(t.requires_grad for t in (got if isinstance(got, tuple) else [got]))
+
+
+def test_a_graph_may_read_a_list_and_edit_another_tensor():
+    def run(x):
+        values, out = [], torch.zeros_like(x)
+        for row in x:
+            values.append(row.sin())
+        for t in reversed(range(len(x))):
+            out[t] = values[t] * 2
+        return out
+
+    x = torch.randn(9, 4)
+    assert_close(torch.compile(roll(run), backend="aot_eager", fullgraph=True)(x), run(x))

@@ -1,6 +1,7 @@
 """Python's own meaning survives `roll`, whether or not a loop rolls."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import traceback
@@ -489,6 +490,56 @@ def cache_that_is_older_than_its_source(x):
     for row in x:
         h = h * first_gain() + row
     return h
+
+
+class Scaled:
+    @functools.cache  # noqa: B019
+    def gain(self):
+        return 0.5
+
+
+@case()
+def cached_method(x):
+    owner, h = Scaled(), torch.zeros(3, 4)
+    for row in x:
+        h = h * owner.gain() + row
+    return h
+
+
+@case()
+def edited_before_two_branches(x):
+    h = torch.zeros(3, 4)
+    for row in x:
+        z = ((h + row) @ W).relu_()
+        if z.norm() > 1:
+            z = z / z.norm()
+        if row[0, 0] > 0:
+            h = z
+    return h
+
+
+@dataclasses.dataclass
+class Record:
+    h: torch.Tensor
+
+
+@case()
+def a_new_record_at_each_step(x):
+    h, log = torch.zeros(3, 4), []
+    for row in x.detach():
+        h = h / 2 + row
+        log.append(Record(h))
+    return [record.h for record in log]
+
+
+@case("no history")
+def best_item_chosen_under_no_grad(x):
+    candidates, best = [row @ W for row in x], torch.zeros(3, 4)
+    with torch.no_grad():
+        for candidate in candidates:
+            if candidate.sum() > best.sum():
+                best = candidate
+    return best
 
 
 @case("yields")

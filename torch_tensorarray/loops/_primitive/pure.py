@@ -8,16 +8,26 @@ from typing import Any
 
 import torch
 
+from ..._native import binding
 from ..._torch.functorch import peek_interpreter_stack
 from ..._torch.names import member
 from .._compiler import Plan
 from .._compiler.autodiff.inner_gradients import note_copy
 from .._compiler.autodiff.joint import EDITS_UNSEEN, layouts
 from .._step import Purpose, Step, Tensors, for_purpose, purpose, split
+from .._step.ancestry import choices_keep_history
 from .._step.numbers import Float
 from .._step.slopes import Slopes
 from . import mutations
 from .call import Call, Role
+
+
+def _can_follow_history(call: Call) -> bool:
+    """Under no_grad. A graph cannot ask what a run has chosen, and an array is one block."""
+    if purpose() is not Purpose.NONE:
+        return choices_keep_history.get()
+    is_real = not (binding.has_dispatch_mode() or torch.is_inference_mode_enabled())
+    return is_real and not call.signature.elements
 
 
 class PureFunction:
@@ -30,6 +40,7 @@ class PureFunction:
         total = len(call.signature.carries) if call.ancestry is None else call.ancestry.place
         self.count = total - call.roles.count(Role.MUTATED)  # Of the step's own carries.
         self.mutated = tuple(n for n in range(total) if n >= self.count or n in mutated)
+        self.keeps_history = call.signature.grad_mode or _can_follow_history(call)
         # Its calls find these two.
         self.fixed: dict[int, float] = {}  # The floats whose values the step has needed.
         self.is_quiet: set[int] = set()  # The mutations that move no version counter.
@@ -79,7 +90,11 @@ class PureFunction:
         before = layouts(list(watched.values()))
         counts = [self.count, self.call.roles.count(Role.MUTATED)]
         own, hidden, flows = split([copies.get(*pair) for pair in enumerate(carries)], counts)
-        new, ys = self.step.function([*own, *flows], xs, self._closure(hidden, closure))
+        token = choices_keep_history.set(self.keeps_history)
+        try:
+            new, ys = self.step.function([*own, *flows], xs, self._closure(hidden, closure))
+        finally:
+            choices_keep_history.reset(token)
         if before != layouts(list(watched.values())):
             raise RuntimeError(EDITS_UNSEEN)
         results = [*new[: self.count], *hidden]

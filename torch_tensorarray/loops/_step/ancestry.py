@@ -5,6 +5,7 @@ gradient of zeros. The plain loop gives it None, and an optimizer then leaves it
 cannot tell, since it knows no values. So the loop carries a set of inputs for each result, as bits.
 """
 
+import contextvars
 import functools
 import graphlib
 import operator
@@ -23,6 +24,11 @@ _CHOOSER, _GATES = "tensorarray_chooser", "tensorarray_gates"  # Notes on nodes 
 # A set of inputs while a step is traced. It has bits by their numbers, and tensors of bits by ~n.
 _Parts = frozenset[int]
 _NO_PARTS: _Parts = frozenset()
+
+
+# Whether a choice under no_grad keeps the history of what it chooses. If the whole loop is under
+# no_grad, that takes these sets, lest each result require a gradient that only some runs have.
+choices_keep_history = contextvars.ContextVar("choices_keep_history", default=True)
 
 
 def noted_as_a_choice(result: Tensor, chooser: Tensor) -> Tensor:

@@ -30,13 +30,18 @@ _EDITED = (
 )
 
 
+class _Source(NamedTuple):
+    tensor: Tensor
+    version: int  # When it was copied.
+    is_an_input: bool
+
+
 class _Copy(NamedTuple):
     result: Tensor
-    sources: list[tuple[Tensor, int]]  # Also those of its sources. With their versions.
-    is_of_an_input: bool
+    sources: list[_Source]  # Also those of its sources.
 
     def storages(self) -> set[Storage]:
-        return {storage_of(source) for source, _ in self.sources}
+        return {storage_of(source.tensor) for source in self.sources}
 
 
 def _version(tensor: Tensor) -> int:
@@ -75,12 +80,11 @@ class Aliases:
         for fake, copy in zip(tree_leaves(example(node)), tree_leaves(result)):
             pairs = [p for p in operands if storages_of(p[0]) & copies.get(storage_of(fake), set())]
             if pairs and all(storage_of(source) is not storage_of(copy) for _, source in pairs):
-                is_of_an_input = any(origins_of(own) & outside for own, _ in pairs)
-                sources = [(source, _version(source)) for _, source in pairs]
-                direct = {storage_of(source) for source, _ in sources}
+                sources = [_Source(t, _version(t), bool(origins_of(n) & outside)) for n, t in pairs]
+                direct = {storage_of(source.tensor) for source in sources}
                 earlier = (own for own in self.copies if storage_of(own.result) in direct)
-                sources += dict(pair for own in earlier for pair in own.sources).items()
-                self.copies.append(_Copy(copy, sources, is_of_an_input))
+                sources += {s.tensor: s for own in earlier for s in own.sources}.values()
+                self.copies.append(_Copy(copy, sources))
 
     def _other_names(self, copy: _Copy) -> set[Storage]:
         """Its sources, and their other copies. Those that were made of it look after themselves."""
@@ -96,9 +100,9 @@ class Aliases:
         used = set(map(storage_of, tree_leaves(operands)))
         for copy in self.copies:
             if _version(copy.result):
-                if copy.is_of_an_input or used & self._other_names(copy):
+                if any(s.is_an_input for s in copy.sources) or used & self._other_names(copy):
                     raise RuntimeError(_EDITED)
             elif storage_of(copy.result) in used:
-                is_strict = are_results and copy.is_of_an_input
-                if any(_version(t) != (0 if is_strict else then) for t, then in copy.sources):
-                    raise RuntimeError(_EDITED)
+                for tensor, version, is_an_input in copy.sources:
+                    if _version(tensor) != (0 if are_results and is_an_input else version):
+                        raise RuntimeError(_EDITED)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._step import Purpose, purpose
-from ..._step.ancestry import noted_as_a_choice
+from ..._step.ancestry import choices_keep_history, noted_as_a_choice
 
 
 @torch.fx.node.has_side_effect
@@ -32,7 +32,8 @@ def either(first: Tensor, second: Tensor) -> Tensor:
 def _keeping_history() -> AbstractContextManager[object]:
     """The plain loop only gives a tensor another name, so under no_grad that keeps its history."""
     is_needless = torch.is_grad_enabled() or purpose() is Purpose.EXPORT
-    return contextlib.nullcontext() if is_needless else torch.enable_grad()
+    is_on = not is_needless and choices_keep_history.get()
+    return torch.enable_grad() if is_on else contextlib.nullcontext()
 
 
 def where(flag: Tensor, if_true: Tensor, if_false: Tensor | int) -> Tensor:

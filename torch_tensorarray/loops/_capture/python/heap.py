@@ -164,7 +164,7 @@ class Heap:
             variable
             for variable in reachable(self.output, [element])
             if variable.mutation_type is not None and not variable.is_tensor()
-            if not issubclass(variable.python_type(), tuple)
+            if not issubclass(variable.python_type(), (tuple, type))
         ]
         vars(self.output).setdefault("tensorarray_elements", {}).update({id(v): v for v in found})
         return found

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -164,17 +165,20 @@ def intercepted_call(
         paths.callers.discard(frame)
     cached = vars(function).get("wrapper_obj")
     if hasattr(cached, "cache_info") and runs_users_code(frame):
-        _check_cached(frame, cached, args, kwargs)
+        owner = vars(function).get("obj")
+        _check_cached(frame, cached, args if owner is None else [owner, *args], kwargs)
 
 
-def _check_cached(frame: Frame, function: Any, args: Any, kwargs: Any) -> None:
+def _check_cached(frame: Frame, function: Callable[..., object], args: Any, kwargs: Any) -> None:
     """Dynamo has gone around the cache, whose value may be older than what it was made of."""
-    if all(v.is_python_constant() for v in (frame.stack[-1], *args, *kwargs.values())):
-        named = {name: value.as_python_constant() for name, value in kwargs.items()}
-        kept = function(*(value.as_python_constant() for value in args), **named)
-        if repr(kept) == repr(frame.stack[-1].as_python_constant()):
-            return
-    refuse_at(frame, "it calls a function with lru_cache, which has to return the same object")
+    result, given = frame.stack[-1], [v.realize() for v in (*args, *kwargs.values())]
+    is_same = result.is_python_constant()
+    if is_same and all(v.is_python_constant() or (v.source and "value" in vars(v)) for v in given):
+        real = [v.as_python_constant() if v.is_python_constant() else v.value for v in given]
+        kept = function(*real[: len(args)], **dict(zip(kwargs, real[len(args) :])))
+        is_same = repr(kept) == repr(result.as_python_constant())
+    if not is_same:
+        refuse_at(frame, "it calls a function with lru_cache, which has to return the same object")
 
 
 _PLAIN_FUNCTIONS = "UserFunctionVariable", "UserMethodVariable", "NestedUserFunctionVariable"

@@ -68,14 +68,27 @@ def sharing_of(tensor: Tensor, others: list[Tensor]) -> Sharing:
     return Sharing(*for_real(_sharing_of, tensor, others))
 
 
+def _rows(frame: Frame) -> set[Storage]:
+    (enter,) = (call for call in current_graph(frame.output).nodes if name_of(call) == "enter")
+    return set(map(storage_of, example(enter)[len(enter.args[0]) :]))
+
+
+def may_be_an_item(frame: Frame, tensor: VariableTracker, tables: VariableTracker) -> bool:
+    items = _rows(frame).union(*map(storages_of, _nodes(tables)))
+    return bool(origins_of(tensor.as_proxy().node) & items)
+
+
+def edits_any_of(frame: Frame, tensors: VariableTracker) -> bool:
+    edited = edited_storages(current_graph(frame.output))
+    return any(storages_of(node) & edited for node in _nodes(tensors))
+
+
 def hides_an_alias(
     frame: Frame, tensor: VariableTracker, own: VariableTracker, others: VariableTracker
 ) -> bool:
     """Whether it is a copy that stands for one of the others, or for an input besides `own`."""
     node = tensor.as_proxy().node
-    (enter,) = (call for call in current_graph(frame.output).nodes if name_of(call) == "enter")
-    rows = set(map(storage_of, example(enter)[len(enter.args[0]) :]))
-    hidden = (origins_of(node) - storages_of(node)) | (origins_of(node) & rows)
+    hidden = (origins_of(node) - storages_of(node)) | (origins_of(node) & _rows(frame))
     outside = _from_outside(frame, node).difference(*map(storages_of, _nodes(own)))
     return bool(hidden & outside.union(*map(origins_of, _nodes(others))))
 

@@ -85,7 +85,14 @@ class Attempt:
             found.rows,
             found.xs,
         )
-        self.copied = found.copied
+        self.copied, step.hides_edits = found.copied, len(found.copied) > 0 and not self.is_eager
+        step.tables = found.tables
+        if (
+            self.is_eager
+            and not torch.is_grad_enabled()
+            and any(t.requires_grad for t in self.copied)
+        ):
+            step.loses_history = True
         step.cursor.positions = tuple(found.positions)
         step.cursor.left = None if step.exit is None else self.count
         return True
@@ -104,7 +111,7 @@ class Attempt:
             own = lists.stand_in(rows, use, self.step.exit is not None, self.is_eager, self.room)
             if isinstance(own, Obstacle):
                 return own
-            self.copied += [] if own.table is None else own.table.stacked
+            self.step.tables += [] if own.table is None else own.table.stacked
             self.lists.append((rows, own, rows.in_step))
             self.step.fillings += [Filling(own, use, self.is_eager)] if use.growth else []
         return None
@@ -155,7 +162,6 @@ class Attempt:
         ]
         for rows, in_step, _ in self.lists:
             rows.in_step = in_step
-        self.step.hides_edits = len(self.copied) > 0 and not self.is_eager
         listener.copied, listener.obstacle = self.copied, None
         try:
             results = self._loop(carry, flag, listener)

@@ -60,6 +60,7 @@ class Sources:
         self.positions: list[Any] = []
         self.xs: list[Tensor] = []
         self.copied: list[Tensor] = []  # What the `xs` and tables are copies of.
+        self.tables: list[Tensor] = []  # Those that are copies.
         self.item: Any = None  # Its shape: the number of a source, or a tuple of shapes.
         self.rows: dict[int, int] = {}  # The source for each `RowUse` that has one.
 
@@ -84,7 +85,7 @@ class Sources:
         is_picked = self.can_stop or (lane.stride < 0 and not self.is_eager)
         if block is None or is_picked:
             self.sources.append(Source(lane.stride, None, 0, block))
-            self.copied += [] if block is None or isinstance(source, Tensor) else block.stacked
+            self.tables += [] if block is None or isinstance(source, Tensor) else block.stacked
             self.positions.append(first)
         else:
             self.sources.append(Source(None, block.form, len(block.stacked), None))

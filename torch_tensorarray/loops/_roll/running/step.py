@@ -117,6 +117,10 @@ class Step:
         # If later code edits the loop's tensors: the variables whose first one has no other name.
         self.fresh: tuple[str, ...] | None = None
         self.hides_edits = False  # Whether it is in a graph, and has copies among its sources.
+        self.tables: list[Tensor] = []  # The stacked elements of the lists that it indexes.
+        self.loses_history = (
+            False  # Whether, under no_grad, it gets copies of tensors that have one.
+        )
         self.device = torch.device("cpu")
 
     def __call__(
@@ -152,11 +156,16 @@ class Step:
             new_carry = self._new_carry(carry, given, values, causes)
         if self.fresh is not None and not (found or causes):
             self._check_names(carry, new_carry, self.fresh, causes)
+        if self.loses_history and not (found or causes):
+            if any([for_real(aliasing.may_be_an_item, new, self.tables) for new in new_carry]):  # noqa: C419
+                causes.append("under no_grad it keeps an item, whose copy would have no history")
         if not (found or causes):
             ys, added = self._outputs(logs, new_carry, causes)
         edits = aliasing.edits_an_input()
         if edits and self.hides_edits:
             causes.append("it edits a tensor in place, which may be in a list that it goes through")
+        if edits and for_real(aliasing.edits_any_of, self.tables):
+            causes.append("it edits in place what it also goes through")
         cause = for_real(traced.as_text, causes[0]) if causes else None
         kept = tuple(
             [aliasing.sharing_of(new, [old]).place == 0 for old, new in zip(carry, new_carry)]
