@@ -126,7 +126,7 @@ def _is_too_long(steps: int) -> bool:
 
 def _length(xs: Tree, length: int | None) -> int:
     lengths = [] if length is None else [_count("scan", "length", length)]
-    for x in flatten(xs)[0]:
+    for x in [xs] if type(xs) is Tensor else flatten(xs)[0]:
         if isinstance(x, Tensor) and len(shape := x.shape) > 0:
             lengths.append(shape[0])
         elif isinstance(x, Tensor):

@@ -74,9 +74,7 @@ def _keeps_its_methods(owner: type, inherited: set[str]) -> Check:
     # Reloading a module may give a function new code in place.
     unwrapped = (getattr(m, "fget", getattr(m, "__func__", m)) for m in methods.values())
     functions = [f for f in unwrapped if isinstance(f, types.FunctionType) and owner is not Tensor]
-    code_of = operator.attrgetter("__code__")
-    codes = list(map(code_of, functions))
-
+    codes = [(function, function.__code__) for function in functions]
     checked_version, bases = -1, owner.__bases__
 
     def check(_: object) -> bool:
@@ -87,7 +85,10 @@ def _keeps_its_methods(owner: type, inherited: set[str]) -> Check:
             if owner.__bases__ != bases or (len(namespace) != size and _names(namespace) != names):
                 return False
             checked_version = version or -1
-        return not codes or all(map(operator.is_, map(code_of, functions), codes))
+        for function, code in codes:
+            if function.__code__ is not code:
+                return False
+        return True
 
     return check
 
@@ -245,7 +246,8 @@ def _checks_of_value(value: object) -> Iterator[Check | _Is]:
     elif not isinstance(value, Tensor) and (classes := _changeable_classes(type(value))):
         if hasattr(value, "__dict__"):
             names = {name for kind in classes for name in _names(vars(kind))}
-            yield _same(lambda instance: names.intersection(vars(instance)), value)
+            hidden = names.intersection(vars(value))
+            yield lambda instance: names.intersection(instance.__dict__) == hidden
     if isinstance(value, nn.Module) and "_forward_hooks" in vars(value):
         yield _same(_hook_counts, value)
 
