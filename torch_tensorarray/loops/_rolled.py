@@ -245,15 +245,14 @@ def take_while(
     results = _run(step, carry, None, 0, body, checkpoint, may_change_carry, 0, listener)
     if results is None:
         return None
-    if isinstance(first, Tensor) and is_dynamo_compiling() and not torch.is_grad_enabled():
-        if (
-            not tracer.is_outermost()
-        ):  # Without a step, the plain loop's tensors keep their history.
-            return *results[0][:3], _where_taken(carry[0], results[0][3], init)
+    may_take_none = isinstance(first, Tensor) and is_dynamo_compiling()
+    if may_take_none and not torch.is_grad_enabled() and not tracer.is_outermost():
+        return *results[0][:3], _where_taken(carry[0], results[0][3], init)
     return results[0]
 
 
 def _where_taken(is_taken: Tensor, last: Tree, init: Tree) -> Tree:
+    """For an inner loop under no_grad. Without a step, its carries keep their history."""
     leaves, structure = flatten(last)
     for n, first in enumerate(flatten(init)[0]):
         if isinstance(first, Tensor) and first.requires_grad:

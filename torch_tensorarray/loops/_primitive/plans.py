@@ -107,11 +107,8 @@ class _Plans:
             self.has_fixed_sizes = True
             return None
         may_keep_one = step.effects.branching_ys is not None and not step.effects.turns_gradients_on
-        if (
-            may_keep_one
-            and plan.loop.backward
-            and not (call.signature.grad_mode or self.keeps_history)
-        ):
+        is_unexpected = plan.loop.backward and not (call.signature.grad_mode or self.keeps_history)
+        if may_keep_one and is_unexpected:
             self.keeps_history = True
             return None
         plan.step, plan.ancestry = pure_step(function, plan), call.ancestry

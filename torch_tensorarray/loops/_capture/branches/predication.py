@@ -169,10 +169,9 @@ class Predication:
         if (takes_a_gradient := _takes_a_gradient(node)) and self.has_branched:
             _check_is_never_none(node)
         if torch.is_grad_enabled() and purpose() is not Purpose.EXPORT:
-            needs_its_operands = takes_a_gradient or edits_its_first_operand(node)
-            if (needs_its_operands and node in self.dropped) or (
-                takes_a_gradient and self.predicate is not None
-            ):
+            if takes_a_gradient and (node in self.dropped or self.predicate is not None):
+                call = functools.partial(with_hooks_on_its_nodes, call)
+            elif node in self.dropped and edits_its_first_operand(node):
                 call = functools.partial(with_hooks_on_its_nodes, call)
             elif node in self.dropped:
                 call = functools.partial(without_nans_from_zeros, name_of(node) == FUNCTION, call)

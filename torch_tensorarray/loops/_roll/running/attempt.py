@@ -87,12 +87,8 @@ class Attempt:
         )
         self.copied, step.hides_edits = found.copied, len(found.copied) > 0 and not self.is_eager
         step.tables = found.tables
-        if (
-            self.is_eager
-            and not torch.is_grad_enabled()
-            and any(t.requires_grad for t in self.copied)
-        ):
-            step.loses_history = True
+        if self.is_eager and not torch.is_grad_enabled():
+            step.loses_history = any(tensor.requires_grad for tensor in self.copied)
         step.cursor.positions = tuple(found.positions)
         step.cursor.left = None if step.exit is None else self.count
         return True

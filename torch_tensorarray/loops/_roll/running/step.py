@@ -118,9 +118,7 @@ class Step:
         self.fresh: tuple[str, ...] | None = None
         self.hides_edits = False  # Whether it is in a graph, and has copies among its sources.
         self.tables: list[Tensor] = []  # The stacked elements of the lists that it indexes.
-        self.loses_history = (
-            False  # Whether, under no_grad, it gets copies of tensors that have one.
-        )
+        self.loses_history = False  # Whether its items are copies that lack their history.
         self.device = torch.device("cpu")
 
     def __call__(
